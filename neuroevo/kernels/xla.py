@@ -1,0 +1,55 @@
+"""The reference back end: `lax.scan`. It defines what is correct, and every gradient goes through it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Weights, extent
+
+
+def project(x: Array, weights: Weights) -> Array:
+    """`x @ weights` in full float32."""
+    if isinstance(weights, LowRank):
+        return project(x, weights.base) + project(project(x, weights.left), weights.right)
+    return jnp.matmul(x.astype(jnp.float32), weights.astype(jnp.float32), precision="highest")
+
+
+@jax.custom_jvp
+def _fired(output: Array) -> Array:
+    return (output != 0).astype(jnp.float32)
+
+
+_fired.defjvps(lambda tangent, _, output: tangent)  # lets a gradient method penalise spike counts
+
+
+def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
+    steps, held = extent(inputs)
+
+    def tick(state: State, drive: Array) -> tuple[State, Any]:
+        current = drive if state.feedback is None else drive + state.feedback
+        cell, output = spec.cell.update(layer.coefficients, state.cell, current)
+        feedback = readout = None
+        if isinstance(layer.recurrent, Array) and layer.recurrent.ndim == 1:
+            feedback = output * layer.recurrent
+        elif layer.recurrent is not None:
+            feedback = project(output, layer.recurrent)
+        if layer.readout is not None and state.readout is not None:
+            weight, bias, decay = layer.readout
+            readout = decay * state.readout + (project(output, weight) + bias)
+        recorded = output if spec.spikes else None, cell[0] if spec.voltage else None
+        return State(cell, feedback, state.counts + _fired(output), readout), recorded
+
+    def step(state: State, row: tuple[Array | None, Array | None, Array]) -> tuple[State, Trace]:
+        x, given, active = row
+        drive: Any = 0.0 if x is None or layer.input is None else project(x, layer.input)
+        drive = (drive if given is None else drive + given) + layer.bias
+        if held == 1:
+            new, recorded = jax.lax.scan(lambda s, _: tick(s, drive[0]), state, length=spec.ticks, unroll=4)
+        else:
+            new, recorded = jax.lax.scan(tick, state, drive)
+        trace = jax.tree.map(lambda value: jnp.where(active, value, 0.0), Trace(new.readout, *recorded))
+        return jax.tree.map(lambda a, b: jnp.where(active, a, b), new, state), trace
+
+    return jax.lax.scan(step, state, (inputs.x, inputs.drive, jnp.arange(steps) < inputs.length))
