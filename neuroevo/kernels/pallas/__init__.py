@@ -1,0 +1,41 @@
+"""The `pallas` back end: a layer's time loop in one kernel, for GPUs and TPUs. A CPU interprets it.
+
+A call passes through `batching` (vmaps become rows and grid axes), `platforms` (which kernel), `gpu` or `tpu`
+(block shapes and compiler settings) and `launch` (the `pallas_call`), to `body`.
+"""
+
+import functools
+
+import jax
+
+from neuroevo.kernels import xla
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
+from neuroevo.kernels.pallas import batching, blocks, inspection, platforms
+
+LARGEST_FUSED_INPUT = 2**21  # weights
+
+
+def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
+    """Runs a layer. `options`, such as "rows=16,neurons=128", overrides the rule for block shapes."""
+    chosen = blocks.parse(options)
+    if not inspection.is_scalar(spec.cell.jaxpr.jaxpr):
+        raise Unsupported("the neuron's step uses an array or has a side effect, and kernels take scalar steps only")
+    if extent(inputs)[0] == 0:
+        return xla.run(spec, layer, state, inputs)
+    if layer.input is not None and inputs.x is not None:
+        matrix = layer.input.base if isinstance(layer.input, LowRank) else layer.input
+        if matrix.size > LARGEST_FUSED_INPUT:  # it would crowd out the recurrent one; a plain product suits it
+            drive = xla.project(inputs.x, layer.input)
+            drive = drive if inputs.drive is None else drive + inputs.drive
+            layer, inputs = layer._replace(input=None), Inputs(None, drive, inputs.length)
+    if any(leaf.size == 0 for leaf in jax.tree.leaves((layer, inputs))):
+        raise Unsupported("the layer has no inputs, neurons or outputs, or weights of rank 0")
+    return batching.batched(functools.partial(platforms.run, spec, chosen))(layer, state, inputs)
+
+
+def candidates(neurons: int, rows: int, recurrence: str) -> list[str]:
+    """Option strings worth timing on the present device. The first, "", is the rule's own choice.
+
+    `rows` counts the examples or episodes of one candidate, and `recurrence` is "full", "self" or "none".
+    """
+    return ["", *platforms.variant(jax.default_backend()).candidates(neurons, rows, recurrence == "full")]

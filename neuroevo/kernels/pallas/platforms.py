@@ -1,0 +1,98 @@
+"""Picks the kernel when a program is lowered, because only then is its platform known.
+
+`lax.platform_dependent` would trace every platform's kernel, at every level of vmap. A primitive traces one, once.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from neuroevo.errors import UsageError
+from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
+from neuroevo.kernels.pallas.blocks import Options, measure
+
+_layer_p = Primitive("pallas_layer")
+_layer_p.multiple_results = True
+
+
+def variant(platform: str) -> Any:
+    """The module with a platform's kernel. A CPU interprets the GPU's."""
+    if platform == "tpu":
+        from neuroevo.kernels.pallas import tpu
+
+        return tpu
+    from neuroevo.kernels.pallas import gpu
+
+    return gpu
+
+
+def run(spec: Spec, options: Options, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
+    """Runs a layer on folded arrays."""
+    if options.interpret:  # the checking interpreter has effects, which must be known while tracing
+        name, _, checked = options.interpret.partition("-")
+        kind = "TPU v5e" if name == "tpu" else "H100"
+        return variant(name).run(spec, options, kind, _checker() if checked else True, layer, state, inputs)
+    leaves, structure = jax.tree.flatten((layer, state, inputs))
+    results = _layer_p.bind(*leaves, spec=spec, options=options, structure=structure)
+    return jax.tree.unflatten(jax.tree.structure(_results(spec, layer, state, inputs)), results)
+
+
+def _checker() -> Any:
+    from jax.experimental.pallas import tpu
+
+    return tpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
+
+
+def _results(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Any:
+    shapes = measure(spec, layer, state, inputs)
+
+    def result(*shape: int) -> Any:
+        return jax.core.ShapedArray((*shapes.grid, *shape), jnp.float32)
+
+    every_tick = result(shapes.steps, spec.ticks, shapes.rows, shapes.neurons)
+    readout = result(shapes.steps, shapes.rows, shapes.outputs) if shapes.outputs else None
+    trace = Trace(readout, every_tick if spec.spikes else None, every_tick if spec.voltage else None)
+    return jax.tree.map(lambda value: result(*value.shape[-2:]), state), trace
+
+
+def _device_kind(platform: str) -> str:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    if device is not None:
+        return str(device.device_kind)
+    return str(jax.devices()[0].device_kind) if jax.default_backend() == platform else ""
+
+
+def _lower(platform: str, context: Any, *operands: Any, spec: Spec, options: Options, structure: Any) -> Any:
+    def call(*leaves: Any) -> list[Any]:
+        run = functools.partial(variant(platform).run, spec, options, _device_kind(platform), platform == "cpu")
+        return jax.tree.leaves(run(*jax.tree.unflatten(structure, leaves)))
+
+    try:
+        return mlir.lower_fun(call, multiple_results=True)(context, *operands)
+    except (Unsupported, NotImplementedError) as error:  # the caller's own handler returned long ago
+        reason = str(error).partition("\n")[0].partition(". Please")[0].rstrip(".")
+        raise UsageError(f"the pallas back end cannot run this: {reason}. Use --backend xla.") from error
+
+
+@_layer_p.def_abstract_eval
+def _abstract(*leaves: Any, spec: Spec, options: Options, structure: Any) -> list[Any]:
+    return jax.tree.leaves(_results(spec, *jax.tree.unflatten(structure, leaves)))
+
+
+@functools.partial(jax.jit, static_argnames=("spec", "options", "structure"))
+def _jitted(*leaves: Any, **params: Any) -> Any:
+    return _layer_p.bind(*leaves, **params)
+
+
+@_layer_p.def_impl
+def _eager(*leaves: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _jitted(*leaves, **params)
+
+
+for _name, _platform in {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}.items():
+    mlir.register_lowering(_layer_p, functools.partial(_lower, _platform), platform=_name)
