@@ -1,36 +1,46 @@
-"""Reads the HDF5 layout of the Spiking Heidelberg data sets."""
+"""Reads the HDF5 layout of the Spiking Heidelberg data sets, through `hdf5_worker.py`."""
 
 import dataclasses
+import io
+import os
+import subprocess
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from neuroevo.data.events import Events, bin_events
-from neuroevo.data.examples import Examples, check_fits, per_example
+from neuroevo.data.examples import Examples
 from neuroevo.errors import UsageError, require
 
-LAYOUT = ("spikes/times", "spikes/units", "labels")
+PATIENCE = 5.0  # seconds of processor time for one example, which takes well under a millisecond
 
 
 def read_heidelberg(path: Path, *, steps: int, bin_width: float | None, channels: int | None) -> Examples:
-    h5py = require("h5py", "h5")
-    try:
-        with h5py.File(path, "r") as file:
-            for name in LAYOUT:
-                if not isinstance(file.get(name), h5py.Dataset) or not file[name].shape:
-                    raise UsageError(f"{path}: there is no array {name}. The layout is {', '.join(LAYOUT)}.")
-            times, units, labels = (file[name] for name in LAYOUT)
-            if not len(times) == len(units) == len(labels) > 0:
-                found = ", ".join(f"{name} has {len(file[name]):,}" for name in LAYOUT)
-                raise UsageError(f"{path}: every array needs one row an example, but {found}.")
-            check_fits(len(times) * steps + labels.nbytes, str(path), f"{len(times):,} examples")
+    require("h5py", "h5")
+    command = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_worker.py")), str(path), str(PATIENCE)]
+    # The buffers of many BLAS threads would use up the worker's memory limit.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as worker:
 
-            def read() -> Iterator[Events]:
-                return ((times[i], units[i]) for i in range(len(times)))
+        def receive() -> np.ndarray:
+            assert worker.stdout is not None
+            size = int.from_bytes(worker.stdout.read(8))
+            data = worker.stdout.read(size) if size < 2**31 else b""
+            if not data or len(data) != size:
+                raise UsageError(f"{path}: the file is damaged. The HDF5 library crashed or hung on it.")
+            array = np.load(io.BytesIO(data), allow_pickle=False)
+            if array.ndim == 0:
+                raise UsageError(f"{path}: {array}")
+            return array
 
-            y = per_example(labels[:], len(times), str(path))
-            examples = bin_events(read, len(times), str(path), steps=steps, bin_width=bin_width, channels=channels)
-            return dataclasses.replace(examples, y=y)
-    except UsageError:
-        raise
-    except Exception as error:  # h5py maps the library's failures onto most of Python's exceptions
-        raise UsageError(f"{path}: not an HDF5 file, or a damaged one ({error}).") from None
+        def read() -> Iterator[Events]:
+            return ((receive(), receive()) for _ in labels)
+
+        try:
+            labels = receive()
+            examples = bin_events(read, len(labels), str(path), steps=steps, bin_width=bin_width, channels=channels)
+        finally:
+            worker.kill()
+    return dataclasses.replace(examples, y=labels)
