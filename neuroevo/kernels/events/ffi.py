@@ -1,0 +1,196 @@
+"""XLA's foreign function interface: its C structs, and a JAX primitive that runs generated code through it."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import math
+import re
+from collections.abc import Callable, Sequence
+from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import llvmlite.binding as llvm
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+from llvmlite import ir
+
+from neuroevo.kernels.events.code import ELEMENTS, I8, I32, I64, POINTER, Buffer, Code, Value, machine
+from neuroevo.kernels.layer import Unsupported
+
+API_VERSION = (0, 3)
+METADATA_EXTENSION, INTERNAL_ERROR = 1, 13
+STRUCTS: dict[str, Any] = {}  # the leading fields of XLA_FFI_NAME in xla/ffi/api/c_api.h
+
+
+def _struct(name: str, **fields: Any) -> Any:
+    STRUCTS[name] = type(name, (ctypes.Structure,), {"_fields_": [("struct_size", c_size_t), *fields.items()]})
+    return STRUCTS[name]
+
+
+Extension = _struct("Extension_Base", type=c_int, next=c_void_p)
+Version = _struct("Api_Version", extension_start=c_void_p, major_version=c_int, minor_version=c_int)
+Metadata = _struct("Metadata", api_version=Version, traits=c_uint32)
+Tensor = _struct("Buffer", extension_start=c_void_p, dtype=c_int, data=c_void_p, rank=c_int64, dims=c_void_p)
+Args = _struct("Args", extension_start=c_void_p, size=c_int64, types=c_void_p, args=c_void_p)
+Rets = _struct("Rets", extension_start=c_void_p, size=c_int64, types=c_void_p, rets=c_void_p)
+Frame = _struct("CallFrame", extension_start=c_void_p, api=c_void_p, ctx=c_void_p, stage=c_int, args=Args, rets=Rets)
+Api = _struct("Api", extension_start=c_void_p, api_version=Version, internal_api=c_void_p)  # then Error_Create
+NewError = _struct("Error_Create_Args", extension_start=c_void_p, message=c_void_p, errc=c_int)
+
+
+@functools.cache
+def check_abi() -> None:
+    """Raises Unsupported unless the installed header starts each struct with the fields declared above."""
+    path = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
+    header = re.sub(r"//.*", "", path.read_text()) if path.exists() else ""
+    if f"#define XLA_FFI_API_MAJOR {API_VERSION[0]}\n" not in header:
+        raise Unsupported(f"JAX {jax.__version__} has an unknown foreign function interface")
+    for name, struct in STRUCTS.items():
+        body = re.search(rf"struct XLA_FFI_{name} {{(.*?)}}", header, re.DOTALL)
+        ours = [field for field, _ in struct._fields_]
+        if not body or re.findall(r"(\w+);", body[1])[: len(ours)] != ours:
+            raise Unsupported(f"JAX {jax.__version__} has an unknown layout of XLA_FFI_{name}")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A function of one example. The call loops it over `batch`, and never copies an operand that examples share."""
+
+    emit: Callable[[Code, Any, Any, Any, Buffer], None]  # (code, static, operands, results, scratch)
+    static: Any
+    operands: Any  # tree structures
+    results: Any
+    shapes: tuple[tuple[int, ...], ...]  # of the results, which are float32
+    updated: int  # this many leading operands are updated in place, as the leading results
+    scratch: int  # 4-byte words
+    batch: tuple[int, ...] = ()
+
+
+def call(emit: Any, static: Any, operands: Any, results: Any, *, scratch: int, updated: int = 0) -> Any:
+    """Runs `emit`'s code on a tree of arrays. `results` is a tree of `ShapeDtypeStruct`s or arrays."""
+    check_abi()
+    (arrays, operand_tree), (likes, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(results)
+    kernel = Kernel(emit, static, operand_tree, result_tree, tuple(like.shape for like in likes), updated, scratch)
+    return jax.tree.unflatten(result_tree, _primitive.bind(*arrays, kernel=kernel)[:-1])
+
+
+def _shapes(*operands: Any, kernel: Kernel) -> list[Any]:
+    results = [jax.core.ShapedArray(kernel.batch + shape, jnp.float32) for shape in kernel.shapes]
+    return [*results, jax.core.ShapedArray((kernel.scratch,), jnp.int32)]
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel) -> tuple[Any, Any]:
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
+    moved[: kernel.updated] = [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in moved[: kernel.updated]]
+    results = _primitive.bind(*moved, kernel=replace(kernel, batch=(size, *kernel.batch)))
+    return results, [0] * len(kernel.shapes) + [None]
+
+
+def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
+    """Compiles here, not while tracing: only now are all batch axes known, and they become constants."""
+    name = _register(kernel, tuple((aval.shape, aval.dtype.name) for aval in context.avals_in))
+    aliases = {i: i for i in range(kernel.updated)}
+    return jax.ffi.ffi_lowering(name, operand_output_aliases=aliases)(context, *operands)
+
+
+_primitive = Primitive("events")
+_primitive.multiple_results = True
+_primitive.def_impl(jax.jit(lambda *x, kernel: _primitive.bind(*x, kernel=kernel), static_argnames="kernel"))
+_primitive.def_abstract_eval(_shapes)
+batching.primitive_batchers[_primitive] = _batch
+mlir.register_lowering(_primitive, _lower, platform="cpu")
+
+Signature = tuple[tuple[tuple[int, ...], str], ...]
+_engines: dict[str, Any] = {}  # XLA keeps the function pointers for good, so their code must live as long
+
+
+@functools.cache
+def _register(kernel: Kernel, signature: Signature) -> str:
+    source = str(_module(kernel, signature))
+    name = "neuroevo_events_" + hashlib.sha256(source.encode()).hexdigest()[:24]
+    if name not in _engines:
+        cpu, features, *_ = machine()
+        target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+        module = llvm.parse_assembly(source)
+        module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
+        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+        tuning.loop_vectorization = tuning.slp_vectorization = False  # the code is vectors already
+        passes = llvm.create_pass_builder(target, tuning)
+        passes.getModulePassManager().run(module, passes)
+        engine = _engines[name] = llvm.create_mcjit_compiler(module, target)
+        engine.finalize_object()
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address("handler")), platform="cpu")
+    return name
+
+
+def _module(kernel: Kernel, signature: Signature) -> ir.Module:
+    module = ir.Module()
+    handler = ir.Function(module, ir.FunctionType(POINTER, [POINTER]), "handler")
+    code, frame = Code(handler.append_basic_block()), handler.args[0]
+    body = handler.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+
+    def at(pointer: Value, offset: int) -> Value:
+        return code.gep(pointer, [I64(offset)], source_etype=I8)
+
+    def get(pointer: Value, offset: int, kind: Any = POINTER) -> Value:
+        return code.load(at(pointer, offset), typ=kind)
+
+    # At registration XLA calls once to ask for our version.
+    extension = get(frame, Frame.extension_start.offset)
+    with code.if_then(code.icmp_unsigned("!=", extension, POINTER(None)), likely=False):
+        asks = code.icmp_signed("==", get(extension, Extension.type.offset, I32), I32(METADATA_EXTENSION))
+        with code.if_then(asks):
+            metadata = get(extension, ctypes.sizeof(Extension))
+            version = at(metadata, Metadata.api_version.offset)
+            code.store(I64(ctypes.sizeof(Version)), version)
+            code.store(I32(API_VERSION[0]), at(version, Version.major_version.offset))
+            code.store(I32(API_VERSION[1]), at(version, Version.minor_version.offset))
+            code.store(I32(0), at(metadata, Metadata.traits.offset))
+            code.ret(POINTER(None))
+    with code.if_then(code.icmp_unsigned("<", get(frame, 0, I64), I64(ctypes.sizeof(Frame))), likely=False):
+        text = bytearray(b"unknown XLA call frame: use --backend xla\0")
+        message = code.variable(ir.ArrayType(I8, len(text))(text))
+        fields = [I64(ctypes.sizeof(NewError)), POINTER(None), POINTER(None), I32(INTERNAL_ERROR)]
+        error = code.variable(ir.Constant.literal_struct(fields))
+        code.store(message, code.gep(error, [I32(0), I32(2)]))
+        create = ir.FunctionType(POINTER, [error.type]).as_pointer()
+        code.ret(code.call(get(get(frame, Frame.api.offset), ctypes.sizeof(Api), create), [error]))
+
+    def buffers(offset: int, described: Sequence[tuple[tuple[int, ...], str]]) -> list[Buffer]:
+        table = get(frame, offset)
+        return [
+            Buffer(get(get(table, i * ctypes.sizeof(c_void_p)), Tensor.data.offset), ELEMENTS[dtype], shape)
+            for i, (shape, dtype) in enumerate(described)
+        ]
+
+    operands = buffers(Frame.args.offset + Args.args.offset, signature)
+    described = [(aval.shape, aval.dtype.name) for aval in _shapes(kernel=kernel)]
+    *results, scratch = buffers(Frame.rets.offset + Rets.rets.offset, described)
+    _loop_over_batch(code, kernel, operands, results, scratch)
+    code.ret(POINTER(None))
+    return module
+
+
+def _loop_over_batch(code: Code, kernel: Kernel, operands: list[Buffer], results: list[Buffer], scratch: Buffer) -> None:
+    rank = len(kernel.batch)
+
+    def traffic(axis: int) -> int:
+        return sum(math.prod(x.shape[rank:]) for x in operands if x.shape[axis] > 1)
+
+    # The axis along which most data changes goes outermost, so that the inner ones find it in the cache.
+    with contextlib.ExitStack() as loops:
+        order = sorted(range(rank), key=traffic, reverse=True)
+        position = {axis: loops.enter_context(code.loop(kernel.batch[axis])) for axis in order}
+
+        def select(tree: Any, leaves: list[Buffer]) -> Any:
+            return jax.tree.unflatten(tree, [code.row(x, *(position[a] for a in range(rank))) for x in leaves])
+
+        kernel.emit(code, kernel.static, select(kernel.operands, operands), select(kernel.results, results), scratch)

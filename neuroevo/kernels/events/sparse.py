@@ -1,0 +1,120 @@
+"""Event lists, and products that read only the weight rows of the events."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from neuroevo.kernels.events.code import BIT, F32, I8, I32, I64, Buffer, Code, Value, constant, machine
+from neuroevo.kernels.layer import LowRank
+
+WORD = 64
+BURST = 8  # a list is written this many entries at a time, so its buffer needs as many to spare
+DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
+
+Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
+
+
+class Events(NamedTuple):
+    count: Value
+    indices: Buffer | None  # None: every row
+    values: Buffer | None  # by row; None: all ones
+
+
+def append(code: Code, indices: Buffer, count: Value, word: Value, first: Value) -> None:
+    """Appends `first` plus the position of each set bit of `word`. `count` is a variable.
+
+    A branch for each spike would be mispredicted, so a burst of entries is always written, and the count says how
+    many of them are real.
+    """
+    start = code.load(count)
+    code.store(code.add(start, code.intrinsic("ctpop", word)), count)
+    remaining, position = code.variable(word), code.variable(start)
+    burst, end = code.append_basic_block(), code.append_basic_block()
+    code.branch(burst)
+    code.position_at_end(burst)
+    word, start = code.load(remaining), code.load(position)
+    for k in range(BURST):
+        code.write(indices, code.plus(start, k), code.trunc(code.plus(code.intrinsic("cttz", word, BIT(0)), first), I32))
+        word = code.and_(word, code.sub(word, I64(1)))
+    code.store(word, remaining)
+    code.store(code.plus(start, BURST), position)
+    code.cbranch(code.icmp_unsigned("!=", word, I64(0)), burst, end)
+    code.position_at_end(end)
+
+
+def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:
+    """Lists the entries of the vector x that are not zero."""
+    (size,), spikes = x.shape, x.element is I8
+    if size <= DENSE and not spikes:
+        return Events(size, None, x)
+    count = code.variable(I64(0))
+
+    def word(first: Value, width: int) -> None:
+        if spikes:
+            flags = [code.icmp_unsigned("!=", code.read(x, first, width), constant(0, width, I8))]
+        else:
+            flags = [code.fcmp_unordered("!=", code.read(x, *v), constant(0, v[1])) for v in code.vectors(first, width)]
+        append(code, indices, count, code.mask(flags), first)
+
+    code.blocks(size, WORD, word)
+    return Events(code.load(count), indices, None if spikes else x)
+
+
+class _Piece(NamedTuple):
+    """One register's worth of columns."""
+
+    matrix: Buffer
+    offset: Value
+    width: int
+    finish: Finish
+
+
+def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]]) -> None:
+    """Multiplies the events by several matrices, plain or low-rank, in as few walks of the list as registers allow."""
+    lanes, registers = machine().lanes, machine().accumulators
+    block = lanes * registers
+    factors: list[_Piece] = []
+    plain = [_expand(code, w, finish, factors) if isinstance(w, LowRank) else (w, finish) for w, finish in products]
+
+    def pieces(matrix: Buffer, finish: Finish, start: Value, size: int) -> list[_Piece]:
+        return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size)]
+
+    loose = factors + [p for m, f in plain for p in pieces(m, f, m.shape[1] // block * block, m.shape[1] % block)]
+    for first in range(0, len(loose), registers):
+        _walk(code, events, loose[first : first + registers])
+    for matrix, finish in plain:
+        if matrix.shape[1] >= block:
+            with code.loop(matrix.shape[1] // block * block, step=block) as start:
+                _walk(code, events, pieces(matrix, finish, start, block))
+
+
+def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> tuple[Buffer, Finish]:
+    """Queues `events @ left` ahead of the base, and adds its product with `right` to each of the base's vectors."""
+    base, left, right = weights
+    sums: list[Value] = []
+
+    def keep(_: Value, vector: Value) -> None:
+        sums.extend(code.extract_element(vector, I32(k)) for k in range(vector.type.count))
+
+    def add(offset: Value, vector: Value) -> None:
+        width = vector.type.count
+        for k, factor in enumerate(sums):
+            vector = code.multiply_add(code.splat(factor, width), code.read(code.row(right, k), offset, width), vector)
+        finish(offset, vector)
+
+    factors.extend(_Piece(left, offset, width, keep) for offset, width in code.vectors(0, left.shape[1]))
+    return base, add
+
+
+def _walk(code: Code, events: Events, pieces: Sequence[_Piece]) -> None:
+    sums = [code.variable(constant(0, piece.width, F32)) for piece in pieces]
+    with code.loop(events.count) as k:
+        row = k if events.indices is None else code.zext(code.scalar(events.indices, k), I64)
+        value = None if events.values is None else code.scalar(events.values, row)
+        for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
+            weights = code.read(code.row(matrix, row), offset, width)
+            if value is None:
+                code.store(code.fadd(code.load(total), weights), total)
+            else:
+                code.store(code.multiply_add(code.splat(value, width), weights, code.load(total)), total)
+    for piece, total in zip(pieces, sums, strict=True):
+        piece.finish(piece.offset, code.load(total))
