@@ -17,7 +17,7 @@ class Options(NamedTuple):
     """None leaves the choice to the rule. Each kernel ignores the other's options."""
 
     rows: int | None = None  # examples or episodes in a block
-    neurons: int | None = None  # neurons in a block, unless the recurrence is full
+    neurons: int | None = None  # neurons updated at a time; a TPU takes all of a fully recurrent layer
     depth: int | None = None  # GPU: rows in one tile of a matrix that is not held on chip
     resident: int | None = None  # GPU: the most weights of one matrix to hold on chip
     warps: int | None = None  # GPU
@@ -64,7 +64,6 @@ class Shapes:
     neurons: int
     outputs: int
     full: bool  # whether the recurrence is a matrix, so that one block must hold every neuron
-    variables: int  # a neuron's share of the state
 
     @property
     def candidates(self) -> int:
@@ -86,7 +85,6 @@ def measure(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Shapes:
         neurons=layer.bias.shape[-1],
         outputs=0 if state.readout is None else state.readout.shape[-1],
         full=isinstance(recurrent, LowRank) or (recurrent is not None and recurrent.ndim == depth + 2),
-        variables=len(jax.tree.leaves((state.cell, state.feedback, state.counts))),
     )
 
 
@@ -101,6 +99,7 @@ class Blocks:
     pad: bool = False  # whether every side of a value must be a power of two
     resident: float = math.inf
     depth: int = 0
+    panel: int = 0  # if set, the state stays in memory, and this many neurons are updated at a time
 
     def side(self, size: int) -> int:
         """The block of an axis that is not split over the grid."""

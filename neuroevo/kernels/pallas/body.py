@@ -3,7 +3,8 @@
 Its arguments are the records of `layer.py`, with a window in place of each array.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,96 +16,148 @@ from neuroevo.kernels.pallas import products
 from neuroevo.kernels.pallas.blocks import Blocks, Shapes
 from neuroevo.kernels.pallas.windows import Window
 
+Keep = Callable[[Array, Any], Array]  # (new, old): new in the rows that are within their length, old in the rest
 
-def run(spec: Spec, shapes: Shapes, blocks: Blocks, spike_type: Any, operands: Any, results: Any) -> None:
+
+class Call(NamedTuple):
+    """What a kernel is specialised on."""
+
+    spec: Spec
+    shapes: Shapes
+    blocks: Blocks
+    spike_type: Any  # bfloat16 where that holds the neuron's output exactly
+
+
+class Neurons:
+    """A block of neurons. Making one loads its parameters, and its input weights if they can stay on chip."""
+
+    def __init__(self, call: Call, layer: Any, inputs: Any, trace: Any) -> None:
+        self.cell, self.inputs, self.trace = call.spec.cell, inputs, trace
+        self.bias, self.real = layer.bias.read(), layer.bias.inside()
+        self.coefficients = [window.read() for window in layer.coefficients]
+        self.project = None if layer.input is None else products.product(layer.input, call.blocks)
+
+    def drive(self, step: Array, tick: Any) -> Array:
+        x, given = self.inputs.x, self.inputs.drive
+        terms = [] if self.project is None else [self.project(lambda tile: x.read(step, tick, across=tile))]
+        terms += [] if given is None else [given.read(step, tick)]
+        return sum(terms[1:], terms[0]) + self.bias
+
+    def fire(self, step: Array, tick: Any, drive: Array, state: State, keep: Keep) -> tuple[State, Array]:
+        """Updates and records the cells and their counts. Returns the output too."""
+        current = drive if state.feedback is None else drive + state.feedback
+        cell, output = self.cell.update(self.coefficients, state.cell, current)
+        cell = tuple(map(keep, cell, state.cell))
+        if self.real is not None:  # a padding neuron may fire, or be NaN
+            output = jnp.where(self.real, output, 0.0)
+        output = keep(output, 0.0)
+        if self.trace.spikes is not None:
+            self.trace.spikes.write(output, step, tick)
+        if self.trace.voltage is not None:
+            self.trace.voltage.write(keep(cell[0], 0.0), step, tick)
+        return state._replace(cell=cell, counts=state.counts + (output != 0).astype(jnp.float32)), output
+
+
+def integrator(call: Call, readout: Any, once: Callable[[Array], Array]) -> Callable[..., Any]:
+    """The readout's update, as a function of (its value, the layer's output, keep)."""
+    if readout is None:
+        return lambda *_: None
+    project, bias, decay = products.product(readout.weight, call.blocks), readout.bias.read(), readout.decay.read()
+    bias = once(bias)
+    return lambda value, source, keep: keep(decay * value + (project(source) + bias), value)
+
+
+def over_ticks(call: Call, run_tick: Callable[[Any, Any], Any], carry: Any) -> Any:
+    return run_tick(0, carry) if call.spec.ticks == 1 else jax.lax.fori_loop(0, call.spec.ticks, run_tick, carry)
+
+
+def over_steps(
+    call: Call, start: Any, length: Array, run_step: Callable[..., Any], skip_step: Callable[[Array], None], carry: Any
+) -> Any:
+    """Runs the steps of a chunk up to the block's longest row, and skips the rest."""
+
+    def run(step: Array, carry: Any) -> Any:
+        if length.shape[0] == 1:  # a single length is the loop's own bound
+            return run_step(step, lambda new, _: new, carry)
+        return run_step(step, lambda new, old: jnp.where(start + step < length, new, old), carry)
+
+    longest = jnp.clip(jnp.max(length) - start, 0, call.blocks.steps)
+    carry = jax.lax.fori_loop(0, longest, run, carry)
+    end = jnp.minimum(call.blocks.steps, call.shapes.steps - start)
+    jax.lax.fori_loop(longest, end, lambda step, _: skip_step(step), None)
+    return carry
+
+
+def clear(call: Call, trace: Any, step: Array) -> None:
+    """Zeroes one step of the trace."""
+
+    def clear_tick(tick: Any, _: None) -> None:
+        for window in jax.tree.leaves((trace.spikes, trace.voltage)):
+            window.write(jnp.zeros(window.shape, jnp.float32), step, tick)
+
+    if trace.readout is not None:
+        trace.readout.write(jnp.zeros(trace.readout.shape, jnp.float32), 0, step)
+    if trace.spikes is not None or trace.voltage is not None:
+        over_ticks(call, clear_tick, None)
+
+
+def load(windows: Any) -> Any:
+    return jax.tree.map(lambda window: window.read(*_first(window)), windows)
+
+
+def save(windows: Any, values: Any) -> None:
+    jax.tree.map(lambda window, value: window.write(value, *_first(window)), windows, values)
+
+
+def _first(window: Window) -> tuple[int, ...]:
+    return (0,) * (len(window.axes) - 2)
+
+
+def run(call: Call, operands: Any, results: Any) -> None:
+    """The time loop, with the block's state on chip throughout."""
     (layer, initial, inputs), (final, trace, exchange) = operands, results
-    position, chunked = layer.bias.position, blocks.steps < shapes.steps
-    start = position["steps"] * blocks.steps if chunked else 0
+    shapes, blocks, position = call.shapes, call.blocks, layer.bias.position
 
     def once(value: Array) -> Array:
         """The readout is linear, so each block of neurons keeps a share of it. Only the first takes constants."""
         return value if blocks.neurons >= shapes.neurons else jnp.where(position["neurons"] == 0, value, 0.0)
 
     def begin() -> State:
-        state = jax.tree.map(Window.read, initial)
+        state: State = load(initial)
         return state if state.readout is None else state._replace(readout=once(state.readout))
-
-    def save(state: State) -> None:
-        jax.tree.map(lambda window, value: window.write(value, *_first(window)), final, state)
-
-    bias, real = layer.bias.read(), layer.bias.inside()
-    coefficients = [window.read() for window in layer.coefficients]
-    length = inputs.length.read()
-    project = None if layer.input is None else products.product(layer.input, blocks)
-    recur = products.product(layer.recurrent, blocks) if shapes.full else None
-    own = None if shapes.full or layer.recurrent is None else layer.recurrent.read().astype(jnp.float32)
-    if layer.readout is not None:
-        read_out = products.product(layer.readout.weight, blocks)
-        readout_bias, decay = once(layer.readout.bias.read()), layer.readout.decay.read()
-
-    def drive(step: Array, tick: Any) -> Array:
-        terms = [] if project is None else [project(lambda tile: inputs.x.read(step, tick, across=tile))]
-        terms += [] if inputs.drive is None else [inputs.drive.read(step, tick)]
-        return sum(terms[1:], terms[0]) + bias
 
     def publish(output: Array) -> products.Source:
         """Registers cannot be sliced, so the operand of a tiled product passes through memory."""
-        output = output.astype(spike_type)
+        output = output.astype(call.spike_type)
         if exchange is not None:
             exchange.memory.barrier()
             exchange.write(output)
             exchange.memory.barrier()
         return lambda tile: output if tile is None else exchange.read(across=tile)
 
-    def run_step(step: Array, state: State) -> State:
-        held = drive(step, 0) if shapes.held == 1 else None
-        active = None if length.shape[0] == 1 else start + step < length  # one length is the loop's own bound
+    neurons, integrate = Neurons(call, layer, inputs, trace), integrator(call, layer.readout, once)
+    recur = products.product(layer.recurrent, blocks) if shapes.full else None
+    own = None if shapes.full or layer.recurrent is None else layer.recurrent.read().astype(jnp.float32)
 
-        def keep(new: Array, old: Any) -> Array:
-            return new if active is None else jnp.where(active, new, old)
+    def run_step(step: Array, keep: Keep, state: State) -> State:
+        held = neurons.drive(step, 0) if shapes.held == 1 else None
 
         def run_tick(tick: Any, state: State) -> State:
-            current = drive(step, tick) if held is None else held
-            current = current if state.feedback is None else current + state.feedback
-            cell, output = spec.cell.update(coefficients, state.cell, current)
-            cell = tuple(map(keep, cell, state.cell))
-            output = keep(output if real is None else jnp.where(real, output, 0.0), 0.0)
-            if spec.spikes:
-                trace.spikes.write(output, step, tick)
-            if spec.voltage:
-                trace.voltage.write(keep(cell[0], 0.0), step, tick)
-            counts = state.counts + (output != 0).astype(jnp.float32)
-            source, feedback, readout = publish(output), None, None
-            if state.readout is not None:
-                readout = keep(decay * state.readout + (read_out(source) + readout_bias), state.readout)
-            if state.feedback is not None:
-                feedback = keep(output * own if recur is None else recur(source), state.feedback)
-            return State(cell, feedback, counts, readout)
+            state, output = neurons.fire(step, tick, neurons.drive(step, tick) if held is None else held, state, keep)
+            source = publish(output)
+            state = state._replace(readout=integrate(state.readout, source, keep))
+            if state.feedback is None:
+                return state
+            return state._replace(feedback=keep(output * own if recur is None else recur(source), state.feedback))
 
-        state = run_tick(0, state) if spec.ticks == 1 else jax.lax.fori_loop(0, spec.ticks, run_tick, state)
+        state = over_ticks(call, run_tick, state)
         if state.readout is not None:
             trace.readout.write(keep(state.readout, 0.0), 0, step)
         return state
 
-    def skip_step(step: Array, _: None) -> None:
-        def skip_tick(tick: Array, _: None) -> None:
-            for window in jax.tree.leaves((trace.spikes, trace.voltage)):
-                window.write(jnp.zeros(window.shape, jnp.float32), step, tick)
-
-        if trace.readout is not None:
-            trace.readout.write(jnp.zeros(trace.readout.shape, jnp.float32), 0, step)
-        if spec.spikes or spec.voltage:
-            jax.lax.fori_loop(0, spec.ticks, skip_tick, None)
-
-    if chunked:  # the block of results stays on chip from one chunk to the next, and carries the state
-        pl.when(position["steps"] == 0)(lambda: save(begin()))
-        state = jax.tree.map(lambda window: window.read(*_first(window)), final)
+    if blocks.steps < shapes.steps:  # the block of results stays on chip between chunks, and carries the state
+        pl.when(position["steps"] == 0)(lambda: save(final, begin()))
+        start, state = position["steps"] * blocks.steps, load(final)
     else:
-        state = begin()
-    longest = jnp.clip(jnp.max(length) - start, 0, blocks.steps)
-    save(jax.lax.fori_loop(0, longest, run_step, state))
-    jax.lax.fori_loop(longest, jnp.minimum(blocks.steps, shapes.steps - start), skip_step, None)
-
-
-def _first(window: Window) -> tuple[int, ...]:
-    return (0,) * (len(window.axes) - 2)
+        start, state = 0, begin()
+    save(final, over_steps(call, start, inputs.length.read(), run_step, lambda step: clear(call, trace, step), state))

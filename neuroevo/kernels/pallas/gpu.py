@@ -15,7 +15,7 @@ from neuroevo.kernels.pallas.blocks import Blocks, Options, Shapes, measure, pow
 from neuroevo.kernels.pallas.windows import Memory
 
 MATRIX_ROWS = 16  # the least that a matrix unit takes
-WIDEST = 8192  # the most neurons or outputs that one program holds
+MOST_OUTPUTS = 4096
 
 
 class Card(NamedTuple):
@@ -28,34 +28,40 @@ OTHER_CARD = Card(64, 99)  # no card that Triton supports has less shared memory
 
 
 def choose(shapes: Shapes, device_kind: str, options: Options) -> tuple[Blocks, int]:
-    """The blocks, and the warps that work on each."""
+    """The blocks, and the warps that work on each. The sizes here are the largest that keep values in registers."""
     card = next((card for name, card in CARDS.items() if name in device_kind), OTHER_CARD)
-    neurons, outputs = power_of_two(shapes.neurons), power_of_two(shapes.outputs)
-    if not shapes.full:
-        neurons = min(neurons, options.neurons or 128)
-    width = max(neurons, outputs)
-    if width > WIDEST:
-        raise Unsupported(f"a GPU block holds at most {WIDEST:,} fully recurrent neurons, or outputs")
-
-    rows = options.rows or _rows(shapes, card, neurons, width)
-    matrix_unit = rows >= MATRIX_ROWS
-    if matrix_unit:
-        neurons, width = max(neurons, 16), max(width, 16)
-        warps = options.warps or _clip(rows * width // 256, 4, 8 if width <= 512 else 16)
-        depth = max(options.depth or _clip(card.shared_kib * 64 // width, 16, 32), 16)
-        resident = 32 * 32 * warps
+    everything, outputs = power_of_two(shapes.neurons), power_of_two(shapes.outputs)
+    if outputs > MOST_OUTPUTS:
+        raise Unsupported(f"a GPU block holds at most {MOST_OUTPUTS:,} outputs")
+    matrix_unit = options.rows >= MATRIX_ROWS if options.rows else shapes.rows >= MATRIX_ROWS // 2 and outputs <= 256
+    least = 16 if matrix_unit else 1
+    if shapes.full:
+        neurons = everything if everything <= (256 if matrix_unit else 1024) else (128 if matrix_unit else 512)
     else:
-        warps = options.warps or _clip(rows * width * (width if shapes.full else 16) // 1024, 1, 8)
-        depth = options.depth or _clip(32 * 32 * warps // (rows * width), 1, 64)
-        resident = 64 * 32 * warps // rows
-    return Blocks(rows, neurons, shapes.steps, matrix_unit, True, options.resident or resident, depth), warps
+        neurons = 128 if shapes.inputs or shapes.outputs or matrix_unit else 32
+    neurons = max(min(options.neurons or neurons, everything), least)
+    panel = neurons if shapes.full and neurons < everything else 0
+    width = max(neurons, outputs)
+
+    if matrix_unit:
+        rows = options.rows or _matrix_rows(shapes, card, neurons, width)
+        warps = options.warps or _clip(rows * width // 256, 4, 8)
+        depth = max(options.depth or _clip(4096 // width, 16, 32), 16)
+        resident = _clip(card.shared_kib * 1024 // 24, 1, 1024 * warps)  # three matrices, of 6 bytes a weight
+    else:
+        rows = options.rows or min(power_of_two(shapes.rows), _clip(256 // width, 1, 4))
+        work = rows * width * (everything if shapes.full else 16 if shapes.inputs or shapes.outputs else 1)
+        warps = options.warps or _clip(work // 1024, 1, 8)
+        depth = options.depth or _clip(1024 * warps // (rows * width), 1, 64)
+        resident = 2048 * warps // rows
+    owned = everything if panel else neurons
+    return Blocks(rows, owned, shapes.steps, matrix_unit, True, options.resident or resident, depth, panel), warps
 
 
-def _rows(shapes: Shapes, card: Card, neurons: int, width: int) -> int:
-    if shapes.rows < MATRIX_ROWS // 2 or width > 1024:
-        return min(power_of_two(shapes.rows), _clip(256 // width, 1, 4))
+def _matrix_rows(shapes: Shapes, card: Card, neurons: int, width: int) -> int:
+    """More rows share each weight that is read, but fewer make more programs, for cores that would be idle."""
     rows = _clip(min(power_of_two(shapes.rows), 4096 // width), MATRIX_ROWS, 64)
-    others = shapes.candidates * pl.cdiv(shapes.neurons, neurons)
+    others = shapes.candidates * (1 if shapes.full else pl.cdiv(shapes.neurons, neurons))
     while rows > MATRIX_ROWS and others * pl.cdiv(shapes.rows, rows) < card.cores * 3 // 4:
         rows //= 2
     return rows
@@ -67,14 +73,11 @@ def _clip(size: int, low: int, high: int) -> int:
 
 
 def candidates(neurons: int, rows: int, full: bool) -> list[str]:
-    width, most = power_of_two(neurons), power_of_two(rows)
-    heights = [r for r in (1, 4) if r <= most and rows < 32]
-    heights += [r for r in (16, 32, 64) if r <= max(most, 16) and rows >= 4]
-    if full:
-        fitting = [r for r in heights if r * width <= 16384] or [1]
-        return [f"rows={r},warps={warps}" for r in fitting for warps in (4, 8, 16)]
-    widths = sorted({min(width, n) for n in (4, 32, 128, 256)})
-    return [f"rows={r},neurons={n}" for r in heights for n in widths if r < MATRIX_ROWS or n >= min(width, 16)]
+    everything, most = power_of_two(neurons), power_of_two(rows)
+    few = [(r, n) for r in (1, 4) if r <= most <= 16 for n in ((128, 1024) if full else (4, 32, 128))]
+    many = [(r, n) for r in (16, 32, 64) if 4 <= most and r <= max(most, 16) for n in (64, 128, 256) if r * n <= 8192]
+    shapes = dict.fromkeys((r, min(n, everything)) for r, n in few + many)
+    return [f"rows={r},neurons={n}{warps}" for r, n in shapes for warps in ([",warps=4", ",warps=8"] if full else [""])]
 
 
 def run(

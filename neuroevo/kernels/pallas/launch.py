@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, State, Trace
-from neuroevo.kernels.pallas import body, inspection, products
+from neuroevo.kernels.pallas import body, inspection, panels, products
 from neuroevo.kernels.pallas.blocks import Blocks, Shapes
 from neuroevo.kernels.pallas.windows import ONE, Axis, Memory, Window
 
@@ -71,11 +71,9 @@ def place(spec: Spec, shapes: Shapes, blocks: Blocks, layer: Layer, state: State
         result(steps, ticks, rows, neurons) if spec.spikes else None,
         result(steps, ticks, rows, neurons) if spec.voltage else None,
     )
-    exchange = None
     fed_by_spikes = [recurrent] * shapes.full + ([] if readout is None else [readout.weight])
-    if any(products.streams(weights, blocks) for weights in fed_by_spikes):
-        whole_blocks = (axis._replace(size=pl.cdiv(axis.size, axis.block) * axis.block) for axis in (rows, neurons))
-        exchange = result(*whole_blocks, dtype=_spike_type(spec))
+    tiled = blocks.panel or any(products.streams(weights, blocks) for weights in fed_by_spikes)
+    exchange = result(rows, neurons, dtype=_spike_type(spec)) if tiled else None
     return operands, (final, trace, exchange)
 
 
@@ -90,7 +88,8 @@ def launch(
     def kernel(*refs: Any) -> None:
         position = {name: pl.program_id(depth + index) for index, name in enumerate(SPLITS)}
         windows = [Window(ref, p.axes, position, memory, p.column) for ref, p in zip(refs, leaves, strict=True)]
-        body.run(spec, shapes, blocks, _spike_type(spec), *jax.tree.unflatten(structure, windows))
+        run = panels.run if blocks.panel else body.run
+        run(body.Call(spec, shapes, blocks, _spike_type(spec)), *jax.tree.unflatten(structure, windows))
 
     kernel.__name__ = NAME  # some versions of JAX name a Triton kernel after its function
     arrays = pl.pallas_call(

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -37,6 +37,7 @@ class Window:
     position: Mapping[str, Array]  # this program's index along each grid axis
     memory: Memory
     column: bool = False  # a matrix [pre, 1], stored as a row
+    offset: Any = 0  # where a panel starts along the last axis
 
     def read(self, *lead: Any, down: Any = None, across: Any = None) -> Array:
         """The block, or the tile of it that the `pl.ds` slices `down` and `across` select."""
@@ -54,12 +55,19 @@ class Window:
         """Where the block lies within the array; None if it does everywhere."""
         return self._locate((), None, None)[1]
 
+    def panel(self, start: Array, width: int) -> "Window":
+        """Narrows the last axis, if it counts the neurons that values go to."""
+        if self.column or self.axes[-1].split != "neurons":
+            return self
+        return replace(self, axes=(*self.axes[:-1], Axis(self.axes[-1].size, width)), offset=start)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.axes[-2].block, self.axes[-1].block
 
     def _locate(self, lead: tuple[Any, ...], *given: Any) -> tuple[tuple[Any, ...], Array | None]:
-        tiles = [pl.ds(0, block) if tile is None else tile for tile, block in zip(given, self.shape, strict=True)]
+        whole = pl.ds(0, self.shape[0]), pl.ds(self.offset, self.shape[1])
+        tiles = [everything if tile is None else tile for tile, everything in zip(given, whole, strict=True)]
         masks = []
         for side, (axis, tile) in enumerate(zip(self.axes[-2:], tiles, strict=True)):
             if axis.size % axis.block:
