@@ -137,7 +137,7 @@ def run(call: Call, operands: Any, results: Any) -> None:
 
     neurons, integrate = Neurons(call, layer, inputs, trace), integrator(call, layer.readout, once)
     recur = products.product(layer.recurrent, blocks) if shapes.full else None
-    own = None if shapes.full or layer.recurrent is None else layer.recurrent.read().astype(jnp.float32)
+    own: Any = None if shapes.full or layer.recurrent is None else layer.recurrent.read().astype(jnp.float32)
 
     def run_step(step: Array, keep: Keep, state: State) -> State:
         held = neurons.drive(step, 0) if shapes.held == 1 else None

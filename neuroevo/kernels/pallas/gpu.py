@@ -75,7 +75,7 @@ def _clip(size: int, low: int, high: int) -> int:
 def candidates(neurons: int, rows: int, full: bool) -> list[str]:
     everything, most = power_of_two(neurons), power_of_two(rows)
     few = [(r, n) for r in (1, 4) if r <= most <= 16 for n in ((128, 1024) if full else (4, 32, 128))]
-    many = [(r, n) for r in (16, 32, 64) if 4 <= most and r <= max(most, 16) for n in (64, 128, 256) if r * n <= 8192]
+    many = [(r, n) for r in (16, 32, 64) if most >= 4 and r <= max(most, 16) for n in (64, 128, 256) if r * n <= 8192]
     shapes = dict.fromkeys((r, min(n, everything)) for r, n in few + many)
     return [f"rows={r},neurons={n}{warps}" for r, n in shapes for warps in ([",warps=4", ",warps=8"] if full else [""])]
 
@@ -89,10 +89,13 @@ def run(
         raise Unsupported("this version of JAX has no Triton") from error
     shapes = measure(spec, layer, state, inputs)
     blocks, warps = choose(shapes, device_kind, options)
-    memory = Memory(
-        load=lambda ref, index, mask: triton.load(ref.at[index], mask=mask, other=0),
-        store=lambda ref, index, value, mask: triton.store(ref.at[index], value, mask=mask),
-    )
+
+    def load(ref: Any, index: tuple[Any, ...], mask: Any) -> Any:
+        if not isinstance(interpret, bool):
+            raise Unsupported("the checking interpreter has no masks, so every size must fill its block")
+        return triton.load(ref.at[index], mask=mask, other=0)
+
+    memory = Memory(load, lambda ref, index, value, mask: triton.store(ref.at[index], value, mask=mask))
     settings = {"interpret": interpret}
     if not interpret:
         memory = memory._replace(barrier=triton.debug_barrier)

@@ -66,7 +66,7 @@ class Window:
         return self.axes[-2].block, self.axes[-1].block
 
     def _locate(self, lead: tuple[Any, ...], *given: Any) -> tuple[tuple[Any, ...], Array | None]:
-        whole = pl.ds(0, self.shape[0]), pl.ds(self.offset, self.shape[1])
+        whole: Any = pl.ds(0, self.shape[0]), pl.ds(self.offset, self.shape[1])
         tiles = [everything if tile is None else tile for tile, everything in zip(given, whole, strict=True)]
         masks = []
         for side, (axis, tile) in enumerate(zip(self.axes[-2:], tiles, strict=True)):
