@@ -190,11 +190,14 @@ def test_events_refuses_shapes_that_disagree():
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_ffi_structs_match_the_installed_header(tmp_path):
     checks = [
-        f"_Static_assert(offsetof(struct XLA_FFI_{name}, {field}) == {getattr(struct, field).offset}, \"{field}\");"
+        f'_Static_assert(offsetof(struct XLA_FFI_{name}, {field}) == {getattr(struct, field).offset}, "{field}");'
         for name, struct in ffi.STRUCTS.items()
         for field, _ in struct._fields_
     ]
-    for struct, field, before in [("Api", "XLA_FFI_Error_Create", ffi.Api), ("Metadata_Extension", "metadata", ffi.Extension)]:
+    for struct, field, before in [
+        ("Api", "XLA_FFI_Error_Create", ffi.Api),
+        ("Metadata_Extension", "metadata", ffi.Extension),
+    ]:
         checks.append(f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {ctypes.sizeof(before)}, "");')
     source = "\n".join(['#include "xla/ffi/api/c_api.h"', *checks]).replace("_Static_assert", "static_assert")
     (tmp_path / "layout.cc").write_text(source)

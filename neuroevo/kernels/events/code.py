@@ -117,7 +117,9 @@ class Code(ir.IRBuilder):
         self.store(value, self.address(buffer, offset), align=1)
 
     def clear(self, buffer: Buffer) -> None:
-        self.blocks(math.prod(buffer.shape), machine().lanes, lambda at, width: self.write(buffer, at, constant(0, width)))
+        self.blocks(
+            math.prod(buffer.shape), machine().lanes, lambda at, width: self.write(buffer, at, constant(0, width))
+        )
 
     def splat(self, value: Value, width: int) -> Value:
         first = self.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))

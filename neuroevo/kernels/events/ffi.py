@@ -179,7 +179,9 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
     return module
 
 
-def _loop_over_batch(code: Code, kernel: Kernel, operands: list[Buffer], results: list[Buffer], scratch: Buffer) -> None:
+def _loop_over_batch(
+    code: Code, kernel: Kernel, operands: list[Buffer], results: list[Buffer], scratch: Buffer
+) -> None:
     rank = len(kernel.batch)
 
     def traffic(axis: int) -> int:

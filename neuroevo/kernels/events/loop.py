@@ -38,7 +38,9 @@ def emit_layer(code: Code, spec: Spec, operands: Any, results: Any, scratch: Buf
 
     def leak(offset: Value, vector: Value) -> None:
         width = vector.type.count
-        decay, bias, old = (code.read(x, offset, width) for x in (layer.readout.decay, layer.readout.bias, state.readout))
+        decay, bias, old = (
+            code.read(x, offset, width) for x in (layer.readout.decay, layer.readout.bias, state.readout)
+        )
         code.write(state.readout, offset, code.multiply_add(decay, old, code.fadd(vector, bias)))
 
     products = []

@@ -33,7 +33,9 @@ def append(code: Code, indices: Buffer, count: Value, word: Value, first: Value)
     code.position_at_end(burst)
     word, start = code.load(remaining), code.load(position)
     for k in range(BURST):
-        code.write(indices, code.plus(start, k), code.trunc(code.plus(code.intrinsic("cttz", word, BIT(0)), first), I32))
+        code.write(
+            indices, code.plus(start, k), code.trunc(code.plus(code.intrinsic("cttz", word, BIT(0)), first), I32)
+        )
         word = code.and_(word, code.sub(word, I64(1)))
     code.store(word, remaining)
     code.store(code.plus(start, BURST), position)

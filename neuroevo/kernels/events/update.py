@@ -116,7 +116,11 @@ def check(cell: Cell) -> None:
 
 def emit(code: Code, closed: Any, arguments: Sequence[Value], width: int) -> list[Value]:
     def literal(value: Any) -> Value:
-        return constant(int(value), width, BIT) if np.result_type(value) == np.bool_ else constant(float(value), width, F32)
+        return (
+            constant(int(value), width, BIT)
+            if np.result_type(value) == np.bool_
+            else constant(float(value), width, F32)
+        )
 
     def read(variable: Any) -> Value:
         return literal(variable.val) if isinstance(variable, Literal) else values[variable]

@@ -1,0 +1,1 @@
+"""`neuroevo bench`: measures the product through its public interface."""

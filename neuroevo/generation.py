@@ -1,0 +1,212 @@
+"""One generation as one compiled program: ask, evaluate on every device, tell."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from neuroevo import devices as hardware
+from neuroevo import inputs, net
+from neuroevo.errors import UsageError
+from neuroevo.genome import Coding, Frame
+from neuroevo.network import Network
+from neuroevo.policy import Policy
+from neuroevo.search import Strategy
+from neuroevo.problem import Task, judge
+
+SATURATED = 0.9  # spikes a tick
+
+
+class Progress(NamedTuple):
+    """All that changes in a run, and what a checkpoint holds of it."""
+
+    search: Any
+    frame: Frame
+    inputs: inputs.Moments
+
+
+class State(NamedTuple):
+    progress: Progress
+    data: Any  # the training split travels here, so that no jit around `step` can bake it in
+
+
+class Results(NamedTuple):
+    """Of one candidate, or with a leading axis of all."""
+
+    score: Array
+    metrics: dict[str, Array]
+    inputs: inputs.Moments | None
+
+
+class Evolution:
+    """The pure functions of an experiment. It unpacks as `init, step`."""
+
+    def __init__(
+        self,
+        task: Task,
+        network: Network,
+        strategy: Strategy,
+        *,
+        backend: str,
+        devices: Sequence[Any] | None = None,
+        spike_cost: float = 0.0,
+        chunk: int | None = None,
+        start: Policy | None = None,
+    ) -> None:
+        self._task, self._network, self._strategy, self._backend = task, network, strategy, backend
+        self._spike_cost, self._chunk, self._start = spike_cost, chunk, start
+        self._coding = Coding(network, task.inputs, task.outputs)
+        self._mesh = hardware.mesh(hardware.available() if devices is None else devices)
+        self._everywhere = NamedSharding(self._mesh, PartitionSpec())
+        self._blank = jax.jit(self._first_progress, out_shardings=self._everywhere)
+        self._advance: Any = jax.jit(self._generation, out_shardings=self._everywhere)
+        self._centre = jax.jit(self._centre_parameters, out_shardings=self._everywhere)
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter((self.init, self.step))
+
+    def init(self, key: Array) -> State:
+        """A fresh search. One generation runs and is thrown away but for its input statistics."""
+        start_key, trial_key = jax.random.split(key)
+        state = State(self._blank(start_key), self._data())
+        if self._start is not None:
+            return state
+        seen = self.step(trial_key, state)[0].progress.inputs
+        return state._replace(progress=state.progress._replace(inputs=seen))
+
+    def step(self, key: Any, state: State) -> tuple[State, dict[str, Array]]:
+        """One generation, and its metrics as scalars."""
+        words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+        progress, info = self._advance(words, *state)
+        return State(progress, state.data), info
+
+    def policy(self, state: State) -> Policy:
+        """The centre of the search."""
+        params, (shift, scale) = jax.device_get(self._centre(state.progress))
+        return Policy(self._network, params, shift=shift, scale=scale, decoding=self._task.decoding)
+
+    def _shapes(self) -> tuple[Any, Progress, Any]:
+        """The arguments of the generation, with nothing allocated or compiled."""
+        key, data = np.zeros(2, np.uint32), self._task.data and self._task.data["train"]
+        shapes = jax.eval_shape(lambda *x: x, key, jax.eval_shape(self._blank, jax.random.key(0)), data)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), shapes)
+
+    def _data(self) -> Any:
+        return None if self._task.data is None else jax.device_put(self._task.data["train"], self._everywhere)
+
+    def _first_progress(self, key: Array) -> Progress:
+        network_key, search_key = jax.random.split(key)
+        params = self._coding.fresh(network_key) if self._start is None else self._start.params
+        genome, frame = self._coding.encode(params)
+        # Weakly typed leaves would turn strong in the first step, and cost a second compilation.
+        search = jax.tree.map(_strong, self._strategy.init(search_key, genome))
+        return Progress(search, frame, inputs.no_moments(self._task.inputs))
+
+    def _normalisation(self, progress: Progress) -> tuple[Any, Any]:
+        if self._start is not None:  # its weights were made for its own normalisation
+            return self._start.shift, self._start.scale
+        return inputs.normalisation(progress.inputs)
+
+    def _centre_parameters(self, progress: Progress) -> Any:
+        return self._coding.decode(self._strategy.mean(progress.search), progress.frame), self._normalisation(progress)
+
+    def _generation(self, key: Array, progress: Progress, data: Any) -> tuple[Progress, dict[str, Array]]:
+        ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
+        population, progress = self._ask(ask_key, progress)
+        return self._tell(tell_key, progress, population, self._evaluate(task_key, progress, population, data))
+
+    def _ask(self, key: Array, progress: Progress) -> tuple[Any, Progress]:
+        population, search = self._strategy.ask(key, progress.search)
+        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(population)}
+        if len(sizes) != 1 or () in sizes:
+            raise UsageError("a strategy's ask must return (population, state), with one leading axis on every leaf.")
+        return population, progress._replace(search=search)
+
+    def _evaluate(self, key: Array, progress: Progress, population: Any, data: Any) -> Results:
+        strategy = self._strategy
+
+        def member(fixed: Any, member: Any) -> Results:
+            key, progress, data = fixed
+            shift, scale = self._normalisation(progress)
+
+            def candidate(*sign: Array) -> Results:
+                genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
+                params = self._coding.decode(genome, progress.frame)
+                return self._measure(net.build(self._network, params, shift, scale, self._backend), key, data)
+
+            # Under this vmap, whatever does not depend on the sign is computed once for the pair.
+            return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+
+        results = hardware.spread(member, (key, progress, data), population, self._mesh, self._chunk)
+        if strategy.mirrored:
+            results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), results)
+        return results
+
+    def _measure(self, candidate: net.Net, key: Array, data: Any) -> Results:
+        score, own, activity = judge(self._task, candidate, key, data)
+        metrics = {f"task/{name}": value for name, value in own.items()}
+        if activity is None:
+            if self._spike_cost:
+                raise UsageError("a spike cost needs the firing rate. Return `activity` among the task's metrics.")
+            return Results(score, metrics, None)
+        steps = activity.steps.sum()
+        ticks = jnp.maximum(steps, 1) * self._network.ticks
+        rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
+        metrics |= {"firing_rate": sum(r.sum() for r in rates) / sum(self._network.hidden), "steps": steps}
+        for i, rate in enumerate(rates):
+            shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
+            metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
+        return Results(score - self._spike_cost * metrics["firing_rate"], metrics, inputs.pool(activity.inputs))
+
+    def _tell(self, key: Array, progress: Progress, population: Any, results: Results) -> tuple[Progress, Any]:
+        results = _gather(results, self._everywhere)
+        finite = jnp.isfinite(results.score)
+        scores = jnp.where(finite, results.score, jnp.nan)
+        low, high = jnp.nanmin(scores), jnp.nanmax(scores)
+        worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
+        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
+            search = self._strategy.tell(key, progress.search, population, jnp.where(finite, scores, worst))
+        search = jax.tree.map(_strong, search)
+
+        moments = progress.inputs
+        if results.inputs is not None:
+            seen = inputs.merge(
+                moments, inputs.pool(results.inputs._replace(samples=results.inputs.samples * finite[:, None]))
+            )
+            sound = jnp.isfinite(seen.squares).all()
+            moments = jax.tree.map(lambda new, old: jnp.where(sound, new, old), seen, moments)
+
+        info = {
+            "fitness_mean": jnp.nanmean(scores),
+            "fitness_max": high,
+            "fitness_std": jnp.nanstd(scores),
+            "non_finite": (~finite).sum(),
+            "evaluations": jnp.int32(finite.size),
+            "tied": low == high,
+            "diverged": ~jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(self._strategy.mean(search))]).all(),
+        }
+        info |= {name: jnp.nanmean(value) for name, value in results.metrics.items()}
+        info |= self._strategy.metrics(search) if self._strategy.metrics else {}
+        return Progress(search, progress.frame, moments), info
+
+
+def _strong(x: Any) -> Array:
+    x = jnp.asarray(x)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x
+
+
+def _gather(results: Results, everywhere: NamedSharding) -> Results:
+    """Every device gets all results, in one exchange, so that what follows is the same on any number of them."""
+    leaves, tree = jax.tree.flatten(results)
+    table = jnp.concatenate([x.reshape(len(x), -1) for x in leaves], axis=1)
+    columns = jnp.split(
+        jax.lax.with_sharding_constraint(table, everywhere),
+        list(itertools.accumulate(x[0].size for x in leaves[:-1])),
+        1,
+    )
+    return jax.tree.unflatten(tree, [column.reshape(x.shape) for column, x in zip(columns, leaves, strict=True)])

@@ -1,0 +1,94 @@
+"""What happens to an input before the first layer: running statistics, and encoding into spikes."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+DELTA_STEP = 0.25  # standard deviations between two spikes of the delta code
+CONSTANT = 1e-6  # the variance floor: a channel whose deviation is below this share of its mean is rounding noise
+
+
+class Moments(NamedTuple):
+    """Statistics of raw inputs, `[I]` each. Sums of squares are centred, so large offsets cost no precision."""
+
+    samples: Array
+    mean: Array
+    squares: Array
+    spikes: Array  # a scalar: 1 if the inputs were boolean
+
+
+def no_moments(inputs: int) -> Moments:
+    return Moments(*jnp.zeros((3, inputs), jnp.float32), jnp.float32(0))
+
+
+def observe(x: Array, valid: Array) -> Moments:
+    """The moments of the finite entries in those rows of x `[T, I]` that are `valid` `[T]`."""
+    if x.dtype == bool:  # channels of spikes share one scale, so their total is enough
+        steps, ones = valid.sum(dtype=jnp.float32), jnp.ones(x.shape[1], jnp.float32)
+        rate = jnp.where(valid, x.sum(1, dtype=jnp.int32), 0).sum(dtype=jnp.float32) / jnp.maximum(
+            steps * x.shape[1], 1
+        )
+        return Moments(steps * ones, rate * ones, steps * rate * (1 - rate) * ones, jnp.float32(1))
+    counted = valid[:, None] & jnp.isfinite(x)
+    samples, values = counted.astype(jnp.float32), jnp.where(counted, x, 0.0)
+    if len(x) == 1:
+        return Moments(samples[0], values[0], jnp.zeros_like(values[0]), jnp.float32(0))
+    return pool(Moments(samples, values, jnp.zeros_like(values), jnp.float32(0)))
+
+
+def merge(a: Moments, b: Moments) -> Moments:
+    samples, gap = a.samples + b.samples, b.mean - a.mean
+    shift = gap * (b.samples / jnp.maximum(samples, 1))
+    return Moments(
+        samples, a.mean + shift, a.squares + b.squares + shift * a.samples * gap, jnp.maximum(a.spikes, b.spikes)
+    )
+
+
+def pool(moments: Moments) -> Moments:
+    """Merges along all leading axes."""
+    samples, means, squares = (x.reshape(-1, x.shape[-1]) for x in moments[:3])
+    total = samples.sum(0)
+    # Summing offsets from the largest value keeps the mean of a constant channel exact.
+    origin = jnp.where(total > 0, jnp.where(samples > 0, means, -jnp.inf).max(0), 0.0)
+    mean = origin + jnp.where(samples > 0, samples / jnp.maximum(total, 1) * (means - origin), 0.0).sum(0)
+    squares = jnp.where(samples > 0, squares + samples * (means - mean) ** 2, 0.0).sum(0)
+    return Moments(total, mean, squares, moments.spikes.max())
+
+
+def normalisation(moments: Moments) -> tuple[Array, Array]:
+    """`shift` and `scale` such that `(x - shift) * scale` has a mean square of 1 over all channels."""
+    deviation = jnp.sqrt(moments.squares / jnp.maximum(moments.samples, 1))
+    varies = deviation > CONSTANT * jnp.abs(moments.mean) + 1e-18
+    scale = jnp.where(varies, jnp.sqrt(varies.size / jnp.maximum(varies.sum(), 1)) / deviation, 0.0)
+    spikes, rate = moments.spikes > 0, moments.mean.mean()
+    scale = jnp.where(spikes, jnp.where(rate > 0, jax.lax.rsqrt(rate), 1.0), scale)
+    return jnp.where(spikes, 0.0, moments.mean), jnp.where(moments.samples.max() > 0, scale, 1.0).astype(jnp.float32)
+
+
+def spike_density(encoder: str, ticks: int) -> float:
+    """The usual mean square of one encoded channel."""
+    return {"current": 1.0, "rate": 0.5, "latency": 1 / ticks, "delta": 0.1}[encoder]
+
+
+def encoder_state(encoder: str, inputs: int, key: Array | None) -> Any:
+    if encoder == "rate":
+        return jax.random.key(0) if key is None else key
+    return jnp.zeros(inputs, jnp.float32) if encoder == "delta" else None
+
+
+def encode(encoder: str, ticks: int, state: Any, z: Array) -> tuple[Any, Array]:
+    """Turns one step of normalised input `[I]` into spikes `[K, I]`; `[K, 2 I]` for the delta code."""
+    level = jax.nn.sigmoid(1.7 * z)  # near the normal distribution function, so levels spread evenly over 0..1
+    if encoder == "rate":
+        state, key = jax.random.split(state)
+        return state, jax.random.uniform(key, (ticks, z.size)) < level
+    if encoder == "latency":
+        return state, jnp.arange(ticks)[:, None] == jnp.minimum((1 - level) * ticks, ticks - 1).astype(jnp.int32)
+
+    def follow(reference: Array, _: None) -> tuple[Array, Array]:
+        up, down = z - reference >= DELTA_STEP, reference - z >= DELTA_STEP
+        return reference + DELTA_STEP * (up.astype(jnp.float32) - down), jnp.concatenate([up, down])
+
+    return jax.lax.scan(follow, state, length=ticks)
