@@ -13,6 +13,10 @@ class UsageError(ValueError):
     """A mistake in a setting, a file or a user's function. The message names the cause and the mend."""
 
 
+class RunError(RuntimeError):
+    """A run cannot go on. The message says what is saved, and what to change."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     choices = list(known)

@@ -96,6 +96,9 @@ class Evolution:
         shapes = jax.eval_shape(lambda *x: x, key, jax.eval_shape(self._blank, jax.random.key(0)), data)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), shapes)
 
+    def _restore(self, progress: Progress) -> State:
+        return State(jax.device_put(progress, self._everywhere), self._data())
+
     def _data(self) -> Any:
         return None if self._task.data is None else jax.device_put(self._task.data["train"], self._everywhere)
 

@@ -78,8 +78,8 @@ def resolved(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str
 
 
 def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
-    options = _options(kind) + ([type(None)] if default is None else [])
-    for option in sorted(options, key=lambda option: option is not type(None)):
+    kinds = options(kind) + ([type(None)] if default is None else [])
+    for option in sorted(kinds, key=lambda option: option is not type(None)):
         try:
             return _convert(value, option)
         except ValueError:
@@ -88,13 +88,13 @@ def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
     raise UsageError(f"{name} must be {wording(kind)}, but is {shown!r}." if shown != "" else f"{name} needs a value.")
 
 
-def _options(kind: Any) -> list[Any]:
+def options(kind: Any) -> list[Any]:
     return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
 
 
 def wording(kind: Any) -> str:
     words = []
-    for option in _options(kind):
+    for option in options(kind):
         origin, arguments = typing.get_origin(option), typing.get_args(option)
         if origin is Literal:
             words += map(str, arguments)
@@ -119,6 +119,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return converted if origin is list else tuple(converted)
     if isinstance(value, Words):
         value = _parse(value, kind)
+    if kind is type(None) and isinstance(value, str) and value == "none":  # TOML has no null
+        return None
     if origin is Literal:
         return {str(choice): choice for choice in arguments}.get(str(value)) or arguments[arguments.index(value)]
     if hasattr(value, "item") and getattr(value, "shape", None) == ():

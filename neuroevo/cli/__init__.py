@@ -1,0 +1,77 @@
+"""The `neuroevo` command. Nothing heavy is imported until a command needs it."""
+
+import argparse
+import importlib
+import os
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+import neuroevo
+from neuroevo.cli import failures
+from neuroevo.errors import UsageError, unknown
+
+BEGAN = time.monotonic()
+# Each command is the function of its name in a module of this package.
+COMMANDS = {
+    "run": ("running", "evolve a network for a task"),
+    "resume": ("running", "go on with a run where it stopped"),
+    "eval": ("inspecting", "test a run's champion"),
+    "list": ("listing", "show the built-in tasks, strategies and neurons"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    """argparse, with mistakes raised as short errors."""
+
+    def __init__(self, command: str, **options: Any) -> None:
+        super().__init__(f"neuroevo {command}", description=COMMANDS[command][1], allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See: {self.prog} --help")
+
+    def strict(self, arguments: Sequence[str]) -> argparse.Namespace:
+        """Like `parse_args`, with a suggestion for a misspelt flag."""
+        parsed, rest = self.parse_known_args(arguments)
+        if rest:
+            raise unknown("argument", rest[0], self._option_string_actions)
+        return parsed
+
+
+def _usage() -> str:
+    lines = "".join(f"\n  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: neuroevo COMMAND ...\n\nEvolve spiking neural networks.\n\ncommands:{lines}\n\n"
+        "Try: neuroevo run swingup\n`neuroevo COMMAND --help` shows a command's flags."
+    )
+
+
+def _cache_compiled_code() -> None:
+    """JAX reads these when it is imported. NEUROEVO_CACHE names another folder, or none if it is empty."""
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if folder := os.environ.get("NEUROEVO_CACHE", str(home / "neuroevo")):
+        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
+        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
+        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it only costs time
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    own_process = arguments is None
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if command in ("-h", "--help", "--version"):
+        print(f"neuroevo {neuroevo.__version__}" if command == "--version" else _usage())
+        return 0
+    with warnings.catch_warnings():
+        warnings.showwarning = failures.show_warning
+        try:
+            if command not in COMMANDS:
+                raise unknown("command", command, COMMANDS)
+            if own_process and command != "bench":
+                _cache_compiled_code()
+            module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
+            return getattr(module, f"{command}_command")(rest) or 0
+        except (Exception, KeyboardInterrupt) as error:
+            return failures.report(error)

@@ -1,0 +1,66 @@
+"""Turns an exception into a short message and an exit status."""
+
+import errno
+import os
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+from typing import Any
+
+from neuroevo import plugins
+from neuroevo.errors import RunError, UsageError
+
+TRACED = (
+    "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "
+    "`and`, `float()`, `range()` or a NumPy or math function. Use jnp.where(condition, a, b) or jax.lax.cond for a "
+    "choice, & and | for logic, and jax.numpy in place of numpy and math."
+)
+NOT_USERS = [Path(__file__).parents[1], plugins.folder("tasks"), plugins.folder("strategies")]
+NOT_USERS += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
+
+
+def show_warning(message: Any, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def _users_line(error: BaseException) -> str:
+    """The innermost place in the user's own files, if the error passed through any."""
+    if isinstance(error, SyntaxError):
+        return f"\n  at {error.filename}, line {error.lineno}: {(error.text or '').strip()}"
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(map(path.is_relative_to, NOT_USERS)):
+            return f"\n  at {path}, line {frame.lineno}: {frame.line}"
+    return ""
+
+
+def report(error: BaseException) -> int:
+    """2 for a user's mistake, 1 for a run that failed, 128 + the signal for one that was stopped."""
+    if os.environ.get("NEUROEVO_TRACEBACK"):
+        raise error
+    if isinstance(error, KeyboardInterrupt):
+        print(str(error) or "stopped", flush=True)
+        return 128 + getattr(error, "number", 2)
+    place, name, status = _users_line(error), type(error).__name__, 2
+    if isinstance(error, UsageError):
+        message = str(error)
+    elif isinstance(error, RunError):
+        message, status = str(error), 1
+    elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        message = (
+            f"the disk is full: cannot write {error.filename}. What was saved is intact. Free some space, then resume."
+        )
+        status = 1
+    elif isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in str(error):
+        message, status = "out of memory. Lower network.hidden, strategy.population, the batch or --chunk.", 1
+    elif isinstance(error, OSError) and error.filename:
+        message = f"cannot use {error.filename}: {error.strerror}."
+    elif place and name.startswith(("Tracer", "Concretization")):
+        message = TRACED
+    elif place:
+        message = f"{name}: {(str(error).strip().splitlines() or [''])[0][:400]}"
+    else:
+        raise error  # ours, so the whole story is wanted
+    print(f"error: {message}{place}", file=sys.stderr, flush=True)
+    return status

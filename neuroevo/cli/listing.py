@@ -1,0 +1,21 @@
+"""`neuroevo list`."""
+
+import textwrap
+from collections.abc import Sequence
+
+from neuroevo import catalog, cli, kernels, plugins
+from neuroevo.neurons import MODELS
+
+
+def list_command(arguments: Sequence[str]) -> None:
+    cli.Parser("list").strict(arguments)
+    for kind in ("tasks", "strategies"):
+        print(
+            f"{kind}:",
+            *(f"  {n:<14}{plugins.summary(path)}" for n, path in plugins.builtin(kind).items()),
+            "",
+            sep="\n",
+        )
+    others = ", ".join(name for name in catalog.strategy_names() if name not in plugins.builtin("strategies"))
+    print("more strategies, from evosax:", textwrap.indent(textwrap.fill(others, 110), "  "), "", sep="\n")
+    print(f"neurons: {', '.join(MODELS['zero'])}\nback ends: auto, {', '.join(kernels.BACKENDS)}")

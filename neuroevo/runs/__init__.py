@@ -1,0 +1,1 @@
+"""Runs on disk: the training loop, and everything that it reads and writes."""

@@ -1,0 +1,114 @@
+"""A run's folder: claiming it, and reading it back."""
+
+import contextlib
+import itertools
+import json
+import re
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from neuroevo.errors import UsageError
+from neuroevo.policy import Policy
+from neuroevo.runs import config as configs
+from neuroevo.runs import files
+from neuroevo.runs.console import quoted
+from neuroevo.runs.policy_file import load_policy
+
+CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
+
+
+@dataclass(frozen=True)
+class Run:
+    """A stored run."""
+
+    folder: Path
+    policy: Policy  # the champion
+    config: dict[str, Any]  # config.toml
+    result: dict[str, Any] | None  # result.json; None until the run has finished
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """metrics.jsonl: a dict for each generation."""
+        return read_history(self.folder)
+
+
+def load(folder: str | Path, *, neuron: Any = None) -> Run:
+    """Opens a run's folder. It never runs stored code, so a run with your own neuron needs `neuron` again."""
+    folder = Path(folder).resolve()
+    require_run(folder)
+    if not (folder / POLICY).exists():
+        raise UsageError(f"{folder} has no policy yet. Let the run go on: neuroevo resume {quoted(folder)}")
+    return Run(folder, load_policy(folder / POLICY, neuron=neuron), configs.read(folder / CONFIG), read_result(folder))
+
+
+def read_result(folder: Path) -> dict[str, Any] | None:
+    return files.read_json(folder / RESULT) if (folder / RESULT).exists() else None
+
+
+def read_history(folder: Path) -> list[dict[str, Any]]:
+    path = folder / METRICS
+    *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
+
+
+def seed_folders(folder: Path) -> list[Path]:
+    """The runs that --seeds put in this folder."""
+    found = [path.parent for path in folder.glob(f"seed-*/{CONFIG}") if path.parent.name[5:].isdigit()]
+    return sorted(found, key=lambda path: int(path.name[5:]))
+
+
+def require_run(folder: Path) -> None:
+    if not (folder / CONFIG).is_file():
+        seeds = seed_folders(folder)
+        hint = f"It holds several seeds: name one, such as {seeds[0]}." if seeds else "Check the path."
+        raise UsageError(f"{folder} is no run folder: it has no {CONFIG}. {hint}")
+
+
+def new_name(task: str) -> Path:
+    """Makes a new folder under runs/."""
+    stem = re.sub(r"[^\w-]+", "-", Path(task).name.replace(".py", "")).strip("-")[:60] + time.strftime("-%Y%m%d-%H%M%S")
+    for attempt in itertools.count(1):
+        folder = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            return folder
+        if not folder.parent.is_dir():
+            break
+    raise UsageError("`runs` is a file, not a folder. Choose a place with --out.")
+
+
+def require_unused(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. Choose a folder with --out.")
+    if (folder / CONFIG).exists() or seed_folders(folder):
+        raise UsageError(
+            f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"
+        )
+    # What comes before config.toml may be left from a start that was killed.
+    early = ("sources.json", "init.npz", "mask.npz")
+    others = [path.name for path in folder.glob("*") if path.name not in early and not path.name.startswith(".")]
+    if any(name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in name for name in others):
+        raise UsageError(f"{folder} already holds files that a run could overwrite. Choose another --out.")
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The operating system frees the lock when its process dies, however that happens."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(blocking=False)
+    except filelock.Timeout:
+        raise UsageError(f"another process is running in {folder}. Wait for it, or stop it first.") from None
+    try:
+        yield
+    finally:
+        lock.release()
