@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from neuroevo.adapter import from_evosax
     from neuroevo.catalog import strategy, task
     from neuroevo.closed_loop import control
     from neuroevo.data import read_examples
@@ -29,6 +30,7 @@ __version__ = "0.1.0"
 
 # Modules load on first use, so that `neuroevo --help` waits for no JAX.
 _MODULES = {
+    "adapter": "from_evosax",
     "catalog": "strategy task",
     "closed_loop": "control",
     "data": "read_examples",
@@ -53,9 +55,9 @@ _MODULES = {
 _HOME = {name: module for module, names in _MODULES.items() for name in names.split()}
 __all__ = [
     "Continuous", "Discrete", "LowRank", "Network", "Neuron", "Policy", "Strategy", "Task", "UsageError",
-    "classification", "control", "evaluate", "evolution", "evolve", "load", "load_policy", "mirrored_es", "normal",
-    "population_sum", "read_examples", "regression", "require", "resume", "rollout", "schedule", "spike",
-    "strategy", "task",
+    "classification", "control", "evaluate", "evolution", "evolve", "from_evosax", "load", "load_policy",
+    "mirrored_es", "normal", "population_sum", "read_examples", "regression", "require", "resume", "rollout",
+    "schedule", "spike", "strategy", "task",
 ]  # fmt: skip
 
 

@@ -1,0 +1,43 @@
+"""Refuses an algorithm that cannot fit, from the shapes in its traced generation, before anything is allocated."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from neuroevo import devices
+from neuroevo.errors import UsageError
+
+STATES, TEMPORARIES = 2, 3  # the state before and after; arrays as large as the largest that live at once
+
+
+def check(name: str, generation: Callable[[Any], Any], size: int, population: int) -> None:
+    """`generation(key)` makes a first state and updates it, for a genome of `size` parameters."""
+    traced = jax.make_jaxpr(generation)(jax.ShapeDtypeStruct((2,), "uint32"))
+    local = [device for device in devices.available() if device.process_index == jax.process_index()]
+    # Every device holds the whole state, and a share of what has a row for each candidate.
+    arrays = [(_bytes(x) / (len(local) if x.shape[:1] == (population,) else 1), x) for x in _arrays(traced.jaxpr)]
+    share, largest = max(arrays, key=lambda pair: pair[0])
+    each = STATES * sum(map(_bytes, traced.out_avals)) + TEMPORARIES * share
+    needed, present = each * (len(local) if local[0].platform == "cpu" else 1), devices.memory(local[0])
+    if needed > present:
+        square = largest.shape.count(size) > 1
+        raise UsageError(
+            f"{name} needs about {needed / 1e9:,.1f} GB of memory for {size:,} parameters, and there are "
+            f"{present / 1e9:,.1f} GB: it makes an array of {' x '.join(f'{n:,}' for n in largest.shape)}. "
+            + ("Use --strategy sep_cma_es or cr_fm_nes, " if square else "Use --strategy pgpe or open_es, ")
+            + ("or lower network.hidden." if square else "or lower strategy.population or network.hidden.")
+        )
+
+
+def _bytes(array: Any) -> int:
+    return math.prod(array.shape) * array.dtype.itemsize
+
+
+def _arrays(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield from (variable.aval for variable in equation.outvars if hasattr(variable.aval, "dtype"))
+        for inner in jaxprs_in_params(equation.params):
+            yield from _arrays(inner)
