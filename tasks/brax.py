@@ -39,7 +39,10 @@ def brax(
         return state, state.obs
 
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, jax.Array, jax.Array]:
-        state = world.step(state, action)
+        try:
+            state = world.step(jax.tree.map(lambda x: x, state), action)  # a copy: Brax writes into its input's dicts
+        except TypeError as error:  # Brax is no longer maintained, and parts of it call what JAX has dropped
+            raise ne.UsageError(f"Brax cannot run {env} with JAX {jax.__version__}: {error}") from error
         return state, state.obs, state.reward, state.done > 0
 
     # Environments whose motors have another range scale [-1, 1] to it themselves.

@@ -42,6 +42,7 @@ def playground(*, env: str = "CartpoleBalance", steps: int | None = None, episod
         return state, observe(state)
 
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, jax.Array, jax.Array]:
+        state = jax.tree.map(lambda x: x, state)  # a copy: Playground writes into its input's dicts
         reward, done = jnp.zeros(()), jnp.zeros((), bool)
         for _ in range(config.action_repeat):
             state = world.step(state, action)

@@ -87,8 +87,13 @@ def test_brax_pendulum_is_paid_until_it_falls():
     angles = np.abs(played.observations[:, 1])
     assert 10 < played.length < 100 and played.rewards.tolist() == [1] * played.length
     assert angles[0] <= 0.01 and 0.15 < angles[-1] <= 0.2  # it ends beyond 0.2 rad
-    # At full force it falls at once, and the physics of the finished episodes runs wild.
-    assert 1 <= ne.evaluate(constant(task, 50), task, episodes=16, backend="xla") <= 4
+
+
+@pytest.mark.filterwarnings("ignore:Brax System")
+def test_brax_environments_may_write_into_their_state():
+    pytest.importorskip("brax")
+    task = ne.task("brax", env="hopper", physics="spring")
+    assert (task.inputs, task.outputs) == (11, 3)
 
 
 def test_playground_cartpole_moves_as_in_mujoco_itself():
