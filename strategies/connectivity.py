@@ -101,7 +101,7 @@ def connectivity(
             return {name: x + jnp.tensordot(chunk[1], bits[name].astype(x.dtype), 1) for name, x in total.items()}, None
 
         def weighted_bits(keys: Array, ranks: Array) -> Genome:
-            size, zeros = math.gcd(len(keys), 16), jax.tree.map(jnp.zeros_like, state.p)
+            size, zeros = math.gcd(len(keys), 16), {name: jnp.zeros(p.shape, p.dtype) for name, p in state.p.items()}
             return jax.lax.scan(add, zeros, (keys.reshape(-1, size), ranks.reshape(-1, size)))[0]
 
         # The gradient is the mean of rank x (bit - p), and centred ranks sum to zero, so p drops out.

@@ -22,6 +22,7 @@ class Search(NamedTuple):
     evosax: Any
     generation: Array
     origin: Array | None  # what is added to the vectors of an algorithm that searches around zero
+    level: Array  # the mean step size after the last `tell`
     leader: Array  # of several searches, the one whose last generation did best
 
 
@@ -91,7 +92,7 @@ def from_evosax(
         state = quirks.start(*built(layout), key, genes if origin is None else jnp.zeros_like(genes), spread(0))
         state = state.replace(best_solution=None) if separable else _without_scratch(state)
         strong = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)  # weak types cost a compilation
-        return Search(layout, strong, jnp.int32(0), origin, jnp.int32(0))
+        return Search(layout, strong, jnp.int32(0), origin, quirks.level(strong), jnp.int32(0))
 
     def ask(key: Array, search: Search) -> tuple[Any, Search]:
         if separable:
@@ -123,15 +124,18 @@ def from_evosax(
         tied = (fitness == fitness[0]).all() & (not isinstance(es, quirks.UNROLLED))
         new = _choose(tied, old, new)
         if bred:
-            new = _choose(now == 0, es.init(key, members[0], -fitness, params), new)
+            new = _choose(now == 0, _without_scratch(es.init(key, members[0], -fitness, params)), new)
         if "std_schedule" in known and hasattr(new, "std"):  # SV_Open_ES never consults its schedule
             due = quirks.std_unit(algorithm, es.num_dims) * spread(now)
             new = new.replace(std=jnp.where(tied | isinstance(es, SV_ES), due, new.std))
-        elif callable(sigma) and hasattr(new, "std"):
-            new = new.replace(std=new.std * (spread(now + 1) / spread(now)))
+        elif hasattr(new, "std"):
+            # Where most tie, adaptation follows chance or reads failure, and would collapse or explode.
+            plateau = (fitness == jnp.sort(fitness)[population // 2]).sum() > population // 2
+            undone = jnp.where(plateau, search.level / jnp.maximum(quirks.level(new), 1e-30), 1.0)
+            new = quirks.rescaled(new, undone * (spread(now + 1) / spread(now)))
         new = _like(old, new.replace(generation_counter=old.generation_counter + 1))
         leader = fitness.reshape(quirks.groups(algorithm, settings), -1).mean(1).argmax().astype(jnp.int32)
-        return search._replace(evosax=new, generation=now + 1, leader=leader)
+        return search._replace(evosax=new, generation=now + 1, level=quirks.level(new), leader=leader)
 
     def mean(search: Search) -> Genome:
         return _genome(search, quirks.centre(built(search.layout)[0], search.evosax, search.leader))

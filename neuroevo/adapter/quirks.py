@@ -99,6 +99,8 @@ def build(
         es.fitness_shaping_fn = _shared_weights if average_ties else _drawn_weights
     elif es.fitness_shaping_fn is identity_fitness_shaping_fn and isinstance(es, RAW_GRADIENT):
         es.fitness_shaping_fn = _unit_range
+    elif es.fitness_shaping_fn is identity_fitness_shaping_fn and isinstance(es, ea.CMAAnchoredLES):
+        es.fitness_shaping_fn = _nudged
 
     params = es.default_params
     fields = [field.name for field in dataclasses.fields(params)]
@@ -116,6 +118,10 @@ def _mended_params(es: Any, params: Any, sigma: float) -> dict[str, Any]:
         return {"radius_max": sigma, "radius_min": sigma / 200}
     if isinstance(es, ea.DiffusionEvolution):
         return {"scale_factor": sigma}
+    if isinstance(es, ea.SV_CMA_ES):  # its repulsion assumes a sigma of 1, and would drown a smaller one
+        return {"kernel_std": sigma, "alpha": sigma**2}
+    if isinstance(es, ea.PSO):  # Clerc and Kennedy's constriction; with evosax's, a swarm's variance diverges
+        return {"inertia_coeff": 0.7298, "cognitive_coeff": 1.4962, "social_coeff": 1.4962}
     if isinstance(es, ea.LM_MA_ES):  # its rates pass 1, and then give NaN, where the population exceeds the genome
         return {"c_c": jnp.minimum(params.c_c, 1.0)}
     if isinstance(es, ea.CR_FM_NES):  # exp(alpha |z|) overflows float32 from populations of about 900
@@ -137,8 +143,8 @@ def start(es: Any, params: Any, key: Array, genes: Array, sigma: Array) -> Any:
 
 def loss(es: Any, state: Any, fitness: Array) -> Array:
     """evosax minimises."""
-    if isinstance(es, ea.DifferentialEvolution):  # were trials that only tie accepted, the spread would explode
-        return jnp.where(-fitness == state.fitness, jnp.inf, -fitness)
+    if isinstance(es, ea.DifferentialEvolution | ea.PSO):  # were trials that only tie accepted, they would fly apart
+        return jnp.where(-fitness == getattr(state, "fitness_best", state.fitness), jnp.inf, -fitness)
     return -fitness
 
 
@@ -160,6 +166,15 @@ def deviation(es: Any, state: Any) -> Array | None:
     return jnp.mean(state.std) / std_unit(type(es), es.num_dims)
 
 
+def level(state: Any) -> Array:
+    return jnp.mean(getattr(state, "std", 1.0), dtype=jnp.float32)
+
+
+def rescaled(state: Any, factor: Array) -> Any:
+    """The state with its step sizes multiplied."""
+    return state.replace(**{name: factor * getattr(state, name) for name in ("std", "sigma") if hasattr(state, name)})
+
+
 def scratch(state: Any) -> list[str]:
     """The fields in which `ask` leaves a row for each candidate, and which nothing reads after `tell`."""
     return [name for name in ("y", "z") if hasattr(state, name) and type(state).__module__.startswith("evosax.")]
@@ -171,8 +186,20 @@ def _drawn_weights(population: Any, losses: Array, state: Any, params: Any) -> A
     Step-size control compares the weighted step with that of random selection, so shared weights would shrink sigma.
     The order of the index would always prefer the same half of mirrored pairs.
     """
-    lots = jax.random.bits(jax.random.fold_in(jax.random.key(0), state.generation_counter), losses.shape)
-    return jnp.zeros_like(losses).at[jnp.lexsort((lots, losses))].set(params.weights)
+    return jnp.zeros_like(losses).at[jnp.lexsort((_lots(losses, state), losses))].set(params.weights)
+
+
+def _nudged(population: Any, losses: Array, state: Any, params: Any) -> Array:
+    """Raw losses, with ties parted at random by a little of the gap to the next."""
+    ordered = jnp.sort(losses)
+    first, last = (jnp.searchsorted(ordered, losses, side, method="sort") for side in ("left", "right"))
+    gap = jnp.append(ordered, 2 * ordered[-1] - ordered[0])[last] - losses
+    return jnp.where(last - first > 1, losses + 0.1 * gap * _lots(losses, state), losses)
+
+
+def _lots(losses: Array, state: Any) -> Array:
+    """evosax gives shaping no key. The candidates are independent of these draws, which is all that matters."""
+    return jax.random.uniform(jax.random.fold_in(jax.random.key(0), state.generation_counter), losses.shape)
 
 
 def _shared_weights(population: Any, losses: Array, state: Any, params: Any) -> Array:
