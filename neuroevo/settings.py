@@ -1,6 +1,7 @@
 """A function's keyword arguments as settings. Flags, config files and Python all go through these checks."""
 
 import inspect
+import os
 import re
 import types
 import typing
@@ -82,7 +83,7 @@ def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
     for option in sorted(kinds, key=lambda option: option is not type(None)):
         try:
             return _convert(value, option)
-        except ValueError:
+        except (ValueError, OverflowError):
             continue
     shown = " ".join(value) if isinstance(value, Words) else value
     raise UsageError(f"{name} must be {wording(kind)}, but is {shown!r}." if shown != "" else f"{name} needs a value.")
@@ -125,8 +126,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return {str(choice): choice for choice in arguments}.get(str(value)) or arguments[arguments.index(value)]
     if hasattr(value, "item") and getattr(value, "shape", None) == ():
         value = value.item()
-    if kind is Path and isinstance(value, str | Path):
-        return Path(value).expanduser().resolve()
+    if kind is Path and isinstance(value, str | Path) and value:
+        return Path(os.path.expanduser(value)).resolve()
     if kind is float and type(value) is int:
         return float(value)
     if kind in (*KINDS, type(None)):

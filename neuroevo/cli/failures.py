@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 import sysconfig
 import traceback
@@ -16,6 +17,8 @@ TRACED = (
     "`and`, `float()`, `range()` or a NumPy or math function. Use jnp.where(condition, a, b) or jax.lax.cond for a "
     "choice, & and | for logic, and jax.numpy in place of numpy and math."
 )
+SIGNATURE = r"\(\) (takes .* positional|missing \d+ required)"
+CALLS = "A task's fitness takes (net, key), or with data (net, key, data). For a strategy's, see help(ne.Strategy)."
 NOT_USERS = [Path(__file__).parents[1], plugins.folder("tasks"), plugins.folder("strategies")]
 NOT_USERS += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
 
@@ -42,6 +45,9 @@ def report(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         print(str(error) or "stopped", flush=True)
         return 128 + getattr(error, "number", 2)
+    if isinstance(error, BrokenPipeError):  # as after `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + 13
     place, name, status = _users_line(error), type(error).__name__, 2
     if isinstance(error, UsageError):
         message = str(error)
@@ -58,6 +64,8 @@ def report(error: BaseException) -> int:
         message = f"cannot use {error.filename}: {error.strerror}."
     elif place and name.startswith(("Tracer", "Concretization")):
         message = TRACED
+    elif isinstance(error, TypeError) and not place and re.search(SIGNATURE, str(error)):
+        message = f"{error}. {CALLS}"
     elif place:
         message = f"{name}: {(str(error).strip().splitlines() or [''])[0][:400]}"
     else:

@@ -44,6 +44,7 @@ def listing(section: str, function: Callable[..., Any], values: dict[str, Any], 
         value = values.get(name, setting.default)
         shown = " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
         shown = "(required)" if value is settings.REQUIRED else "" if value is None else shown
+        shown = {"False": "" if not section else "false", "True": "true"}.get(shown, shown)
         flag = f"  --{section + '.' if section else ''}{name.replace('_', '-')} {shown}"
         lines.append(
             textwrap.fill(setting.help, 120, initial_indent=f"{flag:<37} ", subsequent_indent=" " * 38) or flag

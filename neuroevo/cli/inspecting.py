@@ -29,7 +29,7 @@ def eval_command(arguments: Sequence[str]) -> None:
 
     config = start.stored_config(own.folder)
     # Paths in flags are from here, while the task is built where the run began.
-    if changes and not configs.made_in_python(config["task"]):
+    if changes and "name" in config["task"] and not configs.made_in_python(config["task"]):
         name, stored = config["task"].pop("name"), config["task"]
         config["task"] = {"name": name} | settings.check("task", catalog.task_factory(name), stored | changes)
     task = start.stored_task(own.folder, config, "ne.evaluate(ne.load(folder).policy, task)")
@@ -46,6 +46,6 @@ def eval_command(arguments: Sequence[str]) -> None:
     if own.json:
         print(json.dumps(report(score)))
     else:
-        print(
-            f"test score {console.number(score, score.stderr)} over {score.count}, firing rate {console.number(score.firing_rate)}"
-        )
+        mean, rate = console.number(score, score.stderr), console.number(score.firing_rate)
+        unit = "episodes" if task.data is None else "examples"
+        print(f"test score {mean} over {score.count} {unit}, firing rate {rate}")

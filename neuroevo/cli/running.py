@@ -1,21 +1,25 @@
 """`neuroevo run` and `neuroevo resume`."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from neuroevo import catalog, cli, settings
-from neuroevo.cli import flags
-from neuroevo.errors import UsageError, unknown
-from neuroevo.experiment import Options
+from neuroevo import catalog, cli, plugins, settings
+from neuroevo.cli import failures, flags
+from neuroevo.errors import UsageError
+from neuroevo.experiment import Options, resolve
 from neuroevo.network import Network
 from neuroevo.runs import config as configs
-from neuroevo.runs import folder, start
+from neuroevo.runs import folder, launch, sources, start
 
 RUN_USAGE = """usage: neuroevo run TASK [flags]
 
-TASK is a built-in name (see `neuroevo list`), file.py, file.py:function or a .toml config. With a TASK, or with
---strategy NAME, --help also shows their flags. A task's tuned settings replace some of the defaults below."""
+TASK is file.py, file.py:function, a .toml config, or one of: {tasks}.
+--strategy takes file.py or a name from `neuroevo list`.
+With a TASK or a --strategy, --help shows their flags and tuned values."""
 
 
 def _run_flags(*, out: Path | None = None, seeds: Sequence[int] | None = None, quiet: bool = False) -> None:
@@ -33,13 +37,43 @@ def _resume_flags(*, allow_changes: bool = False, quiet: bool = False) -> None:
     """
 
 
-def _take(given: dict[str, Any], own: Any, others: Sequence[str]) -> dict[str, Any]:
-    """Removes the command's own flags from `given`, after checking that the rest are among `others`."""
-    known = settings.describe(own)
+def _peer_flags(*, coordinator: str | None = None, processes: int | None = None, rank: int | None = None) -> None:
+    """
+    coordinator: HOST:PORT where the process with rank 0 listens.
+    processes: how many there are; 1 to run alone inside a SLURM step.
+    rank: this one's number, from 0.
+    """
+
+
+def _take(given: dict[str, Any], own: Callable[..., None], others: Sequence[str]) -> list[dict[str, Any]]:
+    """Removes the command's own flags and the peers' from `given`, after checking that the rest are among `others`."""
+    known = [*settings.describe(own), *settings.describe(_peer_flags), *others, "strategy"]
     for name in given:
-        if name not in (*known, *others, *flags.SECTIONS):
-            raise unknown("flag", f"--{name}", [f"--{x.replace('_', '-')}" for x in (*known, *others, "strategy")])
-    return settings.resolved(own, settings.check("", own, {name: given.pop(name) for name in known if name in given}))
+        if name not in (*known, *flags.SECTIONS):
+            raise configs.misplaced("flag", name, known, "--")
+    taken = {f: {name: given.pop(name) for name in settings.describe(f) if name in given} for f in (own, _peer_flags)}
+    return [settings.resolved(function, settings.check("", function, words)) for function, words in taken.items()]
+
+
+@contextlib.contextmanager
+def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
+    """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
+    seat = launch.find_seat(peers, os.environ)
+    if seat is None:
+        yield
+        return
+    try:
+        launch.join(seat)
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if launch.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
+            launch.leave(1, lost=True)
+        try:
+            status = failures.report(error)
+        except BaseException:
+            traceback.print_exc()
+            status = 1
+        launch.leave(status)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any], bool]:
@@ -52,18 +86,19 @@ def run_command(arguments: Sequence[str]) -> None:
     target, given, wants_help = _split(arguments)
     if target is None and not wants_help:
         raise UsageError("name a task first, as in: neuroevo run swingup. `neuroevo list` shows the built-in ones.")
-    own = _take(given, _run_flags, list(settings.describe(Options)))
+    own, peers = _take(given, _run_flags, list(settings.describe(Options)))
     if "name" in given["strategy"]:
         given["strategy"]["name"] = settings.convert("--strategy", given["strategy"]["name"], str)
-    config = _merge(target, given)
-    task, network, strategy = (config.pop(section) for section in flags.SECTIONS)
     if wants_help:
-        print(_help(task, network, strategy, config))
+        print(_help(_merge(target, given)))
         return
     if own["seeds"] and "seed" in given:
         raise UsageError("give --seed or --seeds, not both.")
-    experiment = start.prepare(catalog.task(task.pop("name"), **task), network, strategy, config)
-    start.begin(experiment, _nearby(own["out"]), own["seeds"], cli.BEGAN, own["quiet"])
+    with _among_peers(peers):  # before any user's file is loaded, which may start JAX
+        config = _merge(target, given)
+        task, network, strategy = (config.pop(section) for section in flags.SECTIONS)
+        experiment = start.prepare(catalog.task(task.pop("name"), **task), network, strategy, config)
+        start.begin(experiment, _nearby(own["out"]), own["seeds"], cli.BEGAN, own["quiet"])
 
 
 def _nearby(path: Path | None) -> Path | None:
@@ -74,9 +109,11 @@ def _merge(target: str | None, given: dict[str, Any]) -> dict[str, Any]:
     """Flags on top of a config file, if the target is one."""
     if "name" in given["task"]:
         raise UsageError("--task.name is no flag. Name the task first, as in: neuroevo run swingup")
+    if target and (Path(target) / folder.CONFIG).is_file() and target not in plugins.builtin("tasks"):
+        raise UsageError(f"{target} is a run. Go on with `neuroevo resume`, or repeat it by its {folder.CONFIG}.")
     if not (target and target.lower().endswith(".toml")):
         return given | {"task": given["task"] | ({"name": target} if target else {})}
-    config = configs.load(Path(target))
+    config = configs.load(Path(target), sources.moved(Path(target).parent))
     if "name" not in config["task"]:
         raise UsageError(f'{target} names no task. Add, for example: [task] name = "swingup"')
     name = config["strategy"].get("name", catalog.DEFAULT_STRATEGY)
@@ -88,14 +125,26 @@ def _merge(target: str | None, given: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _help(task: dict[str, Any], network: dict[str, Any], strategy: dict[str, Any], options: dict[str, Any]) -> str:
-    name = strategy.get("name", catalog.DEFAULT_STRATEGY)
-    parts = [RUN_USAGE, f"run:\n{flags.listing('', _run_flags, {})}\n{flags.listing('', Options, options)}"]
-    if "name" in task:
-        parts.append(f"task {task['name']}:\n{flags.listing('task', catalog.task_factory(task['name']), task)}")
-    parts.append(f"network:\n{flags.listing('network', Network, network)}")
-    parts.append(f"--strategy {name}:\n{flags.listing('strategy', catalog.strategy_factory(name), strategy)}")
-    return "\n\n".join(parts)
+def _help(config: dict[str, Any]) -> str:
+    task, network, strategy = (config.pop(section) for section in flags.SECTIONS)
+    name = task.pop("name", None)
+    factory = name and catalog.task_factory(name)
+    if name:
+        with contextlib.suppress(UsageError):  # tuned values need the task itself, which may lack a required setting
+            made = catalog.task(name, **task)
+            tuned = configs.describe(resolve(made, network, strategy, config | {"backend": "xla", "init": None}))
+            network, strategy = tuned["network"], tuned["strategy"]
+            config = tuned | {"backend": config.get("backend", "auto")}
+    search = strategy.get("name", catalog.DEFAULT_STRATEGY)
+    parts = {
+        "run": flags.listing("", _run_flags, {}) + "\n" + flags.listing("", Options, config),
+        f"task {name}": factory and flags.listing("task", factory, task),
+        "network": flags.listing("network", Network, network),
+        f"--strategy {search}": flags.listing("strategy", catalog.strategy_factory(search), strategy),
+        "several processes (found by itself under srun)": flags.listing("", _peer_flags, {}),
+    }
+    usage = RUN_USAGE.format(tasks=", ".join(plugins.builtin("tasks")))
+    return "\n\n".join([usage, *(f"{title}:\n{text}" for title, text in parts.items() if text)])
 
 
 def resume_command(arguments: Sequence[str]) -> None:
@@ -104,13 +153,15 @@ def resume_command(arguments: Sequence[str]) -> None:
         print("usage: neuroevo resume DIR [flags]\n\nWithout a flag, a setting stays as the run has it.\n")
         print(flags.listing("", _resume_flags, {}))
         print(flags.listing("", Options, dict.fromkeys(start.CHANGEABLE), only=start.CHANGEABLE))
+        print(flags.listing("", _peer_flags, {}))
         return
     if target is None:
         raise UsageError("name the run's folder first, as in: neuroevo resume runs/NAME")
-    own = _take(given, _resume_flags, start.CHANGEABLE)
+    own, peers = _take(given, _resume_flags, start.CHANGEABLE)
     if any([given.pop(section) for section in flags.SECTIONS]):
         raise UsageError(
             f"a run keeps its task, network and strategy. To change them, start anew with --init {target}."
         )
     seeds = folder.seed_folders(Path(target))
-    start.proceed(seeds or [Path(target)], given, {}, own["allow_changes"], cli.BEGAN, own["quiet"], bool(seeds))
+    with _among_peers(peers):
+        start.proceed(seeds or [Path(target)], given, {}, own["allow_changes"], cli.BEGAN, own["quiet"], bool(seeds))

@@ -1,5 +1,6 @@
 """Checkpoints: all of a run's state, by name, with the one before kept."""
 
+import contextlib
 import dataclasses
 import warnings
 from dataclasses import dataclass, field
@@ -55,7 +56,7 @@ def save(folder: Path, checkpoint: Checkpoint) -> None:
 
 def load(folder: Path, like: Progress, *, repair: bool) -> Checkpoint | None:
     """The newest sound checkpoint, shaped `like` this. With `repair`, a damaged one is moved out of the way."""
-    damaged = []
+    damaged: list[Path] = []
     for path in filter(Path.exists, (folder / NEWEST, folder / PREVIOUS)):
         try:
             meta, arrays = files.read_archive(path, "checkpoint")
@@ -73,9 +74,17 @@ def load(folder: Path, like: Progress, *, repair: bool) -> Checkpoint | None:
         return Checkpoint(ledger, _restore(path, arrays, like), champion)
     if damaged:
         raise UsageError(
-            f"every checkpoint in {folder} is damaged. Restore one from a copy, or start a new run with --init {folder}."
+            f"every checkpoint in {folder} is damaged. Restore one from a copy, or start anew with --init {folder}."
         )
     return None
+
+
+def generation(folder: Path) -> int:
+    """That of the newest sound checkpoint."""
+    for name in (NEWEST, PREVIOUS):
+        with contextlib.suppress(UsageError):
+            return files.read_archive(folder / name, "checkpoint")[0]["ledger"]["generation"]
+    return 0
 
 
 def _restore(source: Path, arrays: dict[str, np.ndarray], like: Progress) -> Progress:

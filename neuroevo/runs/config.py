@@ -1,15 +1,17 @@
 """Config files: TOML with the settings of a run at the top, then [task], [network] and [strategy]."""
 
 import dataclasses
+import os
+import re
 import tomllib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from neuroevo import catalog, plugins, settings
-from neuroevo.errors import UsageError
+from neuroevo.errors import UsageError, unknown
 from neuroevo.experiment import Experiment, Options
 from neuroevo.network import Network
 from neuroevo.runs import files
@@ -27,6 +29,8 @@ def read(path: Path) -> dict[str, Any]:
         raise UsageError(f"cannot read the config {path}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+    if "\\x00" in repr(content):
+        raise UsageError(f"{path} has a null character in a name or value. Remove it.")
     files.check_format(path, {"format": content.get("format", files.FORMAT)})
     for section in SECTIONS:
         value = content.setdefault(section, {})
@@ -43,20 +47,24 @@ def load(path: Path, moved: Mapping[str, str] = {}) -> dict[str, Any]:
     """The settings to run, with paths taken from the file's own folder, and those that have `moved` replaced."""
     content, base = read(path), path.resolve().parent
     content.pop("format", None)
+    known = [*settings.describe(Options), *SECTIONS]
+    for key in content:
+        if key not in known:
+            raise UsageError(f"{path}: {misplaced('key', key, known)}")
 
     def anchor_code(value: Any) -> Any:
         if isinstance(value, list):
             return [anchor_code(item) for item in value]
         if not plugins.is_file(value):
             return value
-        file, name = plugins.locate(base / Path(value).expanduser())
+        file, name = plugins.locate(base / os.path.expanduser(value))
         return moved.get(str(file), str(file)) + (name and f":{name}")
 
     def anchor(table: dict[str, Any], function: Callable[..., Any]) -> None:
         for name, setting in settings.describe(function).items():
-            if isinstance(table.get(name), str) and Path in settings.options(setting.kind):
-                if table[name] not in ("none", PYTHON):
-                    table[name] = base / Path(moved.get(table[name], table[name])).expanduser()
+            value = table.get(name)
+            if isinstance(value, str) and value not in ("none", PYTHON) and Path in settings.options(setting.kind):
+                table[name] = base / os.path.expanduser(moved.get(value, value))
 
     for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron")):
         if key in content[section]:
@@ -66,6 +74,15 @@ def load(path: Path, moved: Mapping[str, str] = {}) -> dict[str, Any]:
     if content["task"].get("name", PYTHON) != PYTHON:
         anchor(content["task"], catalog.task_factory(content["task"]["name"]))
     return content
+
+
+def misplaced(kind: str, name: str, known: Iterable[str], dashes: str = "") -> UsageError:
+    """The error for an unknown name at the top level, which is often one of a section's."""
+    default = catalog.strategy_factory(catalog.DEFAULT_STRATEGY)
+    for section, function in (("network", Network), ("strategy", default)):
+        if name in settings.describe(function):
+            return UsageError(f"unknown {kind} {dashes + name!r}. Did you mean '{dashes}{section}.{name}'?")
+    return unknown(kind, dashes + name, [dashes + (x.replace("_", "-") if dashes else x) for x in known])
 
 
 def _plain(value: Any) -> Any:
@@ -105,6 +122,13 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         else:
             content[section] = {"name": PYTHON}
     return content
+
+
+def comparable(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings by their full names, without the folders in paths, which may differ between hosts."""
+    flat = {name: value for name, value in content.items() if name not in SECTIONS}
+    flat |= {f"{section}.{name}": value for section in SECTIONS for name, value in content[section].items()}
+    return {name: re.sub(r"'[^']*/", "'", repr(value)) for name, value in flat.items()}
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:

@@ -78,7 +78,8 @@ class Health:
 def summary(folder: Path, result: Mapping[str, Any]) -> str:
     early = {"minutes": " (out of time)", "target": " (target reached)"}.get(result["stopped"], "")
     return (
-        f"test score {number(result['test_score'], result['test_stderr'])}, firing rate {number(result['test_firing_rate'])}\n"
+        f"test score {number(result['test_score'], result['test_stderr'])}, "
+        f"firing rate {number(result['test_firing_rate'])}\n"
         f"{result['generations']} generations{early} in {result['seconds']:.1f} s on {result['backend']}; "
         f"the champion is from generation {result['champion_generation']}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"

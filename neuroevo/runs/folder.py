@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import re
 import time
 from collections.abc import Iterator
@@ -88,6 +89,9 @@ def new_name(task: str) -> Path:
 def require_unused(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise UsageError(f"{folder} is a file. Choose a folder with --out.")
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"cannot write {folder}: {nearest} is no writable folder. Choose another --out.")
     if (folder / CONFIG).exists() or seed_folders(folder):
         raise UsageError(
             f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"

@@ -17,17 +17,14 @@ from neuroevo.runs import files
 NAME = "sources.json"
 
 
-def _named_files(config: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
+def _named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[str, Path]]:
+    """Code, masks, and whatever setting of the task names a file."""
     for section in ("task", "network", "strategy"):
         for key, values in config[section].items():
+            may_be_data = key == "mask" or (section == "task" and key != "name")
             for i, value in enumerate(values if isinstance(values, list) else [values]):
-                code = plugins.is_file(value)
-                if (
-                    isinstance(value, str | Path)
-                    and (code or key != "name")
-                    and (code or section == "task" or key == "mask")
-                ):
-                    path = plugins.locate(value)[0] if code else Path(value)
+                if plugins.is_file(value) or (may_be_data and isinstance(value, str | Path)):
+                    path = plugins.locate(value)[0] if plugins.is_file(value) else directory / value
                     if os.path.isfile(path):
                         yield f"{section}.{key}" + (f".{i}" if i else ""), path
 
@@ -40,43 +37,62 @@ def _digest(path: Path) -> str:
 def _data_digest(task: Task) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(task.data):
-        digest.update(np.ascontiguousarray(leaf).view(np.uint8))
+        is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        digest.update(np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf).reshape(-1).view(np.uint8))
     return digest.hexdigest()
 
 
-def record(folder: Path, config: Mapping[str, Any], task: Task) -> None:
-    # Data that a named task makes follows from its files and settings, and its layout may differ between releases.
-    data = None if task._origin or task.data is None else _data_digest(task)
-    found = {
-        key: {"path": str(path), "from_run": os.path.relpath(path, folder.resolve()), "sha256": _digest(path)}
-        for key, path in _named_files(config)
+def record(folder: Path, config: Mapping[str, Any], task: Task, directory: Path) -> None:
+    """`directory` is the working directory that the task was built in."""
+
+    def place(path: Path) -> dict[str, str]:
+        return {"path": str(path), "from_run": os.path.relpath(path, folder.resolve())}
+
+    # A built-in task's data follows from its files and settings, and its layout may differ between releases.
+    builtin = task._origin and not plugins.is_file(task._origin.name)
+    content = {
+        "working_directory": place(directory),
+        "files": {key: place(path) | {"sha256": _digest(path)} for key, path in _named_files(config, directory)},
+        "data": None if builtin or task.data is None else _data_digest(task),
     }
-    files.write_json(folder / NAME, {"working_directory": os.getcwd(), "files": found, "data": data})
+    files.write_json(folder / NAME, content)
 
 
 def read(folder: Path) -> dict[str, Any]:
-    empty = {"working_directory": ".", "files": {}, "data": None}
+    empty = {"working_directory": {"path": ".", "from_run": "."}, "files": {}, "data": None}
     return empty | (files.read_json(folder / NAME) if (folder / NAME).exists() else {})
 
 
+def _find(folder: Path, entry: Mapping[str, str]) -> Path:
+    """Where it was, or else where it is if it has moved along with the run."""
+    old, new = Path(entry["path"]), (folder / entry["from_run"]).resolve()
+    return new if new.exists() and not old.exists() else old
+
+
+def directory(folder: Path) -> Path:
+    found = _find(folder, read(folder)["working_directory"])
+    return found.resolve() if found.is_dir() else Path.cwd()
+
+
 def moved(folder: Path) -> dict[str, str]:
-    """The new path of each file that has moved along with the run."""
-    places = {entry["path"]: (folder / entry["from_run"]).resolve() for entry in read(folder)["files"].values()}
-    return {old: str(new) for old, new in places.items() if not os.path.exists(old) and new.is_file()}
+    """Today's path of each file that the run rests on."""
+    return {entry["path"]: str(_find(folder, entry)) for entry in read(folder)["files"].values()}
 
 
 def check_files(folder: Path, config: Mapping[str, Any]) -> None:
     known = read(folder)["files"]
-    for key, path in _named_files(config):
+    for key, path in _named_files(config, directory(folder)):
         if key in known and known[key]["sha256"] != _digest(path):
             raise _changed(f"{path} ({key})")
 
 
 def check_data(folder: Path, task: Task) -> None:
     digest = read(folder)["data"]
-    if digest and not task._origin and digest != _data_digest(task):
-        raise _changed("the task's data")
+    if digest and digest != _data_digest(task):
+        raise _changed(f"the data of {task._origin.name}" if task._origin else "the task's data")
 
 
 def _changed(what: str) -> UsageError:
-    return UsageError(f"{what} has changed since this run began. Restore it, or go on with --allow-changes.")
+    return UsageError(
+        f"{what} has changed since the run began. Restore it, or go on with --allow-changes (allow_changes=True)."
+    )

@@ -13,17 +13,19 @@ import numpy as np
 from neuroevo import catalog, settings
 from neuroevo.errors import UsageError, check_choice
 from neuroevo.experiment import Experiment, Options, resolve
-from neuroevo.network import Network
+from neuroevo.kernels import cell
+from neuroevo.network import Network, layers
 from neuroevo.policy import Policy
 from neuroevo.problem import Task
-from neuroevo.runs import cluster, console, files, folder, policy_file, sources
+from neuroevo.runs import checkpoint, cluster, console, files, folder, policy_file, sources
 from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG, POLICY, Run
 from neuroevo.runs.programs import Programs
-from neuroevo.runs.train import Training
+from neuroevo.runs.train import Training, signals
 from neuroevo.search import Strategy
 
 CHANGEABLE = ("generations", "minutes", "target", "checkpoint_seconds", "backend", "chunk")  # on resuming
+SAME_COMMAND = "Start the same command in every process."
 
 
 def evolve(
@@ -81,6 +83,10 @@ def prepare(task: Any, network: Any, strategy: Any, options: Mapping[str, Any]) 
 
 
 def _read_start(path: Path, network: Mapping[str, Any]) -> Policy:
+    if path.suffix.lower() == ".nir":
+        from neuroevo.nir_import import from_nir
+
+        return from_nir(path, dt=network.get("dt"))
     return policy_file.load_policy(path / POLICY if path.is_dir() else path, neuron=network.get("neuron"))
 
 
@@ -89,34 +95,47 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
     if seeds is not None and len(set(seeds)) != len(seeds):
         raise UsageError(f"--seeds has a seed twice: {list(seeds)}.")
     variants = [dataclasses.replace(experiment.options, seed=seed) for seed in seeds or [experiment.options.seed]]
-    if out is not None and cluster.is_first():
-        folder.require_unused(out)
-    programs = Programs(experiment)
-    programs.compile()
-    origin = experiment.task._origin
-    if out is None:
-        out = folder.new_name(origin.name if origin else "task") if cluster.is_first() else Path("runs", "unwritten")
-    places = {(out / f"seed-{options.seed}" if seeds else out): options for options in variants}
+    cluster.require_same({"the list of seeds": [options.seed for options in variants]}, SAME_COMMAND)
+    cluster.first(lambda: out and folder.require_unused(out))
+    programs = _compiled(experiment)
+    experiment, origin = programs.experiment, experiment.task._origin
+    root = Path(cluster.first(lambda: str(out or folder.new_name(origin.name if origin else "task"))))
+    places = {(root / f"seed-{options.seed}" if seeds else root): options.seed for options in variants}
+
+    def claim() -> None:
+        for place, seed in places.items():
+            locks.enter_context(folder.locked(place))
+            folder.require_unused(place)
+            _describe(place, experiment._replace(options=dataclasses.replace(experiment.options, seed=seed)))
+
     with contextlib.ExitStack() as locks:
-        if cluster.is_first():
-            for place, options in places.items():
-                locks.enter_context(folder.locked(place))
-                folder.require_unused(place)
-                _describe(place, experiment._replace(options=options))
-        _train(programs, {place: options.seed for place, options in places.items()}, bool(seeds), began, quiet)
-    return out
+        cluster.first(claim)
+        _train(programs, places, bool(seeds), began, quiet)
+    return root
+
+
+def _compiled(experiment: Experiment) -> Programs:
+    """One experiment's programs in every process. `auto` may rest on a timing, so the first one's back end holds."""
+    backend = cluster.first(lambda: experiment.options.backend)
+    experiment = experiment._replace(options=dataclasses.replace(experiment.options, backend=backend))
+    cluster.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
+    for layer in layers(experiment.network):  # or the trace is tied to the mesh of all processes, not the scorer's
+        cell.trace(layer.neuron, experiment.network.dt)
+    programs = Programs(experiment)
+    cluster.everyone(programs.compile)
+    return programs
 
 
 def _describe(place: Path, experiment: Experiment) -> None:
     """Writes what a resume needs. config.toml comes last, and makes the folder a run."""
     config = configs.describe(experiment)
+    sources.record(place, config, experiment.task, Path.cwd())
     if experiment.start:
         policy_file.save(experiment.start, place / "init.npz")
         config = {"init": "init.npz"} | config
     if isinstance(experiment.network.mask, Mapping):
         np.savez(place / "mask.npz", **experiment.network.mask)  # type: ignore[arg-type]
         config["network"]["mask"] = "mask.npz"
-    sources.record(place, config, experiment.task)
     configs.write(place / CONFIG, config)
 
 
@@ -132,8 +151,7 @@ def stored_task(place: Path, config: Mapping[str, Any], mend: str) -> Task:
     if "name" not in config["task"]:
         raise UsageError(f"{place / CONFIG} names no task. Restore it from a copy.")
     given = dict(config["task"])
-    directory = Path(sources.read(place)["working_directory"])
-    with contextlib.chdir(directory if directory.is_dir() else "."):  # the task may open files by relative paths
+    with contextlib.chdir(sources.directory(place)):  # the task may open files by relative paths
         return catalog.task(given.pop("name"), **given)
 
 
@@ -150,54 +168,83 @@ def proceed(
     for name in changes:
         check_choice("setting for a resumed run", name, CHANGEABLE)
     changes, first = settings.check("", Options, changes), places[0]
-    config = stored_config(first)
-    with contextlib.ExitStack() as locks:
-        for place in places if cluster.is_first() else ():
-            locks.enter_context(folder.locked(place))
-        if not allow_changes:
-            sources.check_files(first, config)
-        task = given.get("task") or stored_task(first, config, f"ne.resume({str(first)!r}, task=...)")
-        if not allow_changes:
-            sources.check_data(first, task)
-        for name, table, key in (("strategy", config, "strategy"), ("neuron", config["network"], "neuron")):
-            if configs.made_in_python(table.get(key)):
-                if given.get(name) is None:
-                    raise UsageError(
-                        f"the {name} of {first} was built in Python: ne.resume({str(first)!r}, {name}=...)"
-                    )
-                table[key] = given[name]
-        options = {name: value for name, value in config.items() if name not in configs.SECTIONS} | changes
-        # The stored settings are complete, so what the task suggests today plays no part.
-        experiment = prepare(dataclasses.replace(task, defaults=None), config["network"], config["strategy"], options)
-        programs = Programs(experiment)
-        programs.compile()
-        seeds = {}
+    folder.require_run(first)
+
+    def claim() -> None:
         for place in places:
-            stored = configs.read(place / CONFIG)
-            seeds[place] = stored.get("seed", 0)
-            if cluster.is_first() and changes:
-                new = {name: getattr(experiment.options, name) for name in changes}
-                configs.write(place / CONFIG, {k: v for k, v in (stored | new).items() if v is not None})
-            if cluster.is_first() and allow_changes:
-                sources.record(place, config, task)
+            locks.enter_context(folder.locked(place))
+            if "generations" in changes and (reached := checkpoint.generation(place)) > changes["generations"] > 0:
+                raise UsageError(f"{place} is at generation {reached} already. --generations is the total to reach.")
+
+    def amend() -> None:
+        new = {name: getattr(programs.experiment.options, name) for name in changes}
+        for place in places:
+            if changes:
+                stored = configs.read(place / CONFIG) | new
+                configs.write(place / CONFIG, {name: value for name, value in stored.items() if value is not None})
+            if allow_changes:
+                sources.record(place, config, programs.experiment.task, sources.directory(place))
+
+    with contextlib.ExitStack() as locks:
+        cluster.first(claim)
+        config = stored_config(first)
+        programs = _compiled(_stored_experiment(first, config, changes, given, allow_changes))
+        seeds = {place: configs.read(place / CONFIG).get("seed", 0) for place in places}
+        cluster.first(amend)
         _train(programs, seeds, together, began, quiet)
-    return experiment
+    return programs.experiment
+
+
+def _stored_experiment(
+    place: Path, config: Mapping[str, Any], changes: Mapping[str, Any], given: Mapping[str, Any], allow_changes: bool
+) -> Experiment:
+    if not allow_changes:
+        sources.check_files(place, config)
+    missing = [name for name in _built_in_python(config) if given.get(name) is None]
+    if missing:
+        raise UsageError(
+            f"the {' and '.join(missing)} of {place} came from Python, so only Python can resume it: "
+            + _resume_command(place, config)
+        )
+    task = given.get("task") or stored_task(place, config, "")
+    if not isinstance(task, Task):
+        raise UsageError(f"the task must be a ne.Task, but is a {type(task).__name__}. If it makes one, call it.")
+    if not allow_changes:
+        sources.check_data(place, task)
+    python = {name: given[name] for name in _built_in_python(config)}
+    network = config["network"] | ({"neuron": python["neuron"]} if "neuron" in python else {})
+    options = {name: value for name, value in config.items() if name not in configs.SECTIONS} | dict(changes)
+    # The stored settings are complete, so what the task suggests today plays no part.
+    task = dataclasses.replace(task, defaults=None)
+    return prepare(task, network, python.get("strategy", config["strategy"]), options)
+
+
+def _built_in_python(config: Mapping[str, Any]) -> list[str]:
+    parts = {"task": config["task"], "strategy": config["strategy"], "neuron": config["network"].get("neuron")}
+    return [name for name, part in parts.items() if configs.made_in_python(part)]
+
+
+def _resume_command(place: Path, config: Mapping[str, Any]) -> str:
+    if python := _built_in_python(config):
+        return f"ne.resume({str(place)!r}, {', '.join(f'{name}=...' for name in python)})"
+    return f"neuroevo resume {console.quoted(place)}"
 
 
 def _train(programs: Programs, seeds: Mapping[Path, int], together: bool, began: float, quiet: bool) -> None:
-    results = []
-    for place, seed in seeds.items():
-        results.append(Training(programs, place, seed, began, quiet).run())
-        began = time.monotonic()
-    if together and cluster.is_first():
-        scores = [result["test_score"] for result in results if result and result["test_score"] is not None]
-        summary = {
-            "seeds": list(seeds.values()),
-            "test_scores": [result and result["test_score"] for result in results],
-            "test_mean": statistics.mean(scores) if scores else None,
-            "test_std": statistics.stdev(scores) if len(scores) > 1 else None,
-        }
-        files.write_json(next(iter(seeds)).parent / "summary.json", summary)
-        if not quiet:
-            mean = console.number(summary["test_mean"], summary["test_std"])  # type: ignore[arg-type]
-            print(f"test score over {len(seeds)} seeds: {mean} (mean +- standard deviation)")
+    first, scores = next(iter(seeds)), []
+    command = _resume_command(first.parent if together else first, configs.describe(programs.experiment))
+    with signals() as caught:
+        for place, seed in seeds.items():
+            scores.append(Training(programs, place, seed, began, quiet).run(caught, command)["test_score"])
+            began = time.monotonic()
+    if together:
+        cluster.first(lambda: _summarise(first.parent, list(seeds.values()), scores, quiet))
+
+
+def _summarise(place: Path, seeds: list[int], scores: list[float | None], quiet: bool) -> None:
+    finite = [score for score in scores if score is not None]
+    mean, spread = statistics.mean(finite) if finite else None, statistics.stdev(finite) if finite[1:] else None
+    summary = {"seeds": seeds, "test_scores": scores, "test_mean": mean, "test_std": spread}
+    files.write_json(place / "summary.json", summary)
+    if not quiet:
+        print(f"test score over {len(finite)} seeds: {console.number(mean, spread)} (mean +- standard deviation)")

@@ -1,7 +1,6 @@
 """The loop around the generation step: validation, logs, checkpoints and stopping."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import math
 import platform
@@ -16,6 +15,7 @@ import jax
 
 import neuroevo
 from neuroevo.errors import RunError
+from neuroevo.policy import Policy
 from neuroevo.runs import board, checkpoint, cluster, console, files, policy_file
 from neuroevo.runs import config as configs
 from neuroevo.runs.checkpoint import Checkpoint, Ledger
@@ -46,7 +46,7 @@ def report(test: Score) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
+def signals() -> Iterator[list[int]]:
     """Collects Ctrl-C and SIGTERM. A second Ctrl-C does not wait."""
     caught: list[int] = []
 
@@ -71,90 +71,99 @@ class Training:
         self.experiment, self.evolution, self.scorer = programs.experiment, programs.evolution, programs.scorer
         self.folder, self.seed, self.began = folder, seed, began
         self.options, self.writes = self.experiment.options, cluster.is_first()
-        self.quiet = quiet or not self.writes
-        self.ledger, self.champion, self.validation = Ledger(), None, None
-        saved = checkpoint.load(folder, programs.like[1], repair=self.writes)
-        if saved:
-            self.ledger, self.state = saved.ledger, self.evolution._restore(saved.progress)
+        self.quiet, self.health = quiet or not self.writes, console.Health()
+        self.champion: Policy | None = None
+        self.validation: Score | None = None  # the champion's, until TensorBoard has shown it
+
+        found: list[Checkpoint | None] = []
+        cluster.everyone(lambda: found.append(checkpoint.load(folder, programs.like[1], repair=self.writes)))
+        self.ledger = found[0].ledger if found[0] else Ledger()
+        cluster.require_same({"the saved generation": self.ledger.generation}, f"All must see the same {folder}.")
+        if saved := found[0]:
+            self.state = self.evolution._restore(saved.progress)
             if saved.champion:
-                self.champion = policy_file.from_arrays(
-                    self.experiment.network, self.experiment.task.decoding, saved.champion
-                )
+                network, decoding = self.experiment.network, self.experiment.task.decoding
+                self.champion = policy_file.from_arrays(network, decoding, saved.champion)
         else:
             self.state = self.evolution.init(jax.random.wrap_key_data(stream(seed, 0)))
+        self.centre = self.evolution.policy(self.state)
         self.earlier_seconds = self.ledger.seconds
+        self.saved = self.pictured = time.monotonic()
 
-    def run(self) -> dict[str, Any] | None:
-        """Returns the result, in the process that writes."""
-        ledger, health = self.ledger, console.Health()
+    def run(self, caught: list[int], resume_command: str) -> dict[str, Any]:
+        """Returns the result. All processes run what spans devices, and the first does the rest."""
         with contextlib.ExitStack() as stack:
-            caught = stack.enter_context(_signals())
-            if self.writes:
-                (self.folder / RESULT).unlink(missing_ok=True)
-                self.logs = stack.enter_context(Logs(self.folder, ledger.logs, ledger.generation))
-                if not ledger.generation:
-                    self.logs.summaries(0, board.opening(configs.read(self.folder / CONFIG)))
-                    if self.experiment.start:  # so that evolving it further cannot end in something worse
-                        self.validate()
-            saved = pictured = time.monotonic()
-            with console.Progress(ledger.generation, self.options.generations, self.quiet) as progress:
-                while not (stopped := cluster.first_decision(self.reason_to_stop(caught), bool(caught))):
-                    line, tied = self.generation()
-                    if not self.writes:
-                        continue
-                    self.logs.line(line)
-                    self.logs.summaries(ledger.generation, board.scalars(line))
-                    progress.update(line)
-                    health.watch(line, tied)
-                    if self.champion and self.validation is not None and time.monotonic() - pictured > PICTURE_SECONDS:
-                        self.logs.summaries(
-                            ledger.generation, board.champion(self.experiment, self.champion, self.validation)
-                        )
-                        pictured, self.validation = time.monotonic(), None
-                    if ledger.generation == 1 or time.monotonic() - saved >= self.options.checkpoint_seconds:
-                        self.save()
-                        saved = time.monotonic()
-            if self.writes:
-                self.save()
+            cluster.first(lambda: self.open(stack))
+            with console.Progress(self.ledger.generation, self.options.generations, self.quiet) as self.progress:
+                stopped = self.vote(None, caught)
+                while not stopped:
+                    stopped = self.vote(self.generation(), caught)
+            self.centre = self.evolution.policy(self.state)
+            cluster.first(self.save)
             if stopped == "signal":
-                message = f"stopped after generation {ledger.generation}. To go on: {self.resume_command()}"
+                message = f"stopped after generation {self.ledger.generation}. To go on: {resume_command}"
                 raise Interrupted(message, caught[0] if caught else signal.SIGTERM)
-            return self.finish(stopped) if self.writes else None
+            return cluster.first(lambda: self.finish(stopped))
 
-    def resume_command(self) -> str:
-        if configs.made_in_python(configs.describe(self.experiment)["task"]):
-            return f"ne.resume({str(self.folder)!r}, task=...)"
-        return f"neuroevo resume {console.quoted(self.folder)}"
+    def open(self, stack: contextlib.ExitStack) -> None:
+        (self.folder / RESULT).unlink(missing_ok=True)
+        self.logs = stack.enter_context(Logs(self.folder, self.ledger.logs, self.ledger.generation))
+        if not self.ledger.logs:
+            self.logs.summaries(0, board.opening(configs.read(self.folder / CONFIG)))
+            if self.experiment.start:  # so that evolving it further cannot end in something worse
+                self.validate()
 
-    def reason_to_stop(self, caught: list[int]) -> str | None:
-        options, ledger = self.options, self.ledger
-        if ledger.generation >= options.generations:
-            return "generations"
-        if (
-            options.target is not None
-            and ledger.validation_score is not None
-            and ledger.validation_score >= options.target
-        ):
+    def vote(self, line: dict[str, Any] | None, caught: list[int]) -> str | None:
+        """Records a generation. Then all processes get one reason to stop: the first one's, or a signal to any."""
+
+        def own() -> str | None:
+            if self.writes and line:
+                self.record(line)
+            return (self.writes and self.reason_to_stop()) or ("signal" if caught else None)
+
+        return next(filter(None, cluster.everyone(own)), None)
+
+    def record(self, line: dict[str, Any]) -> None:
+        generation = self.ledger.generation
+        self.health.watch(line, line.pop("tied"))
+        if generation % self.options.validate_every == 0:
+            line |= self.validate()
+        line["seconds"] = self.seconds()
+        self.logs.line(line)
+        self.logs.summaries(generation, board.scalars(line))
+        self.progress.update(line)
+        if self.champion and self.validation is not None and time.monotonic() - self.pictured > PICTURE_SECONDS:
+            self.logs.summaries(generation, board.champion(self.experiment, self.champion, self.validation))
+            self.pictured, self.validation = time.monotonic(), None
+        due = generation == 1 or time.monotonic() - self.saved >= self.options.checkpoint_seconds
+        if due and not self.reason_to_stop():  # a stop saves anyway, and the checkpoint before should be an older one
+            self.save()
+
+    def reason_to_stop(self) -> str | None:
+        options, generation, best = self.options, self.ledger.generation, self.ledger.validation_score
+        if options.target is not None and best is not None and best >= options.target:
             return "target"
-        if options.minutes and ledger.generation and time.monotonic() - self.began >= 60 * options.minutes:
+        if generation >= options.generations:
+            return "generations"
+        if options.minutes and generation and time.monotonic() - self.began >= 60 * options.minutes:
             return "minutes"
-        return "signal" if caught else None
+        return None
 
     def seconds(self) -> float:
         return self.earlier_seconds + time.monotonic() - self.began
 
-    def generation(self) -> tuple[dict[str, Any], bool]:
-        """One generation's line of metrics, and whether all its candidates tied."""
+    def generation(self) -> dict[str, Any]:
+        """Runs one, and gives its metrics."""
         ledger, before = self.ledger, time.monotonic()
         state, info = self.evolution.step(stream(self.seed, ledger.generation + 1), self.state)
         info = {name: plain(value) for name, value in jax.device_get(info).items()}
         if info.pop("diverged"):
             raise RunError(
                 f"the strategy's state turned non-finite in generation {ledger.generation + 1}. The last checkpoint in "
-                f"{self.folder} is intact. Lower --strategy.learning_rate or --strategy.sigma."
+                f"{self.folder} is intact. Start anew with a lower --strategy.learning-rate or --strategy.sigma."
             )
         self.state, ledger.generation = state, ledger.generation + 1
-        population, steps, tied = info.pop("evaluations"), info.pop("steps", None), info.pop("tied")
+        population, steps = info.pop("evaluations"), info.pop("steps", None)
         ledger.evaluations += population
         line = {"generation": ledger.generation, "seconds": 0.0, "evaluations": ledger.evaluations, "firing_rate": None}
         speed = 1 / (time.monotonic() - before)
@@ -162,34 +171,32 @@ class Training:
         if steps:
             line["steps_per_second"] = speed * steps * population
         if ledger.generation % self.options.validate_every == 0:
-            line |= self.validate()
-        return line | {"seconds": self.seconds()}, tied
+            self.centre = self.evolution.policy(self.state)
+        return line
 
     def validate(self) -> dict[str, Any]:
         """Scores the search's centre, which becomes the champion unless an earlier one was better."""
-        policy = self.evolution.policy(self.state)
-        if not self.writes:
-            return {}
-        score = self.score(policy, "validation")
+        score = self.score(self.centre, "validation")
         value = score - self.options.spike_cost * (score.firing_rate or 0.0)
         best = self.ledger.validation_score
         if best is None or (math.isfinite(value) and value >= best):
             self.ledger.validation_score, self.ledger.champion_generation = plain(value), self.ledger.generation
-            self.champion, self.validation = policy, score
+            self.champion, self.validation = self.centre, score
         return {"validation_score": plain(value), "synaptic_operations": plain(score.synaptic_operations)}
 
-    def score(self, policy: Any, split: str) -> Score:
+    def score(self, policy: Policy, split: str) -> Score:
         return self.scorer(policy, split, self.seed, getattr(self.options, f"{split}_episodes"))
 
     def save(self) -> None:
         self.ledger.logs, self.ledger.seconds = self.logs.sync(), self.seconds()
         champion = policy_file.arrays_of(self.champion) if self.champion else {}
         checkpoint.save(self.folder, Checkpoint(self.ledger, self.state.progress, champion))
-        policy_file.save(self.champion or self.evolution.policy(self.state), self.folder / POLICY)
+        policy_file.save(self.champion or self.centre, self.folder / POLICY)
+        self.saved = time.monotonic()
 
     def finish(self, stopped: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
-        ledger = self.ledger = dataclasses.replace(self.ledger)
+        ledger = self.ledger
         if ledger.generation % self.options.validate_every:
             self.validate()
         assert self.champion is not None
@@ -209,6 +216,7 @@ class Training:
             "seed": self.seed,
             "seconds": self.seconds(),
             "backend": self.options.backend,
+            "processes": jax.process_count(),
             "devices": f"{jax.device_count()} x {device.device_kind}",
             "versions": {"neuroevo": neuroevo.__version__, "python": platform.python_version()}
             | {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "evosax", "numpy", "llvmlite")},
