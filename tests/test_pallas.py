@@ -39,7 +39,8 @@ def test_gpu_kernel_matches_the_reference(case, options):
 
 
 def test_tpu_kernel_matches_the_reference_across_chunks_and_blocks():
-    assert_parity(Case(neuron="cuba", rows=10, spikes_in=True, rank=1), "interpret=tpu,rows=8,steps=2")
+    case = Case(neuron="cuba", rows=12, rank=1)  # in one block of rows, x and the readout are stored flipped
+    assert_parity(case, "interpret=tpu,rows=8,steps=2", "interpret=tpu,steps=3")
 
 
 SPLIT = Case(recurrence="self", neurons=130, candidates=1, rows=2, steps=3, ticks=1, record=False)

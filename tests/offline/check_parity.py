@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import pytest
 from pallas_cases import Case, assert_parity
 
@@ -33,6 +34,7 @@ def test_the_first_and_last_blocks_offered_for_timing(variant):
 
 def test_a_recurrent_layer_on_a_tpu_stays_in_bounds_and_has_no_race(capfd):
     assert_parity(Case(rows=10, rank=1, steps=3, held=False), "interpret=tpu-checked,rows=8,steps=2")
+    assert_parity(Case(rows=130, inputs=1, steps=3, ticks=1, record=False), "interpret=tpu-checked,steps=2")
     assert "RACE" not in capfd.readouterr().out
 
 
@@ -51,7 +53,6 @@ def test_a_planted_race_is_caught(monkeypatch, capfd):
         return real(*arguments, compiler_params=planted, **settings)
 
     monkeypatch.setattr(launch, "launch", time_in_parallel)
-    Case(recurrence="none", steps=4, ticks=1, record=False).run("pallas:interpret=tpu-checked,steps=2")[
-        0
-    ].counts.tolist()
+    case = Case(recurrence="none", candidates=1, steps=4, ticks=1, record=False)
+    jax.block_until_ready(case.run("pallas:interpret=tpu-checked,steps=2"))
     assert "RACE" in capfd.readouterr().out

@@ -100,6 +100,7 @@ class Blocks:
     resident: float = math.inf
     depth: int = 0
     panel: int = 0  # if set, the state stays in memory, and this many neurons are updated at a time
+    flip_below: int = 0  # a sequence that is narrower than this is stored with its rows last
 
     def side(self, size: int) -> int:
         """The block of an axis that is not split over the grid."""

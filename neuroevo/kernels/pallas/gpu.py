@@ -4,9 +4,11 @@ A program keeps its block of the state in registers for the whole sequence. A ma
 it, and a larger one is read in tiles on every tick. Masks do the padding, so weights are never copied.
 """
 
+import dataclasses
 import importlib
 from typing import Any, NamedTuple
 
+import jax
 from jax.experimental import pallas as pl
 
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
@@ -16,6 +18,7 @@ from neuroevo.kernels.pallas.windows import Memory
 
 MATRIX_ROWS = 16  # the least that a matrix unit takes
 MOST_OUTPUTS = 4096
+TILE_BYTES = 16  # of shared memory for each weight of a tile: those in flight, and the parts of the one in use
 
 
 class Card(NamedTuple):
@@ -27,9 +30,8 @@ CARDS = {"A100": Card(108, 163), "H100": Card(132, 227), "H200": Card(132, 227),
 OTHER_CARD = Card(64, 99)  # no card that Triton supports has less shared memory
 
 
-def choose(shapes: Shapes, device_kind: str, options: Options) -> tuple[Blocks, int]:
+def choose(spec: Spec, shapes: Shapes, card: Card, options: Options, operands: Any) -> tuple[Blocks, int]:
     """The blocks, and the warps that work on each. The sizes here are the largest that keep values in registers."""
-    card = next((card for name, card in CARDS.items() if name in device_kind), OTHER_CARD)
     everything, outputs = power_of_two(shapes.neurons), power_of_two(shapes.outputs)
     if outputs > MOST_OUTPUTS:
         raise Unsupported(f"a GPU block holds at most {MOST_OUTPUTS:,} outputs")
@@ -46,21 +48,41 @@ def choose(shapes: Shapes, device_kind: str, options: Options) -> tuple[Blocks, 
     if matrix_unit:
         rows = options.rows or _matrix_rows(shapes, card, neurons, width)
         warps = options.warps or _clip(rows * width // 256, 4, 8)
-        depth = max(options.depth or _clip(4096 // width, 16, 32), 16)
-        resident = _clip(card.shared_kib * 1024 // 24, 1, 1024 * warps)  # three matrices, of 6 bytes a weight
+        depth = max(options.depth or 16, 16)
     else:
         rows = options.rows or min(power_of_two(shapes.rows), _clip(256 // width, 1, 4))
         work = rows * width * (everything if shapes.full else 16 if shapes.inputs or shapes.outputs else 1)
         warps = options.warps or _clip(work // 1024, 1, 8)
         depth = options.depth or _clip(1024 * warps // (rows * width), 1, 64)
-        resident = 2048 * warps // rows
-    owned = everything if panel else neurons
-    return Blocks(rows, owned, shapes.steps, matrix_unit, True, options.resident or resident, depth, panel), warps
+    blocks = Blocks(rows, everything if panel else neurons, shapes.steps, matrix_unit, True, 0, depth, panel)
+
+    if not matrix_unit:
+        resident = 2048 * warps // rows  # in registers
+    elif panel:
+        resident = 0  # no matrix outlives its panel
+    else:
+        layer = launch.place(spec, shapes, blocks, *operands)[0][0]
+        resident = _largest_resident(layer, rows, card.shared_kib * 1024 - TILE_BYTES * depth * width)
+    return dataclasses.replace(blocks, resident=options.resident or resident), warps
+
+
+def _largest_resident(layer: Any, rows: int, budget: int) -> int:
+    """Fills shared memory with matrices, the smallest first. A float32 takes 6 bytes there, as three bfloat16."""
+    sizes = []
+    for placed in jax.tree.leaves((layer.input, layer.recurrent, layer.readout)):
+        pre, post = (axis.block for axis in placed.axes)
+        if pre > 1:  # its left operand passes through shared memory too
+            sizes.append(
+                (pre * max(post, rows), pre * (post * (6 if placed.array.dtype == "float32" else 2) + 2 * rows))
+            )
+    fitting = (limit for limit, _ in sizes if sum(cost for size, cost in sizes if size <= limit) <= budget)
+    return max(fitting, default=0)
 
 
 def _matrix_rows(shapes: Shapes, card: Card, neurons: int, width: int) -> int:
     """More rows share each weight that is read, but fewer make more programs, for cores that would be idle."""
-    rows = _clip(min(power_of_two(shapes.rows), 4096 // width), MATRIX_ROWS, 64)
+    values = 4096 if shapes.full and neurons < shapes.neurons else 2048  # panels keep no state in registers
+    rows = _clip(min(power_of_two(shapes.rows), values // width), MATRIX_ROWS, 64)
     others = shapes.candidates * (1 if shapes.full else pl.cdiv(shapes.neurons, neurons))
     while rows > MATRIX_ROWS and others * pl.cdiv(shapes.rows, rows) < card.cores * 3 // 4:
         rows //= 2
@@ -88,7 +110,8 @@ def run(
     except ImportError as error:
         raise Unsupported("this version of JAX has no Triton") from error
     shapes = measure(spec, layer, state, inputs)
-    blocks, warps = choose(shapes, device_kind, options)
+    card = next((card for name, card in CARDS.items() if name in device_kind), OTHER_CARD)
+    blocks, warps = choose(spec, shapes, card, options, (layer, state, inputs))
 
     def load(ref: Any, index: tuple[Any, ...], mask: Any) -> Any:
         if not isinstance(interpret, bool):
@@ -99,6 +122,6 @@ def run(
     settings = {"interpret": interpret}
     if not interpret:
         memory = memory._replace(barrier=triton.debug_barrier)
-        settings = {"compiler_params": triton.CompilerParams(num_warps=warps, num_stages=options.stages or 2)}
+        settings = {"compiler_params": triton.CompilerParams(num_warps=warps, num_stages=options.stages or 3)}
     placed = launch.place(spec, shapes, blocks, layer, state, inputs)
     return launch.launch(spec, shapes, blocks, memory, placed, **settings)

@@ -23,6 +23,11 @@ class Placed:
     array: Any
     axes: tuple[Axis, ...]
     column: bool = False
+    flipped: bool = False
+
+    @property
+    def stored(self) -> tuple[Axis, ...]:
+        return (*self.axes[:-2], self.axes[-1], self.axes[-2]) if self.flipped else self.axes
 
 
 def place(spec: Spec, shapes: Shapes, blocks: Blocks, layer: Layer, state: State, inputs: Inputs) -> tuple[Any, Any]:
@@ -49,6 +54,13 @@ def place(spec: Spec, shapes: Shapes, blocks: Blocks, layer: Layer, state: State
     def result(*axes: Axis, dtype: Any = jnp.float32) -> Any:
         return Placed(jax.ShapeDtypeStruct((*shapes.grid, *(axis.size for axis in axes)), dtype), axes)
 
+    def sequence(placed: Placed | None) -> Any:
+        if placed is None or placed.array.dtype != jnp.float32 or placed.axes[-1].size >= blocks.flip_below:
+            return placed
+        array = placed.array
+        flipped = jax.eval_shape(jnp.matrix_transpose, array) if isinstance(array, jax.ShapeDtypeStruct) else array.mT
+        return Placed(flipped, placed.axes, flipped=True)
+
     readout = layer.readout
     if readout is not None:
         readout = Readout(matrix(readout.weight, neurons, outputs), *vector(readout[1:], outputs))
@@ -58,7 +70,7 @@ def place(spec: Spec, shapes: Shapes, blocks: Blocks, layer: Layer, state: State
         Layer(matrix(layer.input, channels, neurons), recurrent, parameters[0], parameters[1], readout),
         each(state, rows, neurons)._replace(readout=each(state.readout, rows, outputs)),
         Inputs(
-            each(inputs.x, steps, held, rows, channels),
+            sequence(each(inputs.x, steps, held, rows, channels)),
             each(inputs.drive, steps, held, rows, neurons),
             each(inputs.length, ONE if inputs.length.shape[-2] == 1 else rows, ONE),
         ),
@@ -67,7 +79,7 @@ def place(spec: Spec, shapes: Shapes, blocks: Blocks, layer: Layer, state: State
     final = jax.tree.map(lambda _: result(rows, neurons), state)
     final = final._replace(readout=None if readout is None else result(shares, rows, outputs))
     trace = Trace(
-        None if readout is None else result(shares, steps, rows, outputs),
+        None if readout is None else sequence(result(shares, steps, rows, outputs)),
         result(steps, ticks, rows, neurons) if spec.spikes else None,
         result(steps, ticks, rows, neurons) if spec.voltage else None,
     )
@@ -87,7 +99,7 @@ def launch(
 
     def kernel(*refs: Any) -> None:
         position = {name: pl.program_id(depth + index) for index, name in enumerate(SPLITS)}
-        windows = [Window(ref, p.axes, position, memory, p.column) for ref, p in zip(refs, leaves, strict=True)]
+        windows = [Window(r, p.axes, position, memory, p.column, p.flipped) for r, p in zip(refs, leaves, strict=True)]
         run = panels.run if blocks.panel else body.run
         run(body.Call(spec, shapes, blocks, _spike_type(spec)), *jax.tree.unflatten(structure, windows))
 
@@ -101,6 +113,7 @@ def launch(
         name=NAME,
         **settings,
     )(*(operand.array for operand in operands))
+    arrays = [array.mT if result.flipped else array for array, result in zip(arrays, results, strict=True)]
     state, trace, _ = jax.tree.unflatten(jax.tree.structure(placed[1]), arrays)
     if state.readout is None:
         return state, trace
@@ -115,6 +128,6 @@ def _block_spec(placed: Placed, depth: int) -> pl.BlockSpec:
     def index(*program: Any) -> tuple[Any, ...]:
         # Every candidate reads block 0 of an array that they share, so it is never copied.
         lead = (0 if size == 1 else at for size, at in zip(placed.array.shape, program[:depth], strict=False))
-        return (*lead, *(program[depth + SPLITS.index(axis.split)] if axis.split else 0 for axis in placed.axes))
+        return (*lead, *(program[depth + SPLITS.index(axis.split)] if axis.split else 0 for axis in placed.stored))
 
-    return pl.BlockSpec((*[None] * depth, *(axis.block for axis in placed.axes)), index)
+    return pl.BlockSpec((*[None] * depth, *(axis.block for axis in placed.stored)), index)

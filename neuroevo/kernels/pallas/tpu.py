@@ -37,7 +37,7 @@ def _store(ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
 
 def choose(spec: Spec, shapes: Shapes, vmem: int, options: Options, operands: tuple[Layer, State, Inputs]) -> Blocks:
     neurons = shapes.neurons if shapes.full else min(shapes.neurons, max(options.neurons or 512, 128))
-    rows = min(shapes.rows, max(options.rows or (128 if neurons <= 512 else 64), 8))
+    rows = min(shapes.rows, max(options.rows or 128, 8))
     while True:
         fixed, per_step = _footprint(spec, shapes, Blocks(rows, neurons, 1), operands)
         if fixed + per_step <= vmem or rows <= 8 or options.rows:
@@ -47,7 +47,9 @@ def choose(spec: Spec, shapes: Shapes, vmem: int, options: Options, operands: tu
         needed = (fixed + per_step) // MIB
         raise Unsupported(f"its weights and one step need about {needed} MiB of VMEM, and this TPU has {vmem // MIB}")
     steps = options.steps or max(min(CHUNK, vmem - fixed) // per_step, 1)
-    return Blocks(rows, neurons, min(steps, shapes.steps))
+    # Memory pads the last axis to 128, which would make the input of a rank-1 perturbation 128 times its size.
+    can_flip = shapes.steps > 1 and (rows == shapes.rows or rows % 128 == 0)
+    return Blocks(rows, neurons, min(steps, shapes.steps), flip_below=min(rows, 128) // 2 if can_flip else 0)
 
 
 def _footprint(spec: Spec, shapes: Shapes, blocks: Blocks, operands: tuple[Layer, State, Inputs]) -> tuple[int, int]:

@@ -37,16 +37,21 @@ class Window:
     position: Mapping[str, Array]  # this program's index along each grid axis
     memory: Memory
     column: bool = False  # a matrix [pre, 1], stored as a row
+    flipped: bool = False  # stored with its last two axes swapped; it is used whole and unmasked
     offset: Any = 0  # where a panel starts along the last axis
 
     def read(self, *lead: Any, down: Any = None, across: Any = None) -> Array:
         """The block, or the tile of it that the `pl.ds` slices `down` and `across` select."""
+        if self.flipped:
+            return self.ref[lead].T
         index, mask = self._locate(lead, down, across)
         return self.ref[index] if mask is None else self.memory.load(self.ref, index, mask)
 
     def write(self, value: Array, *lead: Any) -> None:
         index, mask = self._locate(lead, None, None)
-        if mask is None:
+        if self.flipped:
+            self.ref[lead] = value.T
+        elif mask is None:
             self.ref[index] = value
         else:
             self.memory.store(self.ref, index, value, mask)

@@ -1,0 +1,65 @@
+"""Accelerators that XLA can compile for without their being present. Use one GPU target to a process."""
+
+import contextlib
+import os
+import socket
+
+import jax
+from jax.experimental import topologies
+from jax.sharding import NamedSharding, PartitionSpec
+
+from neuroevo import devices as hardware
+from neuroevo.generation import Evolution
+
+TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
+GPUS = {
+    "a100": dict(name="NVIDIA A100-SXM4-80GB", capability="major: 8", shared=166912, cores=108),
+    "h100": dict(
+        name="NVIDIA H100 80GB HBM3",
+        capability="major: 9 feature_extension: ACCELERATED_FEATURES",
+        shared=232448,
+        cores=132,
+    ),
+}
+GPU_CONFIG = """
+gpu_device_info {{
+  threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
+  shared_memory_per_core: {per_core} shared_memory_per_block_optin: {shared}
+  threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: 128
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
+  memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 84942979072
+  cuda_compute_capability {{ {capability} }}
+  registers_per_core_limit: 65536 registers_per_block_limit: 65536
+}}
+platform_name: "CUDA"
+dnn_version_info {{ major: 9 minor: 10 }}
+device_description_str: "{name}"
+"""
+
+
+def devices(target):
+    """Four devices of a target."""
+    if target in GPUS:
+        config = GPU_CONFIG.format(per_core=GPUS[target]["shared"] + 1024, **GPUS[target])
+        return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x4").devices
+    if [name for _, name in socket.if_nameindex()] != ["lo"] or not os.environ.get("TPU_SKIP_MDS_QUERY"):
+        raise SystemExit("libtpu asks a cloud metadata server. Load it only as .ci/accelerators does.")
+    return topologies.get_topology_desc(TPUS[target], "tpu").devices
+
+
+@contextlib.contextmanager
+def on(chosen):
+    """Makes the devices' kind known to JAX. Yields a function that puts the shapes of a pytree on them."""
+    mesh = hardware.mesh(chosen)
+    sharding = NamedSharding(mesh, PartitionSpec())
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield lambda tree: jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), tree)
+
+
+def lower_generation(task, network, strategy, chosen, backend="pallas"):
+    """The whole generation step, ready to compile for these devices."""
+    evolution = Evolution(task, network, strategy, backend=backend, devices=chosen)
+    key = jax.random.key(0)
+    with on(chosen) as put:
+        return jax.jit(evolution.step).lower(*put((key, jax.eval_shape(evolution.init, key))))
