@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from neuroevo.mirrored import mirrored_es
     from neuroevo.network import Network
     from neuroevo.neurons import Neuron, spike
+    from neuroevo.nir_export import to_nir
+    from neuroevo.nir_import import from_nir
     from neuroevo.noise import normal
     from neuroevo.policy import Policy
     from neuroevo.problem import Task
@@ -42,6 +44,8 @@ _MODULES = {
     "mirrored": "mirrored_es",
     "network": "Network",
     "neurons": "Neuron spike",
+    "nir_export": "to_nir",
+    "nir_import": "from_nir",
     "noise": "normal",
     "policy": "Policy",
     "problem": "Task",
@@ -57,7 +61,7 @@ __all__ = [
     "Continuous", "Discrete", "LowRank", "Network", "Neuron", "Policy", "Strategy", "Task", "UsageError",
     "classification", "control", "evaluate", "evolution", "evolve", "from_evosax", "load", "load_policy",
     "mirrored_es", "normal", "population_sum", "read_examples", "regression", "require", "resume", "rollout",
-    "schedule", "spike", "strategy", "task",
+    "schedule", "spike", "strategy", "task", "from_nir", "to_nir",
 ]  # fmt: skip
 
 

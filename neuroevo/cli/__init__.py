@@ -20,6 +20,9 @@ COMMANDS = {
     "run": ("running", "evolve a network for a task"),
     "resume": ("running", "go on with a run where it stopped"),
     "eval": ("inspecting", "test a run's champion"),
+    "compare": ("comparing", "tabulate and plot runs side by side"),
+    "export": ("exporting", "write a run's champion as a NIR graph"),
+    "bench": ("benchmarking", "measure speed on this machine"),
     "list": ("listing", "show the built-in tasks, strategies and neurons"),
 }
 
