@@ -50,6 +50,17 @@ def require_same(values: dict[str, Any], mend: str) -> None:
                 raise UsageError(f"{name} is {ours} in process 0, but {theirs} in process {rank}. {mend}")
 
 
+def replicated(tree: Any) -> Any:
+    """Arrays that every process holds, on all devices. `jax.device_put` would send them round to compare them."""
+    everywhere = NamedSharding(_gatherer()[0].mesh, PartitionSpec())
+    return jax.tree.map(lambda x: _assemble(x, x.shape, everywhere), tree)
+
+
+def _assemble(share: Any, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
+    shares = [jax.device_put(share, device) for device in jax.local_devices()]
+    return jax.make_array_from_single_device_arrays(shape, sharding, shares)
+
+
 @functools.cache
 def _rows() -> list[int]:
     """The index of one device of each process. Hosts may differ in how many they have."""
@@ -70,8 +81,7 @@ def _exchange(value: Any) -> list[Any]:
     sharding, gather = _gatherer()
     while True:  # twice at most: the first round tells how much room is needed
         row = np.frombuffer(own[:width].ljust(width), np.uint8)[None]
-        shares = [jax.device_put(row, device) for device in jax.local_devices()]
-        table = jax.make_array_from_single_device_arrays((sharding.num_devices, width), sharding, shares)
+        table = _assemble(row, (sharding.num_devices, width), sharding)
         rows = [row.tobytes() for row in np.asarray(gather(table))[_rows()]]
         longest = 4 + max(int.from_bytes(row[:4]) for row in rows)
         if longest <= width:

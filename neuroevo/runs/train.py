@@ -80,7 +80,7 @@ class Training:
         self.ledger = found[0].ledger if found[0] else Ledger()
         cluster.require_same({"the saved generation": self.ledger.generation}, f"All must see the same {folder}.")
         if saved := found[0]:
-            self.state = self.evolution._restore(saved.progress)
+            self.state = self.evolution._restore(cluster.replicated(saved.progress))
             if saved.champion:
                 network, decoding = self.experiment.network, self.experiment.task.decoding
                 self.champion = policy_file.from_arrays(network, decoding, saved.champion)
