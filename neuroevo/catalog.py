@@ -104,8 +104,8 @@ def _from_functions(path: Path, members: dict[str, Any]) -> Strategy:
             raise UsageError(f"cannot find the genome in the state of {path.name}. Define mean(state) to return it.")
         return centre
 
-    parts = {field.name: members[field.name] for field in dataclasses.fields(Strategy) if field.name in members}
-    return Strategy(**{"mean": mean} | parts)
+    parts: dict[str, Any] = {"mean": mean} | members
+    return Strategy(**{field.name: parts[field.name] for field in dataclasses.fields(Strategy) if field.name in parts})
 
 
 def _make(kind: str, record: type, name: str | Path, factory: Callable[..., Any], given: dict[str, Any]) -> Any:

@@ -16,6 +16,8 @@ from neuroevo.errors import UsageError, check_choice, check_number
 from neuroevo.flat import Layout
 from neuroevo.search import Genome, Schedule, Strategy, schedule
 
+OWN = "own."  # marks a setting as the class's own, which may be named like an argument of `from_evosax`
+
 
 class Search(NamedTuple):
     layout: Layout
@@ -53,6 +55,7 @@ def from_evosax(
     """
     if not (isinstance(algorithm, type) and issubclass(algorithm, EvolutionaryAlgorithm)):
         raise UsageError(f"from_evosax takes a class of evosax's, such as evosax.algorithms.SNES, not {algorithm!r}.")
+    settings = {name.removeprefix(OWN): value for name, value in settings.items()}
     quirks.check_population(algorithm, population, separable, settings)
     check_number("strategy.weight_decay", weight_decay)
     check_number("strategy.elite_ratio", settings.get("elite_ratio", 1), high=1, strict=True)
@@ -69,9 +72,9 @@ def from_evosax(
 
     @functools.cache
     def built(layout: Layout) -> tuple[Any, Any]:
-        with jax.ensure_compile_time_eval():  # some constructors branch on arrays
+        with jax.ensure_compile_time_eval():
             own = {"optimizer": quirks.OPTIMIZERS[optimizer or usual](float(rate(0)))} if usual else {}
-            return quirks.build(algorithm, layout.size, population, spread, own | settings, average_ties=separable)
+        return quirks.build(algorithm, layout.size, population, spread, own | settings, average_ties=separable)
 
     @functools.cache
     def check_memory(layout: Layout) -> None:
@@ -117,6 +120,9 @@ def from_evosax(
             new = keyed.tell(es, params, key, members, losses, old)
         else:
             new = _without_scratch(es.tell(key, members[0], losses, old.replace(**members[1]), params)[0])
+            if not isinstance(es, SV_ES):  # evosax indexes its record holder, which sends the population to all devices
+                best = jnp.dot(jax.nn.one_hot(losses.argmin(), population), members[0], precision="highest")
+                new = new.replace(best_solution=jnp.where(losses.min() < old.best_fitness, best, old.best_solution))
         if not bred:
             share = rate(now) / rate(0) if usual else rate(now)  # the optimiser has the first step size built in
             new = new.replace(mean=new.mean + (share - 1) * (new.mean - old.mean) - rate(now) * weight_decay * old.mean)

@@ -12,7 +12,7 @@ from evosax import algorithms as ea
 from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
 
 from neuroevo.adapter import quirks
-from neuroevo.adapter.bridge import from_evosax
+from neuroevo.adapter.bridge import OWN, from_evosax
 from neuroevo.errors import check_number
 from neuroevo.search import Strategy, schedule
 from neuroevo.settings import REQUIRED, Setting
@@ -40,6 +40,7 @@ def factory(algorithm: type) -> Callable[..., Strategy]:
             if isinstance(value, float):
                 check_number(f"strategy.{name}", value, low=-np.inf)
         horizon = chosen.pop("horizon", HORIZON)
+        chosen = {name if name in shared else OWN + name: value for name, value in chosen.items()}
         for name in ("sigma", "learning_rate"):
             if f"{name}_decay" in shared:
                 chosen[name] = schedule(chosen[name], chosen.pop(f"{name}_decay"), horizon, name=name)

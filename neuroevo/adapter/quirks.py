@@ -14,6 +14,7 @@ from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
 from evosax.core.fitness_shaping import identity_fitness_shaping_fn, weights_fitness_shaping_fn
 from jax import Array
 
+from neuroevo.adapter import shaping
 from neuroevo.errors import UsageError, check_count, unknown
 from neuroevo.search import Schedule
 
@@ -76,7 +77,32 @@ def std_unit(algorithm: type, size: int) -> float:
 def build(
     algorithm: type, size: int, population: int, sigma: Schedule, settings: dict[str, Any], *, average_ties: bool
 ) -> tuple[Any, Any]:
-    """The algorithm on flat vectors, and its `Params`. Call it outside jit."""
+    """The algorithm on flat vectors, and its `Params`. They hold no tracers, even if this is called under jit."""
+    with jax.ensure_compile_time_eval():
+        es, settings = _construct(algorithm, size, population, sigma, settings)
+    if es.fitness_shaping_fn is weights_fitness_shaping_fn:
+        es.fitness_shaping_fn = shaping.shared_weights if average_ties else shaping.drawn_weights
+    elif es.fitness_shaping_fn is identity_fitness_shaping_fn and isinstance(es, (*RAW_GRADIENT, ea.CMAAnchoredLES)):
+        es.fitness_shaping_fn = shaping.unit_range if isinstance(es, RAW_GRADIENT) else shaping.nudged
+
+    def params() -> Any:
+        usual, start = es.default_params, sigma(0)
+        fields = [field.name for field in dataclasses.fields(usual)]
+        for name in settings:
+            if name not in fields:
+                raise unknown(f"setting of {algorithm.__name__}:", name, [*fields, *arguments(algorithm)])
+        mended = {name: start for name in ("std_init", "sigma") if name in fields} | _mended_params(es, usual, start)
+        return usual.replace(**mended | settings)
+
+    try:  # one compilation, instead of one for each of up to a hundred operations
+        return es, jax.device_get(jax.jit(params).lower().compile()())
+    except jax.errors.JAXTypeError:  # LM_MA_ES takes a shape from an array
+        with jax.ensure_compile_time_eval():
+            return es, jax.device_get(params())
+
+
+def _construct(algorithm: type, size: int, population: int, sigma: Schedule, settings: dict[str, Any]) -> Any:
+    """The algorithm, and the settings that are left for its `Params`."""
     count, unit, start = groups(algorithm, settings), std_unit(algorithm, size), float(sigma(0))
     known, settings = arguments(algorithm), dict(settings)
     ours = {
@@ -95,23 +121,10 @@ def build(
         raise UsageError(f"{algorithm.__name__} refuses its settings. {error}".strip()) from None
     if "elite_ratio" in settings:
         es.elite_ratio = settings.pop("elite_ratio")
-    if es.fitness_shaping_fn is weights_fitness_shaping_fn:
-        es.fitness_shaping_fn = _shared_weights if average_ties else _drawn_weights
-    elif es.fitness_shaping_fn is identity_fitness_shaping_fn and isinstance(es, RAW_GRADIENT):
-        es.fitness_shaping_fn = _unit_range
-    elif es.fitness_shaping_fn is identity_fitness_shaping_fn and isinstance(es, ea.CMAAnchoredLES):
-        es.fitness_shaping_fn = _nudged
-
-    params = es.default_params
-    fields = [field.name for field in dataclasses.fields(params)]
-    for name in settings:
-        if name not in fields:
-            raise unknown(f"setting of {algorithm.__name__}:", name, [*fields, *known])
-    mended = {name: start for name in ("std_init", "sigma") if name in fields} | _mended_params(es, params, start)
-    return es, jax.device_get(params.replace(**mended | settings))
+    return es, settings
 
 
-def _mended_params(es: Any, params: Any, sigma: float) -> dict[str, Any]:
+def _mended_params(es: Any, params: Any, sigma: Array) -> dict[str, Any]:
     if isinstance(es, SUCCESS_RULE):
         return {"std_min": sigma / 5}
     if isinstance(es, ea.GradientlessDescent):
@@ -180,42 +193,6 @@ def scratch(state: Any) -> list[str]:
     return [name for name in ("y", "z") if hasattr(state, name) and type(state).__module__.startswith("evosax.")]
 
 
-def _drawn_weights(population: Any, losses: Array, state: Any, params: Any) -> Array:
-    """Weights by rank, with ties in a random order.
-
-    Step-size control compares the weighted step with that of random selection, so shared weights would shrink sigma.
-    The order of the index would always prefer the same half of mirrored pairs.
-    """
-    return jnp.zeros_like(losses).at[jnp.lexsort((_lots(losses, state), losses))].set(params.weights)
-
-
-def _nudged(population: Any, losses: Array, state: Any, params: Any) -> Array:
-    """Raw losses, with ties parted at random by a little of the gap to the next."""
-    ordered = jnp.sort(losses)
-    first, last = (jnp.searchsorted(ordered, losses, side, method="sort") for side in ("left", "right"))
-    gap = jnp.append(ordered, 2 * ordered[-1] - ordered[0])[last] - losses
-    return jnp.where(last - first > 1, losses + 0.1 * gap * _lots(losses, state), losses)
-
-
-def _lots(losses: Array, state: Any) -> Array:
-    """evosax gives shaping no key. The candidates are independent of these draws, which is all that matters."""
-    return jax.random.uniform(jax.random.fold_in(jax.random.key(0), state.generation_counter), losses.shape)
-
-
-def _shared_weights(population: Any, losses: Array, state: Any, params: Any) -> Array:
-    """Weights by rank, where tied candidates get the mean of theirs."""
-    ordered, sums = jnp.sort(losses), jnp.cumulative_sum(jnp.asarray(params.weights), include_initial=True)
-    first, last = (jnp.searchsorted(ordered, losses, side, method="sort") for side in ("left", "right"))
-    return (sums[last] - sums[first]) / (last - first)
-
-
-def _unit_range(population: Any, losses: Array, state: Any, params: Any) -> Array:
-    """Raw rewards of any offset and scale would otherwise round, vanish or overflow in the gradient."""
-    offsets = losses / 2 - losses.min() / 2
-    offsets /= jnp.maximum(offsets.max(), 1e-37)
-    return offsets - offsets.mean()
-
-
 class _RankSuccess(ea.Rm_ES):
     """evosax feeds Rm-ES's success rule with rank weights, which never improve, so sigma can only fall."""
 
@@ -223,7 +200,7 @@ class _RankSuccess(ea.Rm_ES):
         super().__init__(**settings | {"fitness_shaping_fn": identity_fitness_shaping_fn})
 
     def _tell(self, key: Array, population: Array, fitness: Array, state: Any, params: Any) -> Any:
-        weights = _drawn_weights(population, fitness, state, params)
+        weights = shaping.drawn_weights(population, fitness, state, params)
         by_fitness, by_weights = (ea.Rm_ES._tell(self, key, population, x, state, params) for x in (fitness, weights))
         rule = ("std", "cumulative_rank_rate", "fitness_elites_sorted")
         return by_weights.replace(**{name: getattr(by_fitness, name) for name in rule})

@@ -31,27 +31,26 @@ def tell(es: Any, params: Any, key: Array, keys: Array, losses: Array, state: An
     widest = max(NARROWEST, (CPU_BLOCK if jax.default_backend() == "cpu" else ACCELERATOR_BLOCK) // len(keys))
     count = shares * -(-size // (widest * shares))
     width = -(-size // count)
+    leaves, tree = jax.tree.flatten(state)
+    wide = [i for i, leaf in enumerate(leaves) if jnp.shape(leaf) == (size,)]  # those with a number for each gene
 
-    def cut(x: Array) -> Array:
-        if jnp.shape(x) != (size,):
-            return jnp.broadcast_to(x, (count, *jnp.shape(x)))
-        return jnp.pad(x, (0, count * width - size), mode="edge").reshape(count, width)
+    def with_rows(leaves: list[Array], rows: Array) -> Any:
+        return jax.tree.unflatten(tree, (dict(enumerate(leaves)) | dict(zip(wide, rows, strict=True))).values())
 
-    def join(blocks: Array, old: Array) -> Array:
-        return blocks.reshape(-1)[:size] if jnp.shape(old) == (size,) else blocks[0]
+    def share(key: Array, keys: Array, shaped: Array, leaves: list[Array]) -> Any:
+        table = jnp.pad(jnp.stack([leaves[i] for i in wide]), ((0, 0), (0, count * width - size)), mode="edge")
 
-    def share(fixed: Any, blocks: Any) -> Any:
-        key, keys, shaped = fixed
+        def update(first: Any) -> tuple[Array, list[Array]]:
+            part = with_rows(leaves, jax.lax.dynamic_slice_in_dim(table, first, width, axis=1))
+            steps = part.std * jax.vmap(lambda key: normal(key, (width,), start=first))(keys)
+            new = jax.tree.leaves(es._tell(key, part.mean + jnp.concatenate([steps, -steps]), shaped, part, params))
+            return jnp.stack([new[i] for i in wide]), new
 
-        def update(block: tuple[Any, Any]) -> Any:
-            start, part = block
-            steps = part.std * jax.vmap(lambda key: normal(key, (width,), start=start))(keys)
-            return es._tell(key, part.mean + jnp.concatenate([steps, -steps]), shaped, part, params)
+        own = jnp.arange(count // shares) + (jax.lax.axis_index(AXIS) * (count // shares) if shares > 1 else 0)
+        rows, others = jax.lax.map(update, width * own)
+        rows = jax.lax.all_gather(rows, AXIS, tiled=True) if shares > 1 else rows  # the only exchange
+        return with_rows([x[0] for x in others], rows.swapaxes(0, 1).reshape(len(wide), -1)[:, :size])
 
-        return jax.lax.map(update, blocks)
-
-    fixed = key, keys, es.fitness_shaping_fn(None, losses, state, params)
-    specs = PartitionSpec(), PartitionSpec(AXIS)
-    run = share if shares == 1 else jax.shard_map(share, in_specs=specs, out_specs=specs[1], check_vma=False)
-    blocks = run(fixed, (width * jnp.arange(count, dtype=jnp.uint32), jax.tree.map(cut, state)))
-    return jax.tree.map(join, blocks, state)
+    whole = PartitionSpec()
+    run = share if shares == 1 else jax.shard_map(share, in_specs=whole, out_specs=whole, check_vma=False)
+    return run(key, keys, es.fitness_shaping_fn(None, losses, state, params), leaves)
