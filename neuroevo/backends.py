@@ -18,6 +18,7 @@ from neuroevo.net import build
 from neuroevo.network import Network, layers
 
 PROBE_CANDIDATES, PROBE_STEPS = 32, 16
+AGREEMENT = 0.9  # below this, a kernel is wrong and not just rounding otherwise
 
 
 def choose(name: str, network: Network, inputs: int, outputs: int, *, rows: int = 1, steps: int = 1) -> str:
@@ -92,7 +93,7 @@ def against_pallas(network: Network, inputs: int, outputs: int, rows: int, steps
         got, seconds = run("pallas")
     except Exception as error:  # an old card or a JAX without Triton can fail in any way
         return f"its kernel does not compile here ({(str(error) or type(error).__name__).splitlines()[0][:200]})"
-    if agreement(got, expected) < 0.9:
+    if agreement(got, expected) < AGREEMENT:
         return "its kernel disagrees with the reference on this device"
     if seconds > reference_seconds:
         return f"its kernel takes {seconds / reference_seconds:.1f} times as long on these shapes"

@@ -138,7 +138,7 @@ def _reset(reset: Callable[[Array], Any], key: Array) -> tuple[Any, Any]:
 
 
 def _step(step: Callable[..., Any], key: Array, world: Any, observation: Any, action: Array) -> Any:
-    result = step(key, world, action)
+    result = step(key, jax.tree.map(lambda x: x, world), action)  # a copy, as some steps write into their dict
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise UsageError(f"step must return (state, observation, reward, done), but returns {_describe(result)}.")
     metrics = result[4] if len(result) == 5 else {}

@@ -51,6 +51,7 @@ class Decoding:
     readout: str = "steps"  # how a sequence's readouts pool into one; "steps" leaves them
     offset: tuple[float, ...] = (0.0,)  # a regression's value is offset + spread * readout
     spread: tuple[float, ...] = (1.0,)
+    bin_width: float | None = None  # in seconds, where the inputs were binned from events
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, ("mean", "max", "last", "steps"))

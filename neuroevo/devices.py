@@ -17,7 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 from neuroevo import staging
 
 AXIS = "population"
-CPU_CHUNK_BYTES = 2**24
+CPU_CHUNK_BYTES = 2**23
 
 
 def _cgroup(*names: str) -> list[str]:
@@ -49,6 +49,12 @@ def memory(device: Any) -> int:
     return min(
         [total, *(int(word) for word in _cgroup("memory.max", "memory/memory.limit_in_bytes") if word.isdigit())]
     )
+
+
+def planned_bytes(compiled: Any) -> int:
+    """What a compiled program needs on each device: arguments, results and temporaries."""
+    use = compiled.memory_analysis()
+    return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes if use else 0
 
 
 def _count_was_chosen() -> bool:

@@ -1,13 +1,14 @@
 """One generation as one compiled program: ask, evaluate on every device, tell."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import jax
+import jax, json, os
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
 
 from neuroevo import devices as hardware
@@ -20,6 +21,7 @@ from neuroevo.search import Strategy
 from neuroevo.problem import Task, judge
 
 SATURATED = 0.9  # spikes a tick
+OBSERVERS = 16  # members of the population whose inputs count towards the running statistics
 
 
 class Progress(NamedTuple):
@@ -35,12 +37,14 @@ class State(NamedTuple):
     data: Any  # the training split travels here, so that no jit around `step` can bake it in
 
 
-class Results(NamedTuple):
-    """Of one candidate, or with a leading axis of all."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Results:
+    """Of one candidate, or with a leading axis of all. Two arrays, so that devices exchange no more than two."""
 
-    score: Array
-    metrics: dict[str, Array]
-    inputs: inputs.Moments | None
+    values: Array  # the score, then the metrics
+    inputs: Array | None  # the moments, flattened
+    metrics: tuple[str, ...] = field(metadata={"static": True})
 
 
 class Evolution:
@@ -96,6 +100,15 @@ class Evolution:
         shapes = jax.eval_shape(lambda *x: x, key, jax.eval_shape(self._blank, jax.random.key(0)), data)
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), shapes)
 
+    def _lower(self) -> Any:
+        """Traces the generation, and so checks the task and the strategy."""
+        return self._advance.lower(*self._shapes())
+
+    def _compile(self, lowered: Any) -> int:
+        """Gives the bytes that each device needs. From here on `step` cannot be traced."""
+        self._advance = lowered.compile(json.loads(os.environ.get("CO", "{}")))
+        return hardware.planned_bytes(self._advance)
+
     def _restore(self, progress: Progress) -> State:
         return State(jax.device_put(progress, self._everywhere), self._data())
 
@@ -146,6 +159,9 @@ class Evolution:
             return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
 
         results = hardware.spread(member, (key, progress, data), population, self._mesh, self._chunk)
+        results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
+        # Every device gets all results, so that what follows is the same on any number of them.
+        results = jax.lax.with_sharding_constraint(results, self._everywhere)
         if strategy.mirrored:
             results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), results)
         return results
@@ -156,7 +172,7 @@ class Evolution:
         if activity is None:
             if self._spike_cost:
                 raise UsageError("a spike cost needs the firing rate. Return `activity` among the task's metrics.")
-            return Results(score, metrics, None)
+            return Results(jnp.stack([score, *metrics.values()]), None, tuple(metrics))
         steps = activity.steps.sum()
         ticks = jnp.maximum(steps, 1) * self._network.ticks
         rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
@@ -164,12 +180,14 @@ class Evolution:
         for i, rate in enumerate(rates):
             shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
             metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
-        return Results(score - self._spike_cost * metrics["firing_rate"], metrics, inputs.pool(activity.inputs))
+        seen = inputs.pool(activity.inputs)
+        seen = seen._replace(samples=jnp.where(jnp.isfinite(score), seen.samples, 0.0))
+        values = jnp.stack([score - self._spike_cost * metrics["firing_rate"], *metrics.values()])
+        return Results(values, ravel_pytree(seen)[0], tuple(metrics))
 
     def _tell(self, key: Array, progress: Progress, population: Any, results: Results) -> tuple[Progress, Any]:
-        results = _gather(results, self._everywhere)
-        finite = jnp.isfinite(results.score)
-        scores = jnp.where(finite, results.score, jnp.nan)
+        finite = jnp.isfinite(results.values[:, 0])
+        scores = jnp.where(finite, results.values[:, 0], jnp.nan)
         low, high = jnp.nanmin(scores), jnp.nanmax(scores)
         worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
         with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
@@ -178,9 +196,7 @@ class Evolution:
 
         moments = progress.inputs
         if results.inputs is not None:
-            seen = inputs.merge(
-                moments, inputs.pool(results.inputs._replace(samples=results.inputs.samples * finite[:, None]))
-            )
+            seen = inputs.merge(moments, inputs.pool(jax.vmap(ravel_pytree(moments)[1])(results.inputs)))
             sound = jnp.isfinite(seen.squares).all()
             moments = jax.tree.map(lambda new, old: jnp.where(sound, new, old), seen, moments)
 
@@ -191,9 +207,9 @@ class Evolution:
             "non_finite": (~finite).sum(),
             "evaluations": jnp.int32(finite.size),
             "tied": low == high,
-            "diverged": ~jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(self._strategy.mean(search))]).all(),
+            "diverged": _diverged(progress.search, search, self._strategy.mean(search)),
         }
-        info |= {name: jnp.nanmean(value) for name, value in results.metrics.items()}
+        info |= zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True)
         info |= self._strategy.metrics(search) if self._strategy.metrics else {}
         return Progress(search, progress.frame, moments), info
 
@@ -203,13 +219,10 @@ def _strong(x: Any) -> Array:
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
-def _gather(results: Results, everywhere: NamedSharding) -> Results:
-    """Every device gets all results, in one exchange, so that what follows is the same on any number of them."""
-    leaves, tree = jax.tree.flatten(results)
-    table = jnp.concatenate([x.reshape(len(x), -1) for x in leaves], axis=1)
-    columns = jnp.split(
-        jax.lax.with_sharding_constraint(table, everywhere),
-        list(itertools.accumulate(x[0].size for x in leaves[:-1])),
-        1,
-    )
-    return jax.tree.unflatten(tree, [column.reshape(x.shape) for column, x in zip(columns, leaves, strict=True)])
+def _diverged(before: Any, after: Any, centre: Any) -> Array:
+    """A centre that is not finite, or a new NaN anywhere. Some states hold NaN or infinity from the start."""
+    if jax.tree.structure(before) != jax.tree.structure(after):
+        raise UsageError("a strategy's tell must return a state of the same structure as its init does.")
+    pairs = [pair for pair in zip(*map(jax.tree.leaves, (before, after)), strict=True) if pair[1].dtype == jnp.float32]
+    signs = [(jnp.isnan(new) & ~jnp.isnan(old)).any() for old, new in pairs]
+    return jnp.stack(signs + [~jnp.isfinite(x).all() for x in jax.tree.leaves(centre)]).any()

@@ -64,7 +64,7 @@ def load(path: Path, kind: str) -> ModuleType:
 
 
 def find(reference: str | Path, kind: str, accepts: Callable[[Any], bool]) -> Any:
-    """The object that `file.py:name` names. Without a name: the one named like the file or the kind, or the only one."""
+    """The object that `file.py:name` names. Without a name: the one named like the file, or the only one."""
     path, name = locate(reference)
     module = load(path, kind)
     found = {key: value for key, value in vars(module).items() if not key.startswith("_") and accepts(value)}

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from neuroevo import backends
-from neuroevo.data import Examples, as_examples
+from neuroevo.data import as_examples
 from neuroevo.decoding import Decoding, Discrete, flatten
 from neuroevo.errors import UsageError, check_choice
 from neuroevo.net import Net, NetState, build
@@ -92,7 +92,10 @@ class Policy:
 
     def predict(self, x: Any) -> np.ndarray:
         """A label or value for each example in x: `[N, C]`, `[N, T, C]` or a list of `[T_i, C]`."""
-        examples = as_examples(x if isinstance(x, Examples) else (x, None), "x")
+        width, arrays = self.decoding.bin_width, isinstance(x, list | tuple | np.ndarray | Array)
+        examples = as_examples((x, None) if arrays else x, "x", bin_width=width)
+        if width and examples.bin_width not in (None, width):
+            raise UsageError(f"the policy evolved on other bins. Read the file with bin_width={width!r}.")
         if examples.channels != self.inputs:
             raise UsageError(f"the policy takes {self.inputs} channels, but x has {examples.channels}.")
         outputs = np.asarray(_predict(self._net, self.decoding, self.inputs, as_split(examples)._replace(y=None)))

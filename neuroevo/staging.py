@@ -1,5 +1,6 @@
 """Splits a traced function into the part that a loop must repeat and the part that it need not."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ class Stages(NamedTuple):
 
     early: Callable[[Any], list[jax.Array]]
     late: Callable[[Sequence[jax.Array], Any], Any]
-    late_bytes: int  # the sum of all that `late` computes: a bound on its working set, loop bodies aside
+    late_bytes: int  # the most that `late` holds at one time, inner loops aside
 
 
 def split(function: Callable[[Any, Any], Any], fixed: Any, varying: Any) -> Stages:
@@ -45,5 +46,15 @@ def split(function: Callable[[Any, Any], Any], fixed: Any, varying: Any) -> Stag
         results = run([*passed, *jaxpr.invars[count:]], after, jaxpr.outvars, [*values, *jax.tree.leaves(varying)])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    avals: list[Any] = [v.aval for equation in after for v in equation.outvars]
-    return Stages(early, late, sum(aval.size * aval.dtype.itemsize for aval in avals if hasattr(aval, "dtype")))
+    return Stages(early, late, _peak_bytes(after))
+
+
+def _peak_bytes(equations: Sequence[Any]) -> int:
+    last_use = {v: i for i, equation in enumerate(equations) for v in equation.invars if not isinstance(v, Literal)}
+    changes = [0] * (len(equations) + 1)
+    for i, equation in enumerate(equations):
+        for v in equation.outvars:
+            size = v.aval.size * v.aval.dtype.itemsize if hasattr(v.aval, "dtype") else 0
+            changes[i] += size
+            changes[last_use.get(v, i) + 1] -= size
+    return max(itertools.accumulate(changes))

@@ -1,6 +1,7 @@
 """Classification and regression: tasks over a data set that lives on the device."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -202,6 +203,6 @@ def _task(
         data={name: as_split(examples) for name, examples in splits.items()},
         score=score,
         defaults=general | own | {"network": general["network"] | dict(own.get("network", {}))},
-        decoding=decoding,
+        decoding=replace(decoding, bin_width=train.bin_width),
         record=record,
     )

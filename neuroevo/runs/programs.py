@@ -13,11 +13,9 @@ class Programs:
         self.experiment, self.evolution = experiment, experiment.evolution()
         self.scorer = Scorer(experiment.task, experiment.network, experiment.options.backend)
         self.like = self.evolution._shapes()
-        self.lowered = self.evolution._advance.lower(*self.like)
+        self.lowered = self.evolution._lower()
         params, (shift, scale) = jax.eval_shape(self.evolution._centre, self.like[1])
         self.scorer.check(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (params, shift, scale)))
 
     def compile(self) -> None:
-        compiled = self.evolution._advance = self.lowered.compile()
-        if use := compiled.memory_analysis():
-            require_memory(use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes)
+        require_memory(self.evolution._compile(self.lowered))

@@ -48,6 +48,11 @@ def index(value: Value) -> Value:
     return I64(value) if isinstance(value, int) else value
 
 
+def aligned(words: int) -> int:
+    """Rounded up to whole cache lines."""
+    return -(-words // 16) * 16
+
+
 def constant(value: float, width: int, element: Any = F32) -> Value:
     return ir.VectorType(element, width)([value] * width)
 

@@ -1,10 +1,8 @@
 """XLA's foreign function interface: its C structs, and a JAX primitive that runs generated code through it."""
 
-import contextlib
 import ctypes
 import functools
 import hashlib
-import math
 import re
 from collections.abc import Callable, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
@@ -19,7 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from llvmlite import ir
 
-from neuroevo.kernels.events.code import ELEMENTS, I8, I32, I64, POINTER, Buffer, Code, Value, machine
+from neuroevo.kernels.events.batch import GROUP, Group, groups
+from neuroevo.kernels.events.code import ELEMENTS, I8, I32, I64, POINTER, Buffer, Code, Value, aligned, machine
 from neuroevo.kernels.layer import Unsupported
 
 API_VERSION = (0, 3)
@@ -61,13 +60,13 @@ def check_abi() -> None:
 class Kernel:
     """A function of one example. The call loops it over `batch`, and never copies an operand that examples share."""
 
-    emit: Callable[[Code, Any, Any, Any, Buffer], None]  # (code, static, operands, results, scratch)
+    emit: Callable[[Code, Any, Group], None]  # its second argument is `static`
     static: Any
     operands: Any  # tree structures
     results: Any
     shapes: tuple[tuple[int, ...], ...]  # of the results, which are float32
     updated: int  # this many leading operands are updated in place, as the leading results
-    scratch: int  # 4-byte words
+    scratch: int  # 4-byte words for each example
     batch: tuple[int, ...] = ()
 
 
@@ -81,7 +80,7 @@ def call(emit: Any, static: Any, operands: Any, results: Any, *, scratch: int, u
 
 def _shapes(*operands: Any, kernel: Kernel) -> list[Any]:
     results = [jax.core.ShapedArray(kernel.batch + shape, jnp.float32) for shape in kernel.shapes]
-    return [*results, jax.core.ShapedArray((kernel.scratch,), jnp.int32)]
+    return [*results, jax.core.ShapedArray((GROUP, aligned(kernel.scratch)), jnp.int32)]
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel) -> tuple[Any, Any]:
@@ -121,6 +120,7 @@ def _register(kernel: Kernel, signature: Signature) -> str:
         module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
         tuning = llvm.create_pipeline_tuning_options(speed_level=1)
         tuning.loop_vectorization = tuning.slp_vectorization = False  # the code is vectors already
+        tuning.loop_unrolling = False  # a list is short, and each remainder loop is one more mispredicted branch
         passes = llvm.create_pass_builder(target, tuning)
         passes.getModulePassManager().run(module, passes)
         engine = _engines[name] = llvm.create_mcjit_compiler(module, target)
@@ -174,25 +174,7 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
     operands = buffers(Frame.args.offset + Args.args.offset, signature)
     described = [(aval.shape, aval.dtype.name) for aval in _shapes(kernel=kernel)]
     *results, scratch = buffers(Frame.rets.offset + Rets.rets.offset, described)
-    _loop_over_batch(code, kernel, operands, results, scratch)
+    with groups(code, kernel.batch, (kernel.operands, kernel.results), [*operands, *results], scratch) as group:
+        kernel.emit(code, kernel.static, group)
     code.ret(POINTER(None))
     return module
-
-
-def _loop_over_batch(
-    code: Code, kernel: Kernel, operands: list[Buffer], results: list[Buffer], scratch: Buffer
-) -> None:
-    rank = len(kernel.batch)
-
-    def traffic(axis: int) -> int:
-        return sum(math.prod(x.shape[rank:]) for x in operands if x.shape[axis] > 1)
-
-    # The axis along which most data changes goes outermost, so that the inner ones find it in the cache.
-    with contextlib.ExitStack() as loops:
-        order = sorted(range(rank), key=traffic, reverse=True)
-        position = {axis: loops.enter_context(code.loop(kernel.batch[axis])) for axis in order}
-
-        def select(tree: Any, leaves: list[Buffer]) -> Any:
-            return jax.tree.unflatten(tree, [code.row(x, *(position[a] for a in range(rank))) for x in leaves])
-
-        kernel.emit(code, kernel.static, select(kernel.operands, operands), select(kernel.results, results), scratch)

@@ -1,103 +1,129 @@
 """The code of a layer's time loop. The records of `layer.py` arrive with a `Buffer` in place of each array."""
 
+from collections.abc import Callable
 from typing import Any
 
 from neuroevo.kernels.events import sparse, update
-from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, constant, machine
+from neuroevo.kernels.events.batch import Group
+from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, machine
 from neuroevo.kernels.layer import Spec, extent
 
 
-def _aligned(size: int) -> int:
-    return -(-size // 16) * 16
-
-
 def scratch_words(neurons: int, inputs: int) -> int:
-    """Room for the drive, the outputs and one event list."""
-    return 2 * _aligned(neurons) + max(neurons, inputs) + sparse.BURST
+    """Room for the drive, the outputs, and one event list with its length."""
+    return 2 * aligned(neurons) + 1 + max(neurons, inputs) + sparse.BURST
 
 
-def emit_layer(code: Code, spec: Spec, operands: Any, results: Any, scratch: Buffer) -> None:
-    (_, layer, inputs), (state, trace) = operands, results
-    (size,), (steps, held) = layer.bias.shape, extent(inputs)
-    drive, output = (Buffer(code.address(scratch, k * _aligned(size)), F32, (size,)) for k in range(2))
-    indices = Buffer(code.address(scratch, 2 * _aligned(size)), I32, ())
-    diagonal = isinstance(layer.recurrent, Buffer) and len(layer.recurrent.shape) == 1
+class Example:
+    """Emits the phases of a tick for one example. What passes from one phase to the next lies in memory."""
 
-    def project(step: Value, tick: Value) -> None:
+    def __init__(self, code: Code, spec: Spec, operands: Any, results: Any, scratch: Buffer) -> None:
+        self.code, self.spec = code, spec
+        (_, self.layer, self.inputs), (self.state, self.trace) = operands, results
+        (self.size,), (self.steps, self.held) = self.layer.bias.shape, extent(self.inputs)
+        self.drive, output = (Buffer(code.address(scratch, k * aligned(self.size)), F32, (self.size,)) for k in (0, 1))
+        self.count, self.indices = (Buffer(code.address(scratch, 2 * aligned(self.size) + k), I32, ()) for k in (0, 1))
+        self.output = None if update.is_binary(spec.cell) else output
+        self.diagonal = isinstance(self.layer.recurrent, Buffer) and len(self.layer.recurrent.shape) == 1
+        self.products: list[tuple[Any, sparse.Finish]] = []
+        if self.layer.recurrent is not None and not self.diagonal:
+            self.products.append((self.layer.recurrent, lambda at, vector: code.write(self.state.feedback, at, vector)))
+        if self.layer.readout is not None:
+            self.products.append((self.layer.readout.weight, self._leak))
+        length = code.sext(code.scalar(self.inputs.length), I64)
+        self.length = code.intrinsic("smin", code.intrinsic("smax", length, I64(0)), I64(self.steps))
+
+    def project(self, step: Value, tick: Value = 0) -> None:
+        code, inputs = self.code, self.inputs
+
         def finish(offset: Value, vector: Value) -> None:
             width = vector.type.count
             if inputs.drive is not None:
                 vector = code.fadd(vector, code.read(code.row(inputs.drive, step, tick), offset, width))
-            code.write(drive, offset, code.fadd(vector, code.read(layer.bias, offset, width)))
+            code.write(self.drive, offset, code.fadd(vector, code.read(self.layer.bias, offset, width)))
 
         if inputs.x is None:
-            code.blocks(size, machine().lanes, lambda offset, width: finish(offset, constant(-0.0, width)))
+            code.blocks(self.size, machine().lanes, lambda offset, width: finish(offset, constant(-0.0, width)))
         else:
-            events = sparse.nonzero(code, code.row(inputs.x, step, tick), indices)
-            sparse.multiply(code, events, [(layer.input, finish)])
+            events = sparse.nonzero(code, code.row(inputs.x, step, tick), self.indices)
+            sparse.multiply(code, events, [(self.layer.input, finish)])
 
-    def leak(offset: Value, vector: Value) -> None:
-        width = vector.type.count
-        decay, bias, old = (
-            code.read(x, offset, width) for x in (layer.readout.decay, layer.readout.bias, state.readout)
-        )
-        code.write(state.readout, offset, code.multiply_add(decay, old, code.fadd(vector, bias)))
-
-    products = []
-    if layer.recurrent is not None and not diagonal:
-        products.append((layer.recurrent, lambda offset, vector: code.write(state.feedback, offset, vector)))
-    if layer.readout is not None:
-        products.append((layer.readout.weight, leak))
-
-    def neurons(step: Value, tick: Value, offset: Value, width: int) -> Value:
-        """Updates one vector of neurons, and says which of them fired."""
-        current = code.read(drive, offset, width)
-        if state.feedback is not None:
-            current = code.fadd(current, code.read(state.feedback, offset, width))
-        arguments = [code.read(x, offset, width) for x in (*layer.coefficients, *state.cell)]
-        *cell, out = update.emit(code, spec.cell.jaxpr, [*arguments, current], width)
-        for buffer, value in zip((*state.cell, output), (*cell, out), strict=True):
-            code.write(buffer, offset, value)
-        if diagonal:
-            code.write(state.feedback, offset, code.fmul(out, code.read(layer.recurrent, offset, width)))
-        for buffer, value in ((trace.spikes, out), (trace.voltage, cell[0])):
-            if buffer is not None:
-                code.write(code.row(buffer, step, tick), offset, value)
-        fired, counts = code.fcmp_unordered("!=", out, constant(0, width)), code.read(state.counts, offset, width)
-        code.write(state.counts, offset, code.select(fired, code.fadd(counts, constant(1, width)), counts))
-        return fired
-
-    def advance(step: Value, tick: Value) -> None:
+    def fire(self, step: Value, tick: Value) -> None:
+        """Updates the neurons, and lists those that fired."""
+        code = self.code
         count = code.variable(I64(0))
 
         def word(first: Value, width: int) -> None:
-            fired = [neurons(step, tick, *vector) for vector in code.vectors(first, width)]
-            if products:
-                sparse.append(code, indices, count, code.mask(fired), first)
+            fired = [self._neurons(step, tick, *vector) for vector in code.vectors(first, width)]
+            if self.products:
+                sparse.append(code, self.indices, count, code.mask(fired), first)
 
-        code.blocks(size, sparse.WORD, word)
-        sparse.multiply(code, sparse.Events(code.load(count), indices, output), products)
+        code.blocks(self.size, sparse.WORD, word)
+        code.write(self.count, 0, code.trunc(code.load(count), I32))
 
-    length = code.sext(code.scalar(inputs.length), I64)
-    length = code.intrinsic("smin", code.intrinsic("smax", length, I64(0)), I64(steps))
-    with code.loop(length) as step:
-        if held == 1:
-            project(step, 0)
-        with code.loop(spec.ticks) as tick:
-            if held > 1:
-                project(step, tick)
-            advance(step, tick)
-        if trace.readout is not None:
-            row = code.row(trace.readout, step)
-            code.blocks(row.shape[0], machine().lanes, lambda o, w: code.write(row, o, code.read(state.readout, o, w)))
-    with code.loop(steps, start=length) as step:
-        for buffer in trace:
+    def deliver(self, step: Value, tick: Value) -> None:
+        count = self.code.zext(self.code.scalar(self.count), I64)
+        sparse.multiply(self.code, sparse.Events(count, self.indices, self.output), self.products)
+
+    def read_out(self, step: Value) -> None:
+        code = self.code
+        if self.trace.readout is not None:
+            row, source = code.row(self.trace.readout, step), self.state.readout
+            code.blocks(
+                row.shape[0], machine().lanes, lambda at, width: code.write(row, at, code.read(source, at, width))
+            )
+
+    def _neurons(self, step: Value, tick: Value, offset: Value, width: int) -> Value:
+        code, state = self.code, self.state
+        current = code.read(self.drive, offset, width)
+        if state.feedback is not None:
+            current = code.fadd(current, code.read(state.feedback, offset, width))
+        arguments = [code.read(x, offset, width) for x in (*self.layer.coefficients, *state.cell)]
+        counts = code.read(state.counts, offset, width)
+        *cell, out = update.emit(code, self.spec.cell.jaxpr, [*arguments, current], width)
+        fired = code.fcmp_unordered("!=", out, constant(0, width))
+        writes = [*zip(state.cell, cell, strict=True), (self.output, out)]
+        writes.append((state.counts, code.select(fired, code.fadd(counts, constant(1, width)), counts)))
+        if self.diagonal:
+            writes.append((state.feedback, code.fmul(out, code.read(self.layer.recurrent, offset, width))))
+        for buffer, value in ((self.trace.spikes, out), (self.trace.voltage, cell[0])):
+            writes.append((buffer and code.row(buffer, step, tick), value))
+        for buffer, value in writes:
             if buffer is not None:
+                code.write(buffer, offset, value)
+        return fired
+
+    def _leak(self, offset: Value, vector: Value) -> None:
+        code, (_, bias, decay), readout = self.code, self.layer.readout, self.state.readout
+        decay, bias, old = (code.read(x, offset, vector.type.count) for x in (decay, bias, readout))
+        code.write(readout, offset, code.multiply_add(decay, old, code.fadd(vector, bias)))
+
+
+def emit_layer(code: Code, spec: Spec, group: Group) -> None:
+    def each(phase: Callable[..., None], step: Value, *tick: Value) -> None:
+        with group() as buffers:
+            example = Example(code, spec, *buffers)
+            with code.if_then(code.icmp_signed("<", step, example.length), likely=True):
+                phase(example, step, *tick)
+
+    longest = code.variable(I64(0))
+    with group() as buffers:
+        example = Example(code, spec, *buffers)
+        code.store(code.intrinsic("smax", code.load(longest), example.length), longest)
+        with code.loop(example.steps, start=example.length) as step:
+            for buffer in filter(None, example.trace):
                 code.clear(code.row(buffer, step))
+    with code.loop(code.load(longest)) as step:
+        if example.held == 1:
+            each(Example.project, step)
+        with code.loop(spec.ticks) as tick:
+            for phase in [Example.project] * (example.held > 1) + [Example.fire, Example.deliver]:
+                each(phase, step, tick)
+        each(Example.read_out, step)
 
 
-def emit_projection(code: Code, _: None, operands: Any, result: Buffer, scratch: Buffer) -> None:
+def emit_projection(code: Code, _: None, group: Group) -> None:
     """result = x @ matrix, for one row x."""
-    x, matrix = operands
-    events = sparse.nonzero(code, x, scratch)
-    sparse.multiply(code, events, [(matrix, lambda offset, vector: code.write(result, offset, vector))])
+    with group() as ((x, matrix), result, scratch):
+        events = sparse.nonzero(code, x, scratch)
+        sparse.multiply(code, events, [(matrix, lambda offset, vector: code.write(result, offset, vector))])

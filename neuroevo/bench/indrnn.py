@@ -1,0 +1,58 @@
+"""The IndRNN recurrence, h = relu(x + u h), on 1,000 steps of 1,000 features: by hand, and through the layer op."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from neuroevo import kernels
+from neuroevo.bench import timing
+from neuroevo.errors import RunError
+from neuroevo.kernels import cell, layer, pallas
+from neuroevo.neurons import MODELS
+
+FEATURES = 1000
+
+
+def unrolled(x: Array, u: Array) -> Array:
+    states = [jnp.zeros_like(u)]
+    for row in x:
+        states.append(jax.nn.relu(row + u * states[-1]))
+    return jnp.stack(states[1:])
+
+
+def scanned(x: Array, u: Array) -> Array:
+    return jax.lax.scan(lambda h, row: (jax.nn.relu(row + u * h),) * 2, jnp.zeros_like(u), x)[1]
+
+
+def through_op(backend: str, x: Array, u: Array) -> Any:
+    relu = cell.trace(MODELS["zero"]["relu"], 1.0)
+    weights = layer.Layer(None, u, jnp.zeros_like(u), (), None)
+    inputs = layer.Inputs(None, x[:, None], jnp.int32(len(x)))
+    return kernels.run(backend, layer.Spec(relu, 1, spikes=True), weights, layer.rest(relu, weights), inputs)[1].spikes
+
+
+def rows(steps: int, repeats: int) -> Iterator[dict[str, Any]]:
+    rng = np.random.default_rng(0)
+    x, u = jnp.float32(rng.normal(size=(steps, FEATURES))), jnp.float32(rng.uniform(-0.9, 0.9, FEATURES))
+    backends = ["xla", *(f"pallas:{blocks}".rstrip(":") for blocks in pallas.candidates(FEATURES, 1, "self"))]
+    backends += ["events"] * (jax.default_backend() == "cpu")
+    methods = {"scan": scanned, "unrolled loop": unrolled}
+    methods |= {timing.label(backend): functools.partial(through_op, backend) for backend in backends}  # type: ignore[misc]
+    first = None
+    for name, method in methods.items():
+        measured = timing.measure(method, x, u, repeats=repeats)
+        first = first or measured
+        if not np.allclose(measured.result.reshape(x.shape), first.result, atol=1e-4):
+            raise RunError(f"{name} gives another result than scan on this device. Use --backend xla.")
+        yield {
+            "workload": "indrnn",
+            "backend": name,
+            "seconds": measured.seconds,
+            "speedup": first.seconds / measured.seconds,
+            "compile_seconds": measured.compile_seconds,
+        }
