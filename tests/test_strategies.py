@@ -107,7 +107,7 @@ def test_contract(name):
     assert error(sphere) < 0.9 * ((tied.centre[0] - TARGET) ** 2).sum()
     if "sigma" in known:
         np.testing.assert_allclose(tied.centre[0], START, atol=1e-5)
-        assert SIGMA / 3 < sphere.spread[0] < SIGMA * 1.3
+        assert SIGMA / 4 < sphere.spread[0] < SIGMA * 1.3  # gradientless descent has radii of up to sigma
 
     # Ties move no mean. A population may be resampled, which leaves its centre among its members.
     bred = name.upper() in map(str.upper, algorithms.population_based_algorithms)
