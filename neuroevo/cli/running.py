@@ -113,7 +113,8 @@ def _merge(target: str | None, given: dict[str, Any]) -> dict[str, Any]:
         raise UsageError(f"{target} is a run. Go on with `neuroevo resume`, or repeat it by its {folder.CONFIG}.")
     if not (target and target.lower().endswith(".toml")):
         return given | {"task": given["task"] | ({"name": target} if target else {})}
-    config = configs.load(Path(target), sources.moved(Path(target).parent))
+    home = Path(target).parent
+    config = configs.load(Path(target), sources.moved(home) if (home / folder.METRICS).exists() else {})
     if "name" not in config["task"]:
         raise UsageError(f'{target} names no task. Add, for example: [task] name = "swingup"')
     name = config["strategy"].get("name", catalog.DEFAULT_STRATEGY)

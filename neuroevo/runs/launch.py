@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -69,6 +70,7 @@ def join(seat: Seat) -> None:
     devices.claim_cores()
     _relay_native_output()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait until all have joined
     jax.distributed.initialize(
         seat.coordinator,
         seat.processes,
@@ -79,6 +81,7 @@ def join(seat: Seat) -> None:
         initialization_timeout=JOIN_SECONDS,
         heartbeat_timeout_seconds=patience,
     )
+    signal.signal(signal.SIGINT, handler)
     # CPU devices allow each other 30 s to connect, and the processes will never again be as close in time as now.
     cluster.everyone(lambda: None)
 

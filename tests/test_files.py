@@ -1,0 +1,129 @@
+"""A truncated or altered config or policy gives a clear error, or else is read as it was written."""
+
+import json
+from unittest import mock
+
+import numpy as np
+import pytest
+import tomli_w
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from run_helpers import FIXTURES, TINY, neuroevo
+
+import neuroevo as ne
+from neuroevo import settings as checked
+from neuroevo.experiment import Options
+from neuroevo.runs import files, start
+
+STORED = FIXTURES / "format1" / "control"
+POLICY = (STORED / "policy.npz").read_bytes()
+PLAIN = st.one_of(
+    st.booleans(),
+    st.sampled_from([0, -1, 1, 2, 2**31, 2**64, 10**400, "", "none", "lif", "x.py", "x.py:y", "~nobody/x", "\0"]),
+    st.floats(),
+    st.text(max_size=4),
+)
+VALUES = PLAIN | st.lists(PLAIN, max_size=3) | st.dictionaries(st.sampled_from(["a", "name"]), PLAIN, max_size=1)
+KEYS = [
+    *checked.describe(Options),
+    *("format", "task", "network", "strategy", "task.name", "task.gain", "strategy.name"),
+    *(f"network.{name}" for name in checked.describe(ne.Network)),
+    *(f"strategy.{name}" for name in ("population", "sigma", "sigma_decay", "horizon")),
+]
+
+
+@st.composite
+def damaged(draw, content):
+    at = draw(st.integers(0, len(content) - 1))
+    rest = draw(st.sampled_from([b"", content[at:], content[at + 1 :], content[at + 9 :]]))
+    return content[:at] + draw(st.binary(max_size=2)) + rest
+
+
+@pytest.fixture(scope="module")
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("files")
+
+
+def status_of_config(scratch, content):
+    """All the checks that come before a run. A traceback would be raised from here."""
+    (scratch / "run.toml").write_bytes(content)
+    with mock.patch.object(start, "begin"):
+        return neuroevo("run", scratch / "run.toml")
+
+
+@settings(max_examples=60)
+@given(content=damaged((STORED / "config.toml").read_bytes()))
+def test_a_damaged_config(scratch, content):
+    assert status_of_config(scratch, content) in (0, 2)
+
+
+@pytest.mark.parametrize("key", KEYS)
+@settings(max_examples=15)
+@given(value=VALUES)
+def test_any_value_in_a_config(scratch, key, value):
+    content = {"task": {"name": str(TINY)}, "network": {}, "strategy": {}}
+    section, _, name = key.rpartition(".")
+    (content[section] if section else content)[name] = value
+    assert status_of_config(scratch, tomli_w.dumps(content).encode()) in (0, 2)
+
+
+@settings(max_examples=300)
+@given(content=damaged(POLICY))
+def test_a_damaged_policy_is_refused_or_unchanged(scratch, content):
+    (scratch / "policy.npz").write_bytes(content)
+    try:
+        policy = ne.load_policy(scratch / "policy.npz")
+    except ne.UsageError as error:
+        assert "policy.npz" in str(error)
+    else:
+        original = ne.load_policy(STORED / "policy.npz")
+        assert (policy.network, policy.decoding) == (original.network, original.decoding)
+        np.testing.assert_equal(*([x.params, x.shift, x.scale] for x in (policy, original)))
+
+
+def rewritten(path, change):
+    meta, arrays = files.read_archive(STORED / "policy.npz", "policy")
+    del meta["arrays"]
+    change(meta, arrays)
+    path.write_bytes(files.archive("policy", meta, arrays))
+    return path
+
+
+@settings(max_examples=200)
+@given(value=VALUES | st.none(), data=st.data())
+def test_any_value_in_a_policys_description(scratch, value, data):
+    def change(meta, _):
+        table = data.draw(st.sampled_from([meta, meta["network"], meta["decoding"], meta["decoding"]["actions"]]))
+        table[data.draw(st.sampled_from(sorted(table)))] = value
+
+    try:
+        policy = ne.load_policy(rewritten(scratch / "policy.npz", change))
+    except ne.UsageError as error:
+        assert "policy.npz" in str(error)
+    else:
+        assert (policy.inputs, policy.network.hidden, policy.outputs) == (4, (8,), 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda meta, arrays: arrays.pop("layer0.bias"), "lacks layer0.bias"),
+        (lambda meta, arrays: arrays.update({"layer0.tau": np.ones(3)}), "must have shape"),
+        (lambda meta, arrays: meta.update(format=files.FORMAT + 1), "Upgrade"),
+        (lambda meta, arrays: meta.update(kind="checkpoint"), "not a policy"),
+        (lambda meta, arrays: meta["network"].update(neuron=str(TINY)), "names other files"),
+    ],
+)
+def test_a_policy_that_does_not_add_up(tmp_path, change, expected):
+    with pytest.raises(ne.UsageError, match=expected):
+        ne.load_policy(rewritten(tmp_path / "policy.npz", change))
+
+
+def test_stored_files_hold_no_pickle_and_no_path_of_their_machine():
+    paths = sorted(FIXTURES.glob("format*/*/*"))
+    assert {"policy.npz", "checkpoint.npz"} <= {path.name for path in paths}
+    for path in paths:
+        assert str(FIXTURES.parents[1]).encode() not in path.read_bytes()
+        if path.suffix == ".npz":
+            with np.load(path, allow_pickle=False) as arrays:
+                assert json.loads(dict(arrays)["meta"].tobytes())["format"] == int(path.parts[-3][6:])
