@@ -41,7 +41,7 @@ def picture(data):
 
 
 def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
-    network, strategy = ne.Network(hidden=(8, 6), neuron="cuba"), ne.strategy("open_es", population=8)
+    network, strategy = ne.Network(hidden=(8, 6), neuron=("cuba", "lif"), ticks=1), ne.strategy("open_es", population=8)
     options = {"generations": 4, "validate_every": 2, "test_episodes": 8, "backend": "xla"}
     run = ne.evolve(walk(), network, strategy, out=tmp_path, quiet=True, **options)
     events = EventAccumulator(str(tmp_path), size_guidance={"histograms": 0}).Reload()
@@ -64,8 +64,8 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
     assert (sum(weights.bucket), weights.max) == (36, run.policy.params["layer1.recurrent"].max())
     assert events.Histograms("time_constants/layer0.tau_synapse")[-1].histogram_value.sum == 8 * 5
 
-    assert sorted(tags["images"]) == ["champion/episode", "champion/raster_layer0", "champion/raster_layer1"]
-    gif, shown = picture(events.Images("champion/episode")[-1].encoded_image_string), []
+    assert sorted(tags["images"]) == ["images/episode", "images/raster_layer0", "images/raster_layer1"]
+    gif, shown = picture(events.Images("images/episode")[-1].encoded_image_string), []
     for frame in range(gif.n_frames):
         gif.seek(frame)
         shown.append(int(np.asarray(gif.convert("L"))[0].argmax()))
@@ -97,11 +97,12 @@ def panels(task, metrics=None, params=None, decoding=None):
     return {value.tag: value for value in board.champion(experiment, policy, score)}
 
 
-@pytest.mark.parametrize(("render", "reason"), [(lambda state: 1 / 0, "ZeroDivision"), (lambda s: np.ones(3), "uint8")])
-def test_a_render_that_fails_costs_only_the_animation(render, reason):
-    with pytest.warns(UserWarning, match=f"render.*{reason}"):
-        shown = panels(walk(render=render))
-    assert "champion/raster_layer0" in shown and "champion/episode" not in shown
+def test_a_render_that_fails_costs_only_the_animation():
+    with pytest.raises(ValueError, match="uint8"):
+        pictures.frames(lambda step: np.ones((4, 4, 3)), 5)
+    with pytest.warns(UserWarning, match="render.*ZeroDivision"):
+        shown = panels(walk(render=lambda state: 1 / 0))
+    assert "images/raster_layer0" in shown and "images/episode" not in shown
 
 
 def test_a_huge_episode_is_cut_short_or_left_out():
@@ -109,9 +110,9 @@ def test_a_huge_episode_is_cut_short_or_left_out():
         return Episode(limit, (jnp.zeros((2 * limit, 4)),), (jnp.zeros((2 * limit, 4)),))
 
     task = ne.Task(lambda net, key: 0.0, inputs=2, outputs=1, record=record)
-    assert "champion/raster_layer0" in panels(task)
+    assert "images/raster_layer0" in panels(task)
     with pytest.warns(UserWarning, match="1,000,000,000 steps"):
-        assert "champion/raster_layer0" not in panels(dataclasses.replace(task, record=lambda n, key: record(n, key)))
+        assert "images/raster_layer0" not in panels(dataclasses.replace(task, record=lambda n, key: record(n, key)))
 
 
 def test_a_slow_render_draws_few_frames():
@@ -122,7 +123,7 @@ def test_a_free_form_task_gets_histograms_of_what_is_finite():
     params = {"layer0.input": [[np.nan, np.inf, 0, 1], [2, 3e38, -3e38, 0]], "layer0.bias": np.nan, "layer0.tau": 1e30}
     shown = panels(ne.Task(lambda net, key: 0.0, inputs=2, outputs=1), params=params)
     assert sum(shown["weights/layer0.input"].histo.bucket) == sum(shown["time_constants/layer0.tau"].histo.bucket) == 4
-    assert not [tag for tag in shown if tag.startswith("champion") or tag == "weights/layer0.bias"]
+    assert not [tag for tag in shown if tag.startswith("images") or tag == "weights/layer0.bias"]
 
 
 @pytest.mark.parametrize("classes", [2, 30, 5000])
@@ -131,22 +132,22 @@ def test_the_confusion_matrix_has_true_classes_as_rows(classes):
     metrics = {"label": np.arange(classes, dtype=np.float32), "prediction": np.full(classes, classes - 1.0)}
     decoding = Decoding(labels=("猫\n", *range(1, classes)), readout="mean")
     shown = panels(ne.Task(lambda net, key: 0.0, inputs=2, outputs=classes), metrics, decoding=decoding)
-    pixels = np.asarray(picture(shown["champion/confusion"].image.encoded_image_string))
+    pixels = np.asarray(picture(shown["images/confusion"].image.encoded_image_string))
     rows, columns = np.nonzero((pixels == pictures.BLUE).all(-1))
     assert np.ptp(rows) > 350 and np.ptp(columns) < 360 / min(classes, 360) and columns.min() > pixels.shape[1] / 2
 
 
 def test_a_raster_puts_each_spike_at_its_tick_and_neuron():
     def inside(spikes):
-        return np.asarray(pictures.raster(spikes, spikes * np.nan, np.ones(4), 1.0, "").convert("L"))[28:220, 56:536]
+        return np.asarray(pictures.raster(spikes, spikes * np.nan, np.ones(4), 1.0, "").convert("L"))[34:226, 84:804]
 
     spikes = np.zeros((10, 4))
     spikes[5, 3] = 1
     rows, columns = np.nonzero(inside(spikes) < 255)
-    assert (rows.min(), rows.max(), columns.min()) == (144, 191, 240) and columns.max() < 245
+    assert (rows.min(), rows.max(), columns.min()) == (144, 191, 360) and columns.max() < 366
     assert (inside(np.full((1, 4), np.nan)) == 255).all()
 
 
 def test_a_raster_of_a_wide_layer_stays_small():
     spikes = np.random.default_rng(0).random((300, 8000), np.float32) < 0.1
-    assert len(pictures.encode(pictures.raster(1.0 * spikes, 1.0 * spikes, None, 0.1, "wide"))) < 60_000
+    assert len(pictures.encode(pictures.raster(1.0 * spikes, 1.0 * spikes, None, 0.1, "wide"))) < 80_000

@@ -1,4 +1,4 @@
-"""What a run shows in TensorBoard. It sorts groups by name and opens the first two: champion and fitness."""
+"""What a run shows in TensorBoard. It sorts groups by name and opens the first two: fitness and images."""
 
 import contextlib
 import dataclasses
@@ -133,7 +133,7 @@ def _episode(experiment: Experiment, policy: Policy) -> Episode:
 def _image(name: str, *frames: Any) -> Any:
     width, height = frames[0].size
     image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=pictures.encode(*frames))
-    return Summary.Value(tag=f"champion/{name}", image=image)
+    return Summary.Value(tag=f"images/{name}", image=image)
 
 
 def _histogram(name: str, array: np.ndarray) -> list[Any]:

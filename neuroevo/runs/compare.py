@@ -46,10 +46,10 @@ def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
 
     def cell(value: Any) -> Any:
         if isinstance(value, list):
-            return cell(value[0]) if len(value) == 1 else " ".join(str(cell(item)) for item in value)
+            return " ".join(map(str, value))
         return value if isinstance(value, int | float) else str(value)
 
-    flat = {}
+    flat: dict[str, Any] = {}
     for section in configs.SECTIONS:
         flat |= {section if k == "name" else f"{section}.{k}": cell(x) for k, x in config[section].items()}
     return flat | {name: cell(x) for name, x in config.items() if name not in (*configs.SECTIONS, "format")}
@@ -134,8 +134,11 @@ def spreadsheet(groups: Sequence[Group]) -> str:
         return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _printable(value)
 
     names, figures, text = differing(groups), [_figures(g) for g in groups], io.StringIO()
-    rows = [[g.name, *map(g.settings.get, names), *f.values()] for g, f in zip(groups, figures, strict=True)]
-    csv.writer(text).writerows(map(inert, row) for row in [["run", *names, *figures[0]], *rows])
+    rows: list[list[Any]] = [
+        [g.name, *map(g.settings.get, names), *f.values()] for g, f in zip(groups, figures, strict=True)
+    ]
+    rows.insert(0, ["run", *names, *figures[0]])
+    csv.writer(text).writerows(map(inert, row) for row in rows)
     return text.getvalue()
 
 
