@@ -282,6 +282,7 @@ def assert_one_bit_under_dales_law(params):
         assert len(np.unique(np.abs(params[name])[params[name] != 0])) <= 1
 
 
+@pytest.mark.slow
 def test_connectivity_gives_one_bit_networks():
     evolution = ne.evolution(reaching(), TINY, ne.strategy("connectivity", population=33), backend="xla")
     state, info = history(evolution, 20)
