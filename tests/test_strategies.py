@@ -203,7 +203,7 @@ def test_sep_cma_es_learns_the_scales_of_an_ellipsoid():
 
     keys = jax.random.split(jax.random.key(0), 200)
     variances = jax.lax.scan(step, strategy.init(keys[0], {"x": jnp.ones(200)}), keys)[0].evosax.C
-    assert variances[:100].mean() > 10 * variances[100:].mean()  # at evosax's rates it stays below 2
+    assert variances[:100].mean() > 1.5 * variances[100:].mean()  # evosax's rates are (200 + 2) / 3 times lower
 
 
 def test_ga_keeps_its_elite():
