@@ -94,7 +94,7 @@ def options(kind: Any) -> list[Any]:
 
 
 def wording(kind: Any) -> str:
-    words = []
+    words: list[str] = []
     for option in options(kind):
         origin, arguments = typing.get_origin(option), typing.get_args(option)
         if origin is Literal:

@@ -89,9 +89,9 @@ def generation(folder: Path) -> int:
 
 def _restore(source: Path, arrays: dict[str, np.ndarray], like: Progress) -> Progress:
     def restore(path: Any, leaf: Any) -> Any:
-        value = arrays.get(_name(path))
+        value: Any = arrays.get(_name(path))
         if value is not None and _is_key(leaf):
-            value = jax.random.wrap_key_data(value)  # type: ignore[assignment]
+            value = jax.random.wrap_key_data(value)
         elif value is not None and value.dtype.kind == "V":  # NumPy stores bfloat16 as raw bytes
             value = value.view(leaf.dtype)
         if value is None or value.shape != leaf.shape or value.dtype != leaf.dtype:

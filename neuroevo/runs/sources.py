@@ -38,7 +38,9 @@ def _data_digest(task: Task) -> str:
     digest = hashlib.sha256()
     for leaf in jax.tree.leaves(task.data):
         is_key = isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-        digest.update(np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf).reshape(-1).view(np.uint8))
+        digest.update(
+            np.ascontiguousarray(jax.random.key_data(leaf) if is_key else leaf).reshape(-1).view(np.uint8).data
+        )
     return digest.hexdigest()
 
 

@@ -96,7 +96,7 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
         raise UsageError(f"--seeds has a seed twice: {list(seeds)}.")
     variants = [dataclasses.replace(experiment.options, seed=seed) for seed in seeds or [experiment.options.seed]]
     cluster.require_same({"the list of seeds": [options.seed for options in variants]}, SAME_COMMAND)
-    cluster.first(lambda: out and folder.require_unused(out))
+    cluster.first(lambda: folder.require_unused(out) if out else None)
     programs = _compiled(experiment)
     experiment, origin = programs.experiment, experiment.task._origin
     root = Path(cluster.first(lambda: str(out or folder.new_name(origin.name if origin else "task"))))

@@ -85,7 +85,7 @@ class Training:
                 network, decoding = self.experiment.network, self.experiment.task.decoding
                 self.champion = policy_file.from_arrays(network, decoding, saved.champion)
         else:
-            self.state = self.evolution.init(jax.random.wrap_key_data(stream(seed, 0)))
+            self.state = self.evolution.init(jax.random.wrap_key_data(jax.numpy.asarray(stream(seed, 0))))
         self.centre = self.evolution.policy(self.state)
         self.earlier_seconds = self.ledger.seconds
         self.saved = self.pictured = time.monotonic()
@@ -155,8 +155,8 @@ class Training:
     def generation(self) -> dict[str, Any]:
         """Runs one, and gives its metrics."""
         ledger, before = self.ledger, time.monotonic()
-        state, info = self.evolution.step(stream(self.seed, ledger.generation + 1), self.state)
-        info = {name: plain(value) for name, value in jax.device_get(info).items()}
+        state, arrays = self.evolution.step(stream(self.seed, ledger.generation + 1), self.state)
+        info = {name: plain(value) for name, value in jax.device_get(arrays).items()}
         if info.pop("diverged"):
             raise RunError(
                 f"the strategy's state turned non-finite in generation {ledger.generation + 1}. The last checkpoint in "
