@@ -66,7 +66,8 @@ def _shared(algorithm: type) -> dict[str, Setting]:
     }
     if "std_schedule" in known:
         found["sigma_decay"] = Setting(float, 1.0, "the share of sigma that is left at the horizon.")
-    if "optimizer" in known and not issubclass(algorithm, PopulationBasedAlgorithm):
+    # A subclass with a learning_rate of its own keeps that name.
+    if "optimizer" in known and "learning_rate" not in known and not issubclass(algorithm, PopulationBasedAlgorithm):
         optimizer, rate = quirks.default_optimizer(algorithm)
         found |= {
             "optimizer": Setting(Literal["adam", "sgd"], optimizer, "what turns the gradient into a step."),
