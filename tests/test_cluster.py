@@ -23,6 +23,7 @@ STEP = {
     "SLURM_PROCID": "3",
     "SLURM_LOCALID": "1",
 }
+LOST = [(status, relay.MESSAGE + "\n") for status in (1, -signal.SIGABRT)]  # JAX may notice first, and abort
 FROM_PYTHON = """
 import errno, sys, jax
 from unittest import mock
@@ -102,7 +103,7 @@ def test_two_processes_match_one_survive_a_loss_and_resume_as_one(tmp_path):
     with pair("run", TINY, "--out", run, *flags, "--strategy.horizon", 12) as (first, second):
         wait_for(run, 4, first)
         first.kill()
-        assert ended(second) == (1, relay.MESSAGE + "\n")
+        assert ended(second) in LOST
     with pair("resume", run) as (first, second):
         wait_for(run, len(history(run)) + 2, first)
         second.terminate()
@@ -121,21 +122,12 @@ def test_two_processes_match_one_survive_a_loss_and_resume_as_one(tmp_path):
 
 @pytest.mark.slow
 def test_a_frozen_peer_ends_the_run(tmp_path):
-    with pair(
-        "run",
-        TINY,
-        "--out",
-        tmp_path,
-        "--generations",
-        10**6,
-        "--strategy.horizon",
-        12,
-        "--quiet",
-        NEUROEVO_PEER_SECONDS="6",
-    ) as (first, second):
-        wait_for(tmp_path, 2, first)
-        second.send_signal(signal.SIGSTOP)
-        assert ended(first) == (1, relay.MESSAGE + "\n")
+    task = tmp_path / "tiny.py"
+    task.write_text(
+        TINY.read_text() + "import jax, signal\njax.process_index() and signal.raise_signal(signal.SIGSTOP)"
+    )
+    with pair("run", task, "--out", tmp_path / "run", NEUROEVO_PEER_SECONDS="6") as (first, _):
+        assert ended(first) in LOST
 
 
 @pytest.mark.slow

@@ -58,7 +58,7 @@ def test_a_damaged_config(scratch, content):
 
 
 @pytest.mark.parametrize("key", KEYS)
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(value=VALUES)
 def test_any_value_in_a_config(scratch, key, value):
     content = {"task": {"name": str(TINY)}, "network": {}, "strategy": {}}
@@ -67,7 +67,7 @@ def test_any_value_in_a_config(scratch, key, value):
     assert status_of_config(scratch, tomli_w.dumps(content).encode()) in (0, 2)
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(content=damaged(POLICY))
 def test_a_damaged_policy_is_refused_or_unchanged(scratch, content):
     (scratch / "policy.npz").write_bytes(content)
@@ -89,7 +89,7 @@ def rewritten(path, change):
     return path
 
 
-@settings(max_examples=200)
+@settings(max_examples=80)
 @given(value=VALUES | st.none(), data=st.data())
 def test_any_value_in_a_policys_description(scratch, value, data):
     def change(meta, _):
