@@ -136,7 +136,7 @@ def _convert(value: Any, kind: Any) -> Any:
     elif (
         origin is not Any
         and isinstance(origin, type)
-        and type(value) in (*KINDS, list)
+        and type(value) in (*KINDS, list, dict)
         and not isinstance(value, origin)
     ):
         raise ValueError  # a plain value where an object is due; other objects are the function's own business
