@@ -64,7 +64,7 @@ def probe(network: Network, inputs: int, outputs: int, rows: int, steps: int) ->
 
     def run(backend: str) -> tuple[Any, float]:
         def one(params: Any, x: jax.Array) -> Any:
-            net = build(network, params, jnp.zeros(inputs), jnp.ones(inputs), backend)
+            net = build(network, params, jnp.zeros(inputs), jnp.ones(inputs), backend=backend)
             if steps > 1:
                 return net(x[0])[:2]
             state, readout = jax.lax.scan(net.step, net.reset(), x[:, 0])

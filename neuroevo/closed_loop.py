@@ -8,13 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo import devices
+from neuroevo import devices, tuning
 from neuroevo.decoding import Continuous, Decoding, Discrete, flatten
 from neuroevo.errors import UsageError, check_count
 from neuroevo.net import Net, NetState, advance
-from neuroevo.problem import Episode, Task, number
-
-DEFAULTS: dict[str, Any] = {"generations": 300}
+from neuroevo.problem import Episode, Task, number, same_structure
 
 
 class _Loop(NamedTuple):
@@ -79,7 +77,8 @@ def control(
         world_key, net_key, step_key = jax.random.split(key, 3)
         zero = jnp.float32(0)
         sums = dict.fromkeys(metric_shapes, zero)
-        return _Loop(jnp.int32(0), *reset(world_key), net.reset(net_key), jnp.bool_(True), zero, sums), step_key
+        world, observation = reset(world_key)
+        return _Loop(jnp.int32(0), world, observation, net.reset(net_key), jnp.bool_(True), zero, sums), step_key
 
     def proceed(net: Net, key: Array, loop: _Loop, record: bool = False) -> tuple[_Loop, Any]:
         state, output = advance(net, loop.net, flatten(loop.observation)[None], loop.alive, record)
@@ -101,9 +100,9 @@ def control(
             jax.lax.while_loop(lambda x: (x.time < steps) & _anywhere(x.alive), lambda x: proceed(net, key, x)[0], loop)
         )
 
-    def full_length(net: Net, key: Array, record: bool = False) -> tuple[_Loop, Any]:
+    def full_length(net: Net, key: Array, length: int = steps, record: bool = False) -> tuple[_Loop, Any]:
         loop, key = start(net, key)
-        return jax.lax.scan(lambda x, _: proceed(net, key, x, record), loop, length=steps)
+        return jax.lax.scan(lambda x, _: proceed(net, key, x, record), loop, length=length)
 
     @episode.defjvp
     def _(primals: Any, tangents: Any) -> Any:  # a while loop has no reverse-mode gradient
@@ -113,8 +112,8 @@ def control(
         returns, metrics = jax.vmap(episode, (None, 0))(net, jax.random.split(key, episodes))
         return returns.mean(), {name: x if name == "activity" else x.mean() for name, x in metrics.items()}
 
-    def record(net: Net, key: Array) -> Episode:
-        loop, (spikes, voltage, *rest) = full_length(net, key, record=True)
+    def record(net: Net, key: Array, limit: int = steps) -> Episode:
+        loop, (spikes, voltage, *rest) = full_length(net, key, min(steps, limit), record=True)
         spikes, voltage = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), (spikes, voltage))
         return Episode(loop.net.steps, spikes, voltage, *rest)
 
@@ -124,7 +123,7 @@ def control(
         outputs=outputs,
         score=episode,
         render=render,
-        defaults={**DEFAULTS, **(defaults or {})},
+        defaults=tuning.overlay(tuning.CONTROL, defaults),
         decoding=decoding,
         record=record,
     )
@@ -156,7 +155,7 @@ def _step(step: Callable[..., Any], key: Array, world: Any, observation: Any, ac
 def _like(what: str, new: Any, old: Any) -> Any:
     """`new`, checked to have the form of what reset gave."""
     new = jax.tree.map(jnp.asarray, new)
-    same = jax.tree.structure(new) == jax.tree.structure(old) and all(
+    same = same_structure(new, old) and all(
         a.shape == b.shape and (a.dtype == b.dtype or b.weak_type or jnp.issubdtype(b.dtype, jnp.floating))
         for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
     )

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from neuroevo import staging
 
@@ -82,6 +82,19 @@ def available() -> Sequence[Any]:
 
 def mesh(devices: Sequence[Any]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
+
+
+def replicate(tree: Any, over: Mesh) -> Any:
+    """Puts arrays that every process holds on all devices. `jax.device_put` would send them round to compare them."""
+    everywhere = NamedSharding(over, PartitionSpec())
+    if not over.is_multi_process:
+        return jax.device_put(tree, everywhere)
+
+    def assemble(x: Any) -> jax.Array:
+        copies = [jax.device_put(x, device) for device in over.local_devices]
+        return jax.make_array_from_single_device_arrays(copies[0].shape, everywhere, copies)
+
+    return jax.tree.map(assemble, tree)
 
 
 def _count(members: Any) -> int:

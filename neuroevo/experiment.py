@@ -6,18 +6,20 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from neuroevo import backends, catalog, devices, settings
 from neuroevo import network as networks
+from neuroevo.batches import Split
 from neuroevo.errors import UsageError, check_count, check_number
 from neuroevo.generation import Evolution
 from neuroevo.genome import Coding
 from neuroevo.net import build
 from neuroevo.network import Network
+from neuroevo.neurons import MODELS
 from neuroevo.policy import Policy
 from neuroevo.problem import Task, judge
 from neuroevo.search import Strategy
-from neuroevo.supervised import Split
 
 COPIES = 6  # of the genome on each device, at the least: the state before and after, and a candidate
 
@@ -128,7 +130,11 @@ def require_memory(each: int) -> None:
 def _network(tuned: Any, given: Any) -> Network:
     base, own = (networks.given(x) if isinstance(x, Network) else dict(x or {}) for x in (tuned, given))
     base = {name: value for name, value in base.items() if not name.startswith("_")}
-    return Network(**settings.check("network", Network, base | own))
+    own = settings.check("network", Network, own)
+    neurons = own.get("neuron", ())
+    if any(neuron not in MODELS["zero"] for neuron in (neurons if isinstance(neurons, tuple) else [neurons])):
+        base = {name: value for name, value in base.items() if name not in networks.NEURON_SETTINGS}  # it has its own
+    return Network(**settings.check("network", Network, base) | own)
 
 
 def _strategy(tuned: Any, given: Any, generations: int) -> Strategy:
@@ -168,7 +174,7 @@ def _load(task: Task, network: Network) -> dict[str, int]:
 
     def activity(key: jax.Array, data: Any) -> Any:
         params = Coding(network, task.inputs, task.outputs).fresh(key)
-        net = build(network, params, [0.0] * task.inputs, [1.0] * task.inputs, "xla")  # type: ignore[arg-type]
+        net = build(network, params, np.zeros(task.inputs), np.ones(task.inputs), backend="xla")
         return judge(task, net, key, data).activity
 
     seen = jax.eval_shape(activity, jax.random.key(0), data)

@@ -1,10 +1,12 @@
 """One generation as one compiled program: ask, evaluate on every device, tell."""
 
+import json
+import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import jax, json, os
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,8 +19,8 @@ from neuroevo.errors import UsageError
 from neuroevo.genome import Coding, Frame
 from neuroevo.network import Network
 from neuroevo.policy import Policy
+from neuroevo.problem import Task, judge, same_structure
 from neuroevo.search import Strategy
-from neuroevo.problem import Task, judge
 
 SATURATED = 0.9  # spikes a tick
 OBSERVERS = 16  # members of the population whose inputs count towards the running statistics
@@ -91,7 +93,7 @@ class Evolution:
 
     def policy(self, state: State) -> Policy:
         """The centre of the search."""
-        params, (shift, scale) = jax.device_get(self._centre(state.progress))
+        params, (shift, scale) = jax.device_get(self._centre(*state))
         return Policy(self._network, params, shift=shift, scale=scale, decoding=self._task.decoding)
 
     def _shapes(self) -> tuple[Any, Progress, Any]:
@@ -110,10 +112,10 @@ class Evolution:
         return hardware.planned_bytes(self._advance)
 
     def _restore(self, progress: Progress) -> State:
-        return State(jax.device_put(progress, self._everywhere), self._data())
+        return State(hardware.replicate(progress, self._mesh), self._data())
 
     def _data(self) -> Any:
-        return None if self._task.data is None else jax.device_put(self._task.data["train"], self._everywhere)
+        return None if self._task.data is None else hardware.replicate(self._task.data["train"], self._mesh)
 
     def _first_progress(self, key: Array) -> Progress:
         network_key, search_key = jax.random.split(key)
@@ -128,8 +130,20 @@ class Evolution:
             return self._start.shift, self._start.scale
         return inputs.normalisation(progress.inputs)
 
-    def _centre_parameters(self, progress: Progress) -> Any:
-        return self._coding.decode(self._strategy.mean(progress.search), progress.frame), self._normalisation(progress)
+    def _centre_parameters(self, progress: Progress, data: Any) -> Any:
+        params = self._coding.decode(self._strategy.mean(progress.search), progress.frame)
+        normalisation, calibrate = self._normalisation(progress), self._task.calibrate
+        if calibrate:
+            factor, offset = jax.shard_map(  # every device does the same, since a kernel cannot be split for it
+                lambda weights, data: calibrate(net.build(self._network, *weights, backend=self._backend), data),
+                mesh=self._mesh,
+                in_specs=PartitionSpec(),
+                out_specs=PartitionSpec(),
+                check_vma=False,
+            )((params, *normalisation), data)
+            params |= {f"readout.{name}": factor * params[f"readout.{name}"] for name in ("weight", "bias", "offset")}
+            params["readout.offset"] += offset
+        return params, normalisation
 
     def _generation(self, key: Array, progress: Progress, data: Any) -> tuple[Progress, dict[str, Array]]:
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
@@ -153,7 +167,7 @@ class Evolution:
             def candidate(*sign: Array) -> Results:
                 genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
                 params = self._coding.decode(genome, progress.frame)
-                return self._measure(net.build(self._network, params, shift, scale, self._backend), key, data)
+                return self._measure(net.build(self._network, params, shift, scale, backend=self._backend), key, data)
 
             # Under this vmap, whatever does not depend on the sign is computed once for the pair.
             return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
@@ -176,7 +190,7 @@ class Evolution:
         steps = activity.steps.sum()
         ticks = jnp.maximum(steps, 1) * self._network.ticks
         rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
-        metrics |= {"firing_rate": sum(r.sum() for r in rates) / sum(self._network.hidden), "steps": steps}
+        metrics |= {"firing_rate": jnp.concatenate(rates).mean(), "steps": steps}
         for i, rate in enumerate(rates):
             shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
             metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
@@ -221,7 +235,7 @@ def _strong(x: Any) -> Array:
 
 def _diverged(before: Any, after: Any, centre: Any) -> Array:
     """A centre that is not finite, or a new NaN anywhere. Some states hold NaN or infinity from the start."""
-    if jax.tree.structure(before) != jax.tree.structure(after):
+    if not same_structure(before, after):
         raise UsageError("a strategy's tell must return a state of the same structure as its init does.")
     pairs = [pair for pair in zip(*map(jax.tree.leaves, (before, after)), strict=True) if pair[1].dtype == jnp.float32]
     signs = [(jnp.isnan(new) & ~jnp.isnan(old)).any() for old, new in pairs]

@@ -15,12 +15,12 @@ from neuroevo import noise
 from neuroevo.errors import UsageError, check_choice
 from neuroevo.inputs import spike_density
 from neuroevo.kernels.layer import LowRank
-from neuroevo.network import Network, layers, parameter_shapes
+from neuroevo.network import NEURON_SETTINGS, Network, layers, parameter_shapes
 
 Params = dict[str, Any]
 
 USUAL_RATE = 0.1  # the firing rate that weight scales expect of a layer
-RECURRENT_GAIN, BIAS_GAIN = 0.3, 0.3  # against the input's
+RECURRENT_GAIN, BIAS_GAIN = 0.3, 0.4  # against the input's
 LOG_STEP = 0.5  # one unit of a positive parameter's gene multiplies it by exp(LOG_STEP)
 
 
@@ -53,7 +53,7 @@ class Coding:
         if not network.evolve:
             raise UsageError("network.evolve is empty. Name what should evolve, such as: weights bias.")
         for group in network.evolve:
-            check_choice("network.evolve group", group, sorted({"recurrent"}.union(*groups.values())))
+            check_choice("network.evolve group", group, sorted({"recurrent", *NEURON_SETTINGS}.union(*groups.values())))
         self.evolving = [
             name
             for name, gene in self.genes.items()
@@ -96,6 +96,7 @@ class Coding:
         weights("readout.weight", current, activity)
         genes["readout.bias"] = Gene(shapes["readout.bias"], BIAS_GAIN * current)
         genes["readout.tau"] = Gene(shapes["readout.tau"], LOG_STEP, network.readout_tau, True)
+        genes["readout.offset"] = Gene(shapes["readout.offset"], BIAS_GAIN * network.readout_gain)
         return genes
 
     def fresh(self, key: Array) -> Params:
@@ -160,7 +161,7 @@ def _groups(name: str) -> set[str]:
     owner, _, part = name.partition(".")
     groups = {name, "weights"} if part in ("input", "recurrent", "weight") else {name}
     if owner == "readout":
-        return groups | {"weight": {"readout"}, "bias": {"readout", "bias"}, "tau": set()}[part]
+        return groups | {"weight": {"readout"}, "bias": {"readout", "bias"}}.get(part, set())
     return groups | {part}
 
 

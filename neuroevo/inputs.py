@@ -20,7 +20,8 @@ class Moments(NamedTuple):
 
 
 def no_moments(inputs: int) -> Moments:
-    return Moments(*jnp.zeros((3, inputs), jnp.float32), jnp.float32(0))
+    zeros = jnp.zeros(inputs, jnp.float32)
+    return Moments(zeros, zeros, zeros, jnp.float32(0))
 
 
 def observe(x: Array, valid: Array) -> Moments:

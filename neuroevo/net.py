@@ -52,6 +52,7 @@ class Net:
     _layers: tuple[Layer, ...]
     _shift: Array
     _scale: Array
+    _offset: Array
     _cells: tuple[cell.Cell, ...] = field(metadata={"static": True})
     _ticks: int = field(metadata={"static": True})
     _encoder: str = field(metadata={"static": True})
@@ -97,7 +98,7 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     else:
         encoder, x = jax.lax.scan(lambda s, z: front.encode(net._encoder, net._ticks, s, z * net._scale), encoder, x)
 
-    states, traces = [], []
+    states, traces = list[layer.State](), list[Any]()
     for index, (weights, before) in enumerate(zip(net._layers, state.layers, strict=True)):
         drive = None
         if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
@@ -109,17 +110,18 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
         after, trace = kernels.run(net._backend, spec, weights, before, layer.Inputs(x, drive, length))
         states.append(after)
         traces.append(trace)
-        x = trace.spikes  # type: ignore[assignment]
+        x = traces[-1].spikes
 
     state = NetState(tuple(states), encoder, state.steps + valid.sum(dtype=jnp.float32), moments)
     spikes, voltage = (
         tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
         for name in ("spikes", "voltage")
     )
-    return state, Output(traces[-1].readout, state.activity.counts, state.activity, spikes, voltage)  # type: ignore[arg-type]
+    readout = jnp.where(valid[:, None], traces[-1].readout + net._offset, 0.0)
+    return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)  # type: ignore[arg-type]
 
 
-def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: ArrayLike, backend: str) -> Net:
+def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: ArrayLike, *, backend: str) -> Net:
     """A net from parameters in physical units. Differentiable with respect to them."""
     params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
     shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
@@ -146,4 +148,4 @@ def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: 
                 readout if i == len(cells) - 1 else None,
             )
         )
-    return Net(tuple(built), shift, scale, cells, network.ticks, network.encoder, backend)
+    return Net(tuple(built), shift, scale, params["readout.offset"], cells, network.ticks, network.encoder, backend)

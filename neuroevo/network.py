@@ -146,4 +146,6 @@ def parameter_shapes(network: Network, inputs: int, outputs: int) -> dict[str, t
             shapes[f"layer{i}.recurrent"] = (layer.size,) * (2 if layer.recurrence == "full" else 1)
         shapes |= {f"layer{i}.{name}": (layer.size,) for name in ("bias", *layer.params)}
         width = layer.size
-    return shapes | {"readout.weight": (width, outputs), "readout.bias": (outputs,), "readout.tau": (outputs,)}
+    return (
+        shapes | {"readout.weight": (width, outputs)} | {f"readout.{x}": (outputs,) for x in ("bias", "tau", "offset")}
+    )

@@ -77,6 +77,8 @@ def to_nir(policy: Policy, path: str | Path | None = None, *, readout: bool = Tr
         if (params["readout.tau"] > 0).any():
             r = memory("readout.tau")
             chain["readout"] = node("LI", tau=seconds * r, r=r, v_leak=np.zeros_like(r))
+        if params["readout.offset"].any():
+            chain["readout_offset"] = node("Affine", weight=np.eye(policy.outputs), bias=params["readout.offset"])
     chain["output"] = nir.Output(np.array([policy.outputs if readout else network.hidden[-1]]))
 
     nodes, edges = dict(chain), list(itertools.pairwise(chain))

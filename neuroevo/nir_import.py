@@ -200,15 +200,18 @@ def _dense(weights: np.ndarray) -> np.ndarray:
 def _readout(wiring: _Wiring, source: str, width: int, name: str, dt: float) -> dict[str, np.ndarray]:
     """`name` is an LI node, or the output itself."""
     weight, bias = _dense(wiring.weights(source, width, name)), wiring.bias(name)
-    size, tau = weight.shape[1], np.zeros(1)
+    size, tau, offset = weight.shape[1], np.zeros(1), np.zeros(1)
     if name != wiring.output:
         node, after = wiring.nodes[name], wiring.weights(name, size, wiring.output)
-        if after.ndim != 1 or np.any(wiring.bias(wiring.output)):
-            raise UsageError(f"the LI node {name!r} must lead straight to the output.")
+        after, offset = _dense(after), wiring.bias(wiring.output)
+        if after.shape != (size, size) or np.any(after - np.diag(np.diag(after))):
+            raise UsageError(f"the LI node {name!r} must lead to the output without mixing its units.")
+        after = np.diag(after)
         lost, tau = _leak(node, "tau", dt)
         gain, tau = _snap(lost * _values(node, "r")), np.where(lost < 1, tau, 0.0)
         weight, bias = weight * gain * after, (bias * gain + lost * _values(node, "v_leak")) * after
-    return {"weight": weight, "bias": np.broadcast_to(bias, size), "tau": np.broadcast_to(tau, size)}
+    vectors = {"bias": bias, "tau": tau, "offset": offset}
+    return {"weight": weight} | {part: np.broadcast_to(value, size) for part, value in vectors.items()}
 
 
 def _policy(graph: Any, dt: float | None, name: str) -> Policy:

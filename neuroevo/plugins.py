@@ -25,7 +25,7 @@ def builtin(name: str) -> dict[str, Path]:
 def summary(path: Path) -> str:
     """The first line of the docstring of the function named like the file, without running the file."""
     tree = ast.parse(path.read_bytes())
-    nodes = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == path.stem]
+    nodes: list[Any] = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == path.stem]
     return next(filter(None, map(ast.get_docstring, [*nodes, tree])), "").partition("\n")[0]
 
 

@@ -12,12 +12,12 @@ import numpy as np
 from jax import Array
 
 from neuroevo import backends
+from neuroevo.batches import as_split, map_examples, respond
 from neuroevo.data import as_examples
 from neuroevo.decoding import Decoding, Discrete, flatten
 from neuroevo.errors import UsageError, check_choice
 from neuroevo.net import Net, NetState, build
 from neuroevo.network import Network, layers, parameter_shapes
-from neuroevo.supervised import as_split, map_examples, respond
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,8 +27,8 @@ class Policy:
     Args:
         network: the architecture.
         params: arrays named "layer0.input", "layer0.recurrent", "layer0.bias", "layer0.tau", ..., "readout.weight",
-            "readout.bias" and "readout.tau". Matrices are [pre, post] and required. Biases default to zero, and the
-            others to the network's settings.
+            "readout.bias", "readout.tau" and "readout.offset". Matrices are [pre, post] and required. Biases and the
+            offset default to zero, and the others to the network's settings.
         shift: the network sees `(x - shift) * scale`.
         scale: see `shift`.
         decoding: what the readout means.
@@ -46,7 +46,7 @@ class Policy:
             if np.ndim(self.params.get(name, 0)) != 2 or not np.size(self.params[name]):
                 raise UsageError(f"a policy needs the matrix {name!r}, as [pre, post].")
         shapes = parameter_shapes(self.network, self.inputs, self.outputs)
-        values: dict[str, Any] = {"readout.bias": 0.0, "readout.tau": self.network.readout_tau}
+        values: dict[str, Any] = {"readout.bias": 0.0, "readout.offset": 0.0, "readout.tau": self.network.readout_tau}
         for i, layer in enumerate(layers(self.network)):
             values |= {f"layer{i}.{name}": value for name, value in {"bias": 0.0, **layer.params}.items()}
         for name in self.params:
@@ -81,7 +81,7 @@ class Policy:
     def net(self, params: Mapping[str, Any] | None = None, *, backend: str = "auto") -> Net:
         """The net that a task sees. `params` replace some of the policy's own; `jax.grad` works through them."""
         backend = backends.choose(backend, self.network, self.inputs, self.outputs)
-        return build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend)
+        return build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend=backend)
 
     def reset(self, key: Array | None = None) -> NetState:
         return self._net.reset(key)

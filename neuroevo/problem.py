@@ -31,6 +31,9 @@ class Task:
         defaults: tuned settings, under "network", "strategy", "generations" and the other names of a config file.
         decoding: what the readout means; stored with the policy.
         record: `record(net, key)`, with data as above, gives one `Episode` for `ne.rollout` and TensorBoard.
+            If it takes `limit`, TensorBoard asks for at most that many steps.
+        calibrate: for a fitness that ignores the readout's level. `calibrate(net, train)` gives the factor and the
+            offsets `[outputs]` that are folded into the readout of each policy taken from the search.
     """
 
     fitness: Callable[..., Any]
@@ -43,6 +46,7 @@ class Task:
     defaults: Mapping[str, Any] | None = None
     decoding: Decoding = field(default_factory=Decoding)
     record: Callable[..., Any] | None = None
+    calibrate: Callable[..., Any] | None = None
     _origin: Origin | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,6 +98,10 @@ def judge(task: Task, net: Net, key: Array, data: Any, *, final: bool = False) -
     per_example = name == "score" and task.data is not None
     score = number(f"the score from {name}", score, vector=per_example)
     return Outcome(score, {str(k): number(f"the metric {k!r}", v, per_example) for k, v in metrics.items()}, activity)
+
+
+def same_structure(*trees: Any) -> bool:
+    return len({jax.tree.structure(tree) for tree in trees}) == 1
 
 
 def number(what: str, value: Any, vector: bool = False) -> Array:

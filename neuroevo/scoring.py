@@ -49,7 +49,7 @@ class Scorer:
         def one(fixed: Any, key: Array) -> Any:
             weights, data = fixed
             score, metrics, activity = judge(
-                self.task, build(self.network, *weights, self.backend), key, data, final=True
+                self.task, build(self.network, *weights, backend=self.backend), key, data, final=True
             )
             if activity is None:
                 return score, metrics, None
@@ -143,7 +143,7 @@ def evaluate(
 
 @functools.lru_cache(maxsize=4)
 def _recorder(task: Task, network: Network, backend: str) -> Any:
-    return jax.jit(lambda weights, *rest: task.record(build(network, *weights, backend), *rest))  # type: ignore[misc]
+    return jax.jit(lambda weights, *rest: task.record(build(network, *weights, backend=backend), *rest))  # type: ignore[misc]
 
 
 def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto") -> Episode:

@@ -10,45 +10,23 @@ import numpy as np
 from jax import Array
 
 from neuroevo import noise as gaussian
+from neuroevo import tuning
+from neuroevo.batches import Split, as_split, map_examples, respond
 from neuroevo.data import Examples, prepare_splits
 from neuroevo.decoding import Decoding
 from neuroevo.errors import UsageError, check_choice, check_count, check_number
-from neuroevo.net import Net, Output
+from neuroevo.net import Net
 from neuroevo.problem import Episode, Task
 
 Loss = Callable[[Array, Array], Array]
-SCORED_AT_ONCE = 4096  # steps; bounds the memory that scoring a whole split needs
+SPREAD = float(__import__("os").environ.get("SP", 3))  # the least root mean square of calibrated logits
+SMALLEST_BATCH, CALIBRATION_EXAMPLES = 8, 2048  # for calibrating a candidate, and at most for a policy
 
 
-class Split(NamedTuple):
-    x: Any  # float32 [N, T, C], or spikes packed 8 to a byte: uint8 [N, T, ceil(C / 8)]
-    lengths: Any
-    y: Any
-
-
-def as_split(examples: Examples) -> Split:
-    return Split(examples.x, examples.lengths, examples.y)
-
-
-def respond(
-    net: Net, decoding: Decoding, channels: int, example: Split, key: Array | None = None, record: bool = False
-) -> tuple[Array, Output]:
-    """The pooled readout for one example, and all that the net gave."""
-    x = example.x
-    if x.dtype == jnp.uint8:
-        x = jnp.unpackbits(x, axis=-1, count=channels, bitorder="little").astype(bool)
-    output = net(x, length=example.lengths, key=key, record=record)
-    return decoding.pool(output.readout, example.lengths), output
-
-
-def map_examples(function: Callable[[Split], Any], split: Split) -> Any:
-    count, steps = split.x.shape[:2]
-    rounds = -(-count * steps // SCORED_AT_ONCE)
-    size = -(-count // rounds)
-    # Whole batches only: a smaller last one would be compiled separately.
-    rows = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    results = jax.lax.map(lambda chosen: jax.vmap(function)(jax.tree.map(lambda x: x[chosen], split)), rows)
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+class Objective(NamedTuple):
+    name: str  # of the score
+    measure: Callable[[Array, Split], tuple[Array, Array, dict[str, Array]]]  # an example's loss, score and metrics
+    fit: Callable[[Array, Array], tuple[Array, Array]] | None  # the factor and offsets that suit outputs to targets
 
 
 def _cross_entropy(logits: Array, label: Array) -> Array:
@@ -57,6 +35,22 @@ def _cross_entropy(logits: Array, label: Array) -> Array:
 
 def _error(logits: Array, label: Array) -> Array:
     return (jnp.argmax(logits) != label).astype(jnp.float32)
+
+
+def _fit_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """Stretches faint logits, and shifts each class's until it is predicted about as often as it occurs."""
+    mean = logits.mean(0)
+    factor = jnp.maximum(1, SPREAD * jax.lax.rsqrt(((logits - mean) ** 2).mean() + 1e-6))
+    counts = jax.nn.one_hot(labels, len(mean)).sum(0) + 0.5
+    offset = jnp.log(counts / counts.sum()) - factor * mean
+    return factor, offset + jnp.log(counts / (jax.nn.softmax(factor * logits + offset).sum(0) + 0.5))
+
+
+def _fit_values(values: Array, targets: Array) -> tuple[Array, Array]:
+    """Least squares, with a factor that is never negative."""
+    centred = values - values.mean(0)
+    factor = jnp.maximum((centred * targets).mean() / ((centred**2).mean() + 1e-6), 1e-3)
+    return factor, targets.mean(0) - factor * values.mean(0)
 
 
 CLASS_LOSSES: dict[str, Loss] = {"cross_entropy": _cross_entropy, "error": _error}
@@ -68,10 +62,11 @@ def classification(
     train: Any,
     test: Any = None,
     validation: Any = None,
-    batch: int = 64,
+    batch: int = 32,
     readout: str = "mean",
     loss: str | Loss = "cross_entropy",
-    noise: float = 0.0,
+    noise: float | None = None,
+    calibrate: bool = True,
     defaults: Mapping[str, Any] | None = None,
 ) -> Task:
     """A task whose fitness is minus the loss on a batch, and whose score is accuracy.
@@ -83,7 +78,10 @@ def classification(
         batch: examples in each generation.
         readout: how a sequence's readouts pool: mean, max or last.
         loss: cross_entropy, error, or a function of one example's `(logits, class index)`.
-        noise: the deviation of noise added to analog training inputs, as a share of each channel's own.
+        noise: the deviation of noise added to analog training inputs, as a share of each channel's own
+            (by default, more for fewer examples).
+        calibrate: fit the level and scale of the outputs to each batch before the loss, and those of a policy to the
+            training set. A mutation shifts all examples' outputs by far more than they differ, and this removes that.
         defaults: tuned settings, as for `ne.Task`.
     """
     check_choice("readout", readout, ("mean", "max", "last"))
@@ -96,7 +94,8 @@ def classification(
         return chosen(logits, example.y), 1 - _error(logits, example.y), extra
 
     decoding = Decoding(labels=tuple(labels), readout=readout)
-    return _task(splits, len(labels), decoding, measure, "accuracy", batch, noise, defaults)
+    objective = Objective("accuracy", measure, _fit_logits if calibrate else None)
+    return _task(splits, len(labels), decoding, objective, batch, noise, defaults)
 
 
 def regression(
@@ -104,10 +103,11 @@ def regression(
     train: Any,
     test: Any = None,
     validation: Any = None,
-    batch: int = 64,
+    batch: int = 32,
     readout: str = "mean",
     loss: str | Loss = "mse",
-    noise: float = 0.0,
+    noise: float | None = None,
+    calibrate: bool = True,
     defaults: Mapping[str, Any] | None = None,
 ) -> Task:
     """Like `classification`, for targets `[N]`, `[N, O]`, or one for each step, `[N, T, O]`.
@@ -122,8 +122,12 @@ def regression(
         readout, targets = "steps", targets[np.arange(targets.shape[1]) < splits["train"].lengths[:, None]]
     offset, spread = targets.mean(0), np.where(targets.std(0) > 0, targets.std(0), 1.0)
 
+    splits = {
+        name: replace(split, y=((split.y - offset) / spread).astype(np.float32)) for name, split in splits.items()
+    }
+
     def measure(prediction: Array, example: Split) -> tuple[Array, Array, dict[str, Array]]:
-        target = (example.y - offset.astype(np.float32)) / spread.astype(np.float32)
+        target = example.y
 
         def average(function: Loss) -> Array:
             if readout != "steps":
@@ -133,7 +137,8 @@ def regression(
         return average(chosen), 1 - average(VALUE_LOSSES["mse"]), {}
 
     decoding = Decoding(readout=readout, offset=tuple(offset.tolist()), spread=tuple(spread.tolist()))
-    return _task(splits, len(offset), decoding, measure, "r2", batch, noise, defaults)
+    objective = Objective("r2", measure, _fit_values if calibrate and readout != "steps" else None)
+    return _task(splits, len(offset), decoding, objective, batch, noise, defaults)
 
 
 def _loss(loss: str | Loss, known: Mapping[str, Loss]) -> Loss:
@@ -143,51 +148,58 @@ def _loss(loss: str | Loss, known: Mapping[str, Loss]) -> Loss:
     return known[loss]
 
 
-def _general_defaults(train: Examples) -> dict[str, Any]:
-    """Settings from the data's shape alone."""
-    steps = float(train.lengths.mean())
-    ticks = 1 if train.spikes and steps > 1 else int(np.clip(round(24 / steps), 1, 12))
-    return {"network": {"ticks": ticks}, "generations": 500}
-
-
 def _task(
     splits: Mapping[str, Examples],
     outputs: int,
     decoding: Decoding,
-    measure: Callable[[Array, Split], tuple[Array, Array, dict[str, Array]]],
-    score_name: str,
+    objective: Objective,
     batch: int,
-    noise: float,
+    noise: float | None,
     defaults: Mapping[str, Any] | None,
 ) -> Task:
     check_count("batch", batch, high=10**6)
-    check_number("noise", noise)
     train = splits["train"]
+    noise = tuning.noise_for(train) if noise is None else noise
+    check_number("noise", noise)
     channels, deviation = train.channels, None
     if noise and not train.spikes:
         deviation = noise * train.x[np.arange(train.x.shape[1]) < train.lengths[:, None]].std(0, dtype=float)
 
-    def one(net: Net, example: Split, key: Array | None = None) -> tuple[Array, Array, dict[str, Any]]:
+    fit = objective.fit if min(batch, len(train)) >= SMALLEST_BATCH else None
+
+    def one(net: Net, example: Split, key: Array | None = None) -> tuple[Array, Any]:
         pooled, output = respond(net, decoding, channels, example, key)
-        loss, score, extra = measure(pooled, example)
-        if jnp.shape(loss):
-            raise UsageError(f"loss must return a scalar for one example, but returns shape {list(jnp.shape(loss))}.")
-        return loss, score, extra | {"activity": output.activity}
+        return pooled, output.activity
+
+    def measure(pooled: Array, split: Split) -> tuple[Array, Array, dict[str, Array]]:
+        losses, scores, metrics = jax.vmap(objective.measure)(pooled, split)
+        if losses.ndim > 1:
+            raise UsageError(f"loss must return a scalar for one example, but returns shape {list(losses.shape[1:])}.")
+        return losses, scores, metrics
 
     def fitness(net: Net, key: Array, split: Split) -> Any:
         rows_key, noise_key, encoder_key = jax.random.split(key, 3)
-        count = len(split.x)
-        if batch < count:  # with many examples, repeats are rare and a shuffle of them all is dear
-            rows = jax.random.choice(rows_key, count, (batch,), replace=count > 16 * batch)
-            split = jax.tree.map(lambda x: x[rows], split)
+        count = len(split.x)  # with many examples, repeats are rare and a shuffle of them all is dear
+        rows = jax.random.choice(rows_key, count, (min(batch, count),), replace=count > 16 * batch)
+        split = jax.tree.map(lambda x: x[rows], split)
         if deviation is not None:
-            split = split._replace(x=split.x + deviation.astype(np.float32) * gaussian.normal(noise_key, split.x.shape))
-        loss, score, extra = jax.vmap(one, (None, 0, 0))(net, split, jax.random.split(encoder_key, len(split.x)))
-        return -loss.mean(), {score_name: score.mean(), "activity": extra["activity"]}
+            # Each example gets its own level, so that clean inputs are among those that the network learns.
+            levels = np.linspace(0, np.sqrt(3), len(split.x) + 2)[1:-1, None, None] * deviation
+            split = split._replace(x=split.x + np.float32(levels) * gaussian.normal(noise_key, split.x.shape))
+        pooled, activity = jax.vmap(one, (None, 0, 0))(net, split, jax.random.split(encoder_key, len(split.x)))
+        factor, offset = fit(pooled, split.y) if fit else (1.0, 0.0)
+        losses, scores, _ = measure(factor * pooled + offset, split)
+        return -losses.mean(), {objective.name: scores.mean(), "activity": activity}
 
     def score(net: Net, key: Array, split: Split) -> Any:
-        loss, scores, extra = map_examples(lambda example: one(net, example), split)
-        return scores, extra | {"loss": loss}
+        pooled, activity = map_examples(lambda example: one(net, example), split)
+        losses, scores, metrics = measure(pooled, split)
+        return scores, metrics | {"loss": losses, "activity": activity}
+
+    def calibrate(net: Net, split: Split) -> tuple[Array, Array]:
+        assert fit is not None
+        some = jax.tree.map(lambda x: x[:: -(-len(x) // CALIBRATION_EXAMPLES)], split)
+        return fit(map_examples(lambda example: one(net, example)[0], some), some.y)
 
     def record(net: Net, key: Array, split: Split) -> Episode:
         row = jax.random.randint(key, (), 0, len(split.x))
@@ -195,14 +207,14 @@ def _task(
         output = respond(net, decoding, channels, example, record=True)[1]
         return Episode(example.lengths, output.spikes or (), output.voltage or ())
 
-    general, own = _general_defaults(train), dict(defaults or {})
     return Task(
         fitness,
         inputs=channels,
         outputs=outputs,
         data={name: as_split(examples) for name, examples in splits.items()},
         score=score,
-        defaults=general | own | {"network": general["network"] | dict(own.get("network", {}))},
+        defaults=tuning.overlay(tuning.for_data(train, batch, decoding.readout), defaults),
         decoding=replace(decoding, bin_width=train.bin_width),
         record=record,
+        calibrate=calibrate if fit else None,
     )

@@ -7,11 +7,11 @@ def low_rank_es(
     *,
     population: int = 128,
     rank: int = 1,
-    sigma: float = 0.2,
-    learning_rate: float = 0.08,
+    sigma: float = 0.3,
+    learning_rate: float = 0.2,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
-    weight_decay: float = 0.0,
+    weight_decay: float = 0.03,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """open_es with low-rank mutations: candidates share one weight matrix. The fastest on large networks.

@@ -6,11 +6,11 @@ import neuroevo as ne
 def open_es(
     *,
     population: int = 128,
-    sigma: float = 0.2,
-    learning_rate: float = 0.08,
+    sigma: float = 0.3,
+    learning_rate: float = 0.2,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
-    weight_decay: float = 0.0,
+    weight_decay: float = 0.03,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """OpenAI's evolution strategy with Adam. The default.

@@ -40,5 +40,6 @@ def yinyang(*, batch: int = 128) -> ne.Task:
         validation=sample(1000, seed=41),
         test=sample(1000, seed=40),
         batch=batch,
+        noise=0.0,
         defaults={"network": {"ticks": 12}},
     )

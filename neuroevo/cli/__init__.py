@@ -69,6 +69,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 0
     with warnings.catch_warnings():
         warnings.showwarning = failures.show_warning
+        warnings.filterwarnings("ignore", ".*Triton", DeprecationWarning)  # ours to act on, not the user's
         try:
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)

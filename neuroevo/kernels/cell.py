@@ -42,7 +42,12 @@ class Cell:
 
 @functools.lru_cache(maxsize=128)
 def trace(neuron: Neuron, dt: float) -> Cell:
-    """Traces and checks a neuron's step."""
+    """Traces and checks a neuron's step. A jaxpr remembers its mesh, and this one serves under any, so it gets none."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return _trace(neuron, dt)
+
+
+def _trace(neuron: Neuron, dt: float) -> Cell:
     names = sorted(neuron.state, key=lambda name: name != "v")
 
     def step(params: Mapping[str, Array], values: Sequence[Array]) -> list[Array]:

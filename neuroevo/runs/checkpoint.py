@@ -26,7 +26,8 @@ class Ledger:
     seconds: float = 0.0
     evaluations: int = 0
     champion_generation: int | None = None
-    validation_score: float | None = None
+    validation_score: float | None = None  # the champion's
+    best_validation: float | None = None
     logs: dict[str, int] = field(default_factory=dict)  # how many bytes of each log belong to this state
 
 

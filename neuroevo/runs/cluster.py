@@ -50,12 +50,6 @@ def require_same(values: dict[str, Any], mend: str) -> None:
                 raise UsageError(f"{name} is {ours} in process 0, but {theirs} in process {rank}. {mend}")
 
 
-def replicated(tree: Any) -> Any:
-    """Arrays that every process holds, on all devices. `jax.device_put` would send them round to compare them."""
-    everywhere = NamedSharding(_gatherer()[0].mesh, PartitionSpec())
-    return jax.tree.map(lambda x: _assemble(x, x.shape, everywhere), tree)
-
-
 def _assemble(share: Any, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
     shares = [jax.device_put(share, device) for device in jax.local_devices()]
     return jax.make_array_from_single_device_arrays(shape, sharding, shares)

@@ -14,7 +14,7 @@ class Programs:
         self.scorer = Scorer(experiment.task, experiment.network, experiment.options.backend)
         self.like = self.evolution._shapes()
         self.lowered = self.evolution._lower()
-        params, (shift, scale) = jax.eval_shape(self.evolution._centre, self.like[1])
+        params, (shift, scale) = jax.eval_shape(self.evolution._centre, *self.like[1:])
         self.scorer.check(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (params, shift, scale)))
 
     def compile(self) -> None:

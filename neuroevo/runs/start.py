@@ -13,8 +13,7 @@ import numpy as np
 from neuroevo import catalog, settings
 from neuroevo.errors import UsageError, check_choice
 from neuroevo.experiment import Experiment, Options, resolve
-from neuroevo.kernels import cell
-from neuroevo.network import Network, layers
+from neuroevo.network import Network
 from neuroevo.policy import Policy
 from neuroevo.problem import Task
 from neuroevo.runs import checkpoint, cluster, console, files, folder, policy_file, sources
@@ -119,8 +118,6 @@ def _compiled(experiment: Experiment) -> Programs:
     backend = cluster.first(lambda: experiment.options.backend)
     experiment = experiment._replace(options=dataclasses.replace(experiment.options, backend=backend))
     cluster.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
-    for layer in layers(experiment.network):  # or the trace is tied to the mesh of all processes, not the scorer's
-        cell.trace(layer.neuron, experiment.network.dt)
     programs = Programs(experiment)
     cluster.everyone(programs.compile)
     return programs

@@ -80,7 +80,7 @@ class Training:
         self.ledger = found[0].ledger if found[0] else Ledger()
         cluster.require_same({"the saved generation": self.ledger.generation}, f"All must see the same {folder}.")
         if saved := found[0]:
-            self.state = self.evolution._restore(cluster.replicated(saved.progress))
+            self.state = self.evolution._restore(saved.progress)
             if saved.champion:
                 network, decoding = self.experiment.network, self.experiment.task.decoding
                 self.champion = policy_file.from_arrays(network, decoding, saved.champion)
@@ -175,11 +175,15 @@ class Training:
         return line
 
     def validate(self) -> dict[str, Any]:
-        """Scores the search's centre, which becomes the champion unless an earlier one was better."""
+        """Scores the search's centre, which becomes the champion unless an earlier one was better.
+
+        On a data set it has to be better by over a standard error: among many looks at a few examples, one is lucky.
+        """
         score = self.score(self.centre, "validation")
         value = score - self.options.spike_cost * (score.firing_rate or 0.0)
-        best = self.ledger.validation_score
-        if best is None or (math.isfinite(value) and value >= best):
+        best, doubt = self.ledger.best_validation, (score.stderr or 0.0) if self.experiment.task.data else 0.0
+        if best is None or (math.isfinite(value) and value + doubt + 1e-9 >= best):
+            self.ledger.best_validation = plain(value if best is None else max(value, best))
             self.ledger.validation_score, self.ledger.champion_generation = plain(value), self.ledger.generation
             self.champion, self.validation = self.centre, score
         return {"validation_score": plain(value), "synaptic_operations": plain(score.synaptic_operations)}

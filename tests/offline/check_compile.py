@@ -11,7 +11,6 @@ import targets
 from pallas_cases import Case
 
 import neuroevo as ne
-from neuroevo.kernels import cell
 from neuroevo.kernels.pallas import launch
 
 TARGET = os.environ["TARGET"]
@@ -95,7 +94,6 @@ def test_two_layers_and_a_users_neuron_on_four_devices(devices):
 
 
 def compile_op(devices, case, backend):
-    cell.trace.cache_clear()  # a neuron traced inside the generation step remembers that step's mesh
     function, arguments = case.function(backend)
     with targets.on(devices[:1]) as put:
         return function.lower(*put(arguments)).compile()
