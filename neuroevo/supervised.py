@@ -19,7 +19,7 @@ from neuroevo.net import Net
 from neuroevo.problem import Episode, Task
 
 Loss = Callable[[Array, Array], Array]
-SPREAD = float(__import__("os").environ.get("SP", 3))  # the least root mean square of calibrated logits
+SPREAD = 3.0  # the root mean square of calibrated logits
 SMALLEST_BATCH, CALIBRATION_EXAMPLES = 8, 2048  # for calibrating a candidate, and at most for a policy
 
 
@@ -38,9 +38,9 @@ def _error(logits: Array, label: Array) -> Array:
 
 
 def _fit_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
-    """Stretches faint logits, and shifts each class's until it is predicted about as often as it occurs."""
+    """Scales logits to one spread, and shifts each class's until it is predicted about as often as it occurs."""
     mean = logits.mean(0)
-    factor = jnp.maximum(1, SPREAD * jax.lax.rsqrt(((logits - mean) ** 2).mean() + 1e-6))
+    factor = SPREAD * jax.lax.rsqrt(((logits - mean) ** 2).mean() + 1e-6)
     counts = jax.nn.one_hot(labels, len(mean)).sum(0) + 0.5
     offset = jnp.log(counts / counts.sum()) - factor * mean
     return factor, offset + jnp.log(counts / (jax.nn.softmax(factor * logits + offset).sum(0) + 0.5))
@@ -185,7 +185,9 @@ def _task(
         if deviation is not None:
             # Each example gets its own level, so that clean inputs are among those that the network learns.
             levels = np.linspace(0, np.sqrt(3), len(split.x) + 2)[1:-1, None, None] * deviation
-            split = split._replace(x=split.x + np.float32(levels) * gaussian.normal(noise_key, split.x.shape))
+            z = gaussian.normal(noise_key, (len(split.x), split.x.shape[1] + 1, channels))
+            # One part holds through an example: pooling over time would average the other away.
+            split = split._replace(x=split.x + np.float32(levels) * (z[:, 1:] + 0.5 * z[:, :1]))
         pooled, activity = jax.vmap(one, (None, 0, 0))(net, split, jax.random.split(encoder_key, len(split.x)))
         factor, offset = fit(pooled, split.y) if fit else (1.0, 0.0)
         losses, scores, _ = measure(factor * pooled + offset, split)
@@ -213,7 +215,7 @@ def _task(
         outputs=outputs,
         data={name: as_split(examples) for name, examples in splits.items()},
         score=score,
-        defaults=tuning.overlay(tuning.for_data(train, batch, decoding.readout), defaults),
+        defaults=tuning.overlay(tuning.for_data(train, outputs, batch, decoding.readout), defaults),
         decoding=replace(decoding, bin_width=train.bin_width),
         record=record,
         calibrate=calibrate if fit else None,

@@ -20,24 +20,29 @@ def overlay(general: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[s
     return merged
 
 
-def for_data(train: Examples, batch: int, readout: str) -> dict[str, Any]:
-    steps = float(train.lengths.mean())
-    ticks = 1 if train.spikes and steps > 1 else int(np.clip(round(24 / steps), 1, 12))
+def for_data(train: Examples, outputs: int, batch: int, readout: str) -> dict[str, Any]:
+    steps, few = float(train.lengths.mean()), len(train) < 1000
+    ticks = 1 if train.spikes and steps > 1 else int(np.clip(round(48 / steps), 1, 12))
     span = steps * ticks
-    network: dict[str, Any] = {"ticks": ticks, "gain": 2.0, "readout_gain": 2.0}
-    network["readout_tau"] = float(
-        ticks if readout == "steps" else max(2, round(span / (8 if readout == "max" else 2)))
-    )
-    if readout == "mean" and steps > 1:
-        network["readout_tau"] = 2.0
-    if span > 40:  # adaptation is the slow variable that tells a neuron what came before, and how long ago
+    memory = {"mean": ticks / 2, "steps": ticks, "max": span / 8, "last": span / 4}[readout]
+    network: dict[str, Any] = {
+        "hidden": (32 if few and outputs <= 16 else 64,),
+        "ticks": ticks,
+        "gain": 2.0,
+        "readout_gain": 2.0,
+        "readout_tau": float(max(2, round(memory))),
+    }
+    if train.spikes and steps > 1:  # a synapse draws a spike out in time, so that its timing can matter
+        network["neuron"] = "cuba"
+    elif span > 40:  # adaptation is the slow variable that tells a neuron what came before, and how long ago
         network |= {"neuron": "alif", "tau_spread": 4.0, "tau_adapt": float(round(span / 2))}
+        network["adaptation"] = round(8 / span, 4)
     work = min(batch, len(train)) * steps * (ticks + train.channels / (400 if train.spikes else 40))
     generations = int(np.clip(round(WORK / work, -2), 300, 2000))
-    return {"network": network, "strategy": {"weight_decay": 0.005}, "generations": generations}
+    return {"network": network, "strategy": {} if few else {"weight_decay": 0.005}, "generations": generations}
 
 
 def noise_for(train: Examples) -> float:
-    """Much where examples are few beside their size, and little with few channels, in which it would bury the signal."""
+    """Much where examples are few for their size; little with few channels, in which it would bury the signal."""
     size = train.channels * float(train.lengths.mean())
-    return min(1.2, 0.35 * math.sqrt(train.channels)) * math.sqrt(size / (size + len(train)))
+    return min(0.9, 0.07 * train.channels) * math.sqrt(size / (size + len(train)))

@@ -7,7 +7,7 @@ def low_rank_es(
     *,
     population: int = 128,
     rank: int = 1,
-    sigma: float = 0.3,
+    sigma: float = 0.4,
     learning_rate: float = 0.2,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,

@@ -6,7 +6,7 @@ import neuroevo as ne
 def open_es(
     *,
     population: int = 128,
-    sigma: float = 0.3,
+    sigma: float = 0.4,
     learning_rate: float = 0.2,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,

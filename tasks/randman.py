@@ -34,7 +34,7 @@ def randman(
     smoothness: float = 2.0,
     examples: int = 500,
     data_seed: int = 0,
-    batch: int = 64,
+    batch: int = 32,
 ) -> ne.Task:
     """Classify patterns of one spike an input, whose times lie on a random manifold for each class.
 

@@ -21,7 +21,7 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
     Args:
         hard: start anywhere on the track, moving and spinning fast.
         steps: the longest episode.
-        episodes: episodes for each candidate in a generation (2, or 8 if hard).
+        episodes: episodes for each candidate in a generation (3, or 8 if hard).
     """
 
     def observe(x: Array, speed: Array, angle: Array, spin: Array) -> tuple[State, Array]:
@@ -51,9 +51,9 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
         step,
         actions=ne.Continuous(1),
         steps=steps,
-        episodes=(8 if hard else 2) if episodes is None else episodes,
+        episodes=(8 if hard else 3) if episodes is None else episodes,
         render=render,
-        defaults={"generations": 600 if hard else 500},
+        defaults={"network": {"hidden": (32,)}, "generations": 700},
     )
 
 

@@ -6,6 +6,20 @@ import numpy as np
 
 import neuroevo as ne
 
+# A point is read from spike counts, so whatever makes them finer helps: many ticks, and a reset that keeps the rest.
+TUNED = {
+    "generations": 2000,
+    "network": {"recurrence": "none", "reset": "subtract", "ticks": 16, "readout_tau": 30.0, "readout_gain": 40.0},
+    "strategy": {
+        "name": "open_es",
+        "sigma": 0.1,
+        "sigma_decay": 0.2,
+        "learning_rate": 0.05,
+        "learning_rate_decay": 0.02,
+        "weight_decay": 0.0,
+    },
+}
+
 
 def region(x: float, y: float) -> int:
     """The class of a point of the disc: 0 and 1 are the two halves, and 2 the dots."""
@@ -41,5 +55,6 @@ def yinyang(*, batch: int = 128) -> ne.Task:
         test=sample(1000, seed=40),
         batch=batch,
         noise=0.0,
-        defaults={"network": {"ticks": 12}},
+        calibrate=False,  # its jitter from batch to batch would blur the fine boundaries
+        defaults=TUNED,
     )
