@@ -1,7 +1,5 @@
 """One generation as one compiled program: ask, evaluate on every device, tell."""
 
-import json
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -108,7 +106,7 @@ class Evolution:
 
     def _compile(self, lowered: Any) -> int:
         """Gives the bytes that each device needs. From here on `step` cannot be traced."""
-        self._advance = lowered.compile(json.loads(os.environ.get("CO", "{}")))
+        self._advance = lowered.compile()
         return hardware.planned_bytes(self._advance)
 
     def _restore(self, progress: Progress) -> State:
@@ -167,6 +165,8 @@ class Evolution:
             def candidate(*sign: Array) -> Results:
                 genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
                 params = self._coding.decode(genome, progress.frame)
+                if self._start is None:  # it is zero, and adding it would cost a pass over every readout
+                    del params["readout.offset"]
                 return self._measure(net.build(self._network, params, shift, scale, backend=self._backend), key, data)
 
             # Under this vmap, whatever does not depend on the sign is computed once for the pair.

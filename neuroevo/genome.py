@@ -96,7 +96,7 @@ class Coding:
         weights("readout.weight", current, activity)
         genes["readout.bias"] = Gene(shapes["readout.bias"], BIAS_GAIN * current)
         genes["readout.tau"] = Gene(shapes["readout.tau"], LOG_STEP, network.readout_tau, True)
-        genes["readout.offset"] = Gene(shapes["readout.offset"], BIAS_GAIN * network.readout_gain)
+        genes["readout.offset"] = Gene(shapes["readout.offset"], 1.0)
         return genes
 
     def fresh(self, key: Array) -> Params:
@@ -158,6 +158,8 @@ def _express(gene: Gene, value: Array) -> Array:
 
 def _groups(name: str) -> set[str]:
     """The words in `network.evolve` that select a parameter."""
+    if name == "readout.offset":  # calibration sets it
+        return set()
     owner, _, part = name.partition(".")
     groups = {name, "weights"} if part in ("input", "recurrent", "weight") else {name}
     if owner == "readout":

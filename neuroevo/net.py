@@ -52,7 +52,7 @@ class Net:
     _layers: tuple[Layer, ...]
     _shift: Array
     _scale: Array
-    _offset: Array
+    _offset: Array | None
     _cells: tuple[cell.Cell, ...] = field(metadata={"static": True})
     _ticks: int = field(metadata={"static": True})
     _encoder: str = field(metadata={"static": True})
@@ -117,7 +117,9 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
         tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
         for name in ("spikes", "voltage")
     )
-    readout = jnp.where(valid[:, None], traces[-1].readout + net._offset, 0.0)
+    readout = traces[-1].readout
+    if net._offset is not None:
+        readout = jnp.where(valid[:, None], readout + net._offset, 0.0)
     return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)  # type: ignore[arg-type]
 
 
@@ -148,4 +150,4 @@ def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: 
                 readout if i == len(cells) - 1 else None,
             )
         )
-    return Net(tuple(built), shift, scale, params["readout.offset"], cells, network.ticks, network.encoder, backend)
+    return Net(tuple(built), shift, scale, params.get("readout.offset"), cells, network.ticks, network.encoder, backend)
