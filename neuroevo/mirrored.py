@@ -84,7 +84,9 @@ def mirrored_es(
     def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
         es = algorithm(state.layout)
         new = es._tell(key, keys, es.fitness_shaping_fn(None, -fitness, state.evosax, None), state.evosax, None)
-        return state._replace(evosax=new.replace(generation_counter=new.generation_counter + 1))
+        # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
+        centre = jnp.where(fitness.min() == fitness.max(), state.evosax.mean, new.mean)
+        return state._replace(evosax=new.replace(mean=centre, generation_counter=new.generation_counter + 1))
 
     def mean(state: MirroredState) -> Genome:
         return state.layout.unflatten(state.evosax.mean)

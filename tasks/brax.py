@@ -46,4 +46,5 @@ def brax(
         return state, state.obs, state.reward, state.done > 0
 
     # Environments whose motors have another range scale [-1, 1] to it themselves.
-    return ne.control(reset, step, actions=ne.Continuous(world.action_size), steps=steps, episodes=episodes)
+    actions = ne.Continuous(world.action_size)
+    return ne.control(reset, step, actions=actions, steps=steps, episodes=episodes, defaults={"generations": 100})

@@ -167,7 +167,7 @@ def test_a_resting_voltage_that_cuba_cannot_hold_from_the_start_warns():
         (chained(lif(3), lif(3), extra=[("input", "1")]), 1, "layered"),
         (chained(lif(3), lif(3), extra=[("1", "0")]), 1, "layered"),
         (chained(nir.Linear(np.eye(3)), lif(3), extra=[("0", "0")]), 1, "cycle without neurons"),
-        (chained(lif(3), nir.LI(*np.ones((3, 3))), nir.Linear(np.ones((2, 3)))), 1, "straight to the output"),
+        (chained(lif(3), nir.LI(*np.ones((3, 3))), nir.Linear(np.ones((2, 3)))), 1, "without mixing its units"),
         ("missing.nir", 1, "does not exist"),
         (__file__, 1, "no NIR file"),
     ],
