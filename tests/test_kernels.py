@@ -199,8 +199,8 @@ def test_ffi_structs_match_the_installed_header(tmp_path):
         ("Metadata_Extension", "metadata", ffi.Extension),
     ]:
         checks.append(f'_Static_assert(offsetof(struct XLA_FFI_{struct}, {field}) == {ctypes.sizeof(before)}, "");')
-    source = "\n".join(['#include "xla/ffi/api/c_api.h"', *checks]).replace("_Static_assert", "static_assert")
+    source = "\n".join([ffi.installed_header(), *checks]).replace("_Static_assert", "static_assert")
     (tmp_path / "layout.cc").write_text(source)
-    command = ["cc", "-fsyntax-only", "-fpermissive", "-I", jax.ffi.include_dir(), str(tmp_path / "layout.cc")]
+    command = ["cc", "-fsyntax-only", "-fpermissive", str(tmp_path / "layout.cc")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

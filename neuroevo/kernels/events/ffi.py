@@ -42,11 +42,17 @@ Api = _struct("Api", extension_start=c_void_p, api_version=Version, internal_api
 NewError = _struct("Error_Create_Args", extension_start=c_void_p, message=c_void_p, errc=c_int)
 
 
+def installed_header() -> str:
+    """Without comments, and with the one struct that later versions renamed under its older name."""
+    path = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
+    text = re.sub(r"//.*", "", path.read_text()) if path.exists() else ""
+    return re.sub(r"\bXLA_FFI_InternalExtension\b", "XLA_FFI_Extension_Base", text)
+
+
 @functools.cache
 def check_abi() -> None:
     """Raises Unsupported unless the installed header starts each struct with the fields declared above."""
-    path = Path(jax.ffi.include_dir()) / "xla/ffi/api/c_api.h"
-    header = re.sub(r"//.*", "", path.read_text()) if path.exists() else ""
+    header = installed_header()
     if f"#define XLA_FFI_API_MAJOR {API_VERSION[0]}\n" not in header:
         raise Unsupported(f"JAX {jax.__version__} has an unknown foreign function interface")
     for name, struct in STRUCTS.items():
