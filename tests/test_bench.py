@@ -26,7 +26,7 @@ def test_the_accelerator_check_and_indrnn_label_interpreted_timings(capsys):
     kernel, _ = rows(capsys, "control-64 --check --no-baseline --population 2 --steps 2 --strategies open_es")
     assert kernel["backend"] == "pallas (interpreted)"
     assert kernel["agreement"] > 0.99
-    assert {"scan", "unrolled loop", "events", "pallas (interpreted)"} < {
+    assert {"scan", "unrolled 8 steps", "events", "pallas (interpreted)"} < {
         r["backend"] for r in rows(capsys, "indrnn --steps 8")
     }
 

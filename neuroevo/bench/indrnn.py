@@ -16,17 +16,11 @@ from neuroevo.kernels import cell, layer, pallas
 from neuroevo.neurons import MODELS
 
 FEATURES = 1000
+CPU_UNROLL = 50  # for a CPU, all 1,000 steps take many minutes to compile
 
 
-def unrolled(x: Array, u: Array) -> Array:
-    states = [jnp.zeros_like(u)]
-    for row in x:
-        states.append(jax.nn.relu(row + u * states[-1]))
-    return jnp.stack(states[1:])
-
-
-def scanned(x: Array, u: Array) -> Array:
-    return jax.lax.scan(lambda h, row: (jax.nn.relu(row + u * h),) * 2, jnp.zeros_like(u), x)[1]
+def scanned(x: Array, u: Array, unroll: int = 1) -> Array:
+    return jax.lax.scan(lambda h, row: (jax.nn.relu(row + u * h),) * 2, jnp.zeros_like(u), x, unroll=unroll)[1]
 
 
 def through_op(backend: str, x: Array, u: Array) -> Any:
@@ -41,8 +35,9 @@ def rows(steps: int, repeats: int) -> Iterator[dict[str, Any]]:
     x, u = jnp.float32(rng.normal(size=(steps, FEATURES))), jnp.float32(rng.uniform(-0.9, 0.9, FEATURES))
     backends = ["xla", *(f"pallas:{blocks}".rstrip(":") for blocks in pallas.candidates(FEATURES, 1, "self"))]
     backends += ["events"] * (jax.default_backend() == "cpu")
-    methods = {"scan": scanned, "unrolled loop": unrolled}
-    methods |= {timing.label(backend): functools.partial(through_op, backend) for backend in backends}  # type: ignore[misc]
+    unroll = min(steps, CPU_UNROLL) if jax.default_backend() == "cpu" else steps
+    methods: dict[str, Any] = {"scan": scanned, f"unrolled {unroll} steps": functools.partial(scanned, unroll=unroll)}
+    methods |= {timing.label(backend): functools.partial(through_op, backend) for backend in backends}
     first = None
     for name, method in methods.items():
         measured = timing.measure(method, x, u, repeats=repeats)
