@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from neuroevo.policy import Policy
     from neuroevo.problem import Task
     from neuroevo.runs.folder import load
-    from neuroevo.runs.policy_file import load_policy
+    from neuroevo.runs.policy_file import load_policy, save_policy
     from neuroevo.runs.start import evolve, resume
     from neuroevo.scoring import evaluate, rollout
     from neuroevo.search import Strategy, schedule
@@ -50,7 +50,7 @@ _MODULES = {
     "policy": "Policy",
     "problem": "Task",
     "runs.folder": "load",
-    "runs.policy_file": "load_policy",
+    "runs.policy_file": "load_policy save_policy",
     "runs.start": "evolve resume",
     "scoring": "evaluate rollout",
     "search": "Strategy schedule",
@@ -84,7 +84,7 @@ __all__ = [
     "require",
     "resume",
     "rollout",
-    "schedule",
+    "save_policy", "schedule",
     "spike",
     "strategy",
     "task",

@@ -51,6 +51,17 @@ def memory(device: Any) -> int:
     )
 
 
+def compile_patiently(lowered: Any) -> Any:
+    """XLA aborts the process if one CPU device waits long for another, as it does when their episodes differ."""
+    limits = {f"xla_cpu_collective_call_{name}_seconds": 10**6 for name in ("terminate_timeout", "warn_stuck")}
+    try:
+        return lowered.compile(limits)
+    except jax.errors.JaxRuntimeError as error:
+        if "xla_cpu_collective_call" not in str(error):  # a later XLA may not know these options
+            raise
+        return lowered.compile()
+
+
 def planned_bytes(compiled: Any) -> int:
     """What a compiled program needs on each device: arguments, results and temporaries."""
     use = compiled.memory_analysis()

@@ -85,6 +85,8 @@ class Evolution:
 
     def step(self, key: Any, state: State) -> tuple[State, dict[str, Array]]:
         """One generation, and its metrics as scalars."""
+        if not isinstance(state, State):
+            raise UsageError("step takes the key first, then the state that init gave: step(key, state).")
         words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
         progress, info = self._advance(words, *state)
         return State(progress, state.data), info
@@ -106,7 +108,7 @@ class Evolution:
 
     def _compile(self, lowered: Any) -> int:
         """Gives the bytes that each device needs. From here on `step` cannot be traced."""
-        self._advance = lowered.compile()
+        self._advance = hardware.compile_patiently(lowered)
         return hardware.planned_bytes(self._advance)
 
     def _restore(self, progress: Progress) -> State:

@@ -32,6 +32,7 @@ class Gene(NamedTuple):
     centre: float = 0.0
     positive: bool = False
     synapses: int | None = None  # how many entries exist, where some do not
+    bounded: bool = False  # it is `tanh(scale * gene)` instead
 
 
 class Frame(NamedTuple):
@@ -87,8 +88,11 @@ class Coding:
             current = network.gain * leak * (abs(layer.params.get("threshold", 1.0)) or 1.0)
             weights(f"layer{i}.input", current, activity, layer.density)
             activity = USUAL_RATE
-            if layer.recurrence != "none":
+            if layer.recurrence != "none" and "threshold" in layer.params:
                 weights(f"layer{i}.recurrent", RECURRENT_GAIN * current, activity, layer.density)
+            elif layer.recurrence != "none":  # with no spike to cap its output, a loop gain above 1 would overflow
+                weights(f"layer{i}.recurrent", 0.5, 1.0, layer.density)
+                genes[f"layer{i}.recurrent"] = genes[f"layer{i}.recurrent"]._replace(bounded=layer.recurrence == "self")
             genes[f"layer{i}.bias"] = Gene((layer.size,), BIAS_GAIN * current)
             for name, value in layer.params.items():
                 genes[f"layer{i}.{name}"] = Gene((layer.size,), LOG_STEP * (-min(value, 0) or 1), value, value > 0)
@@ -134,6 +138,8 @@ class Coding:
                 continue
             if gene.synapses is not None:
                 frame.slots[name], value = slots, value.ravel()[places]
+            if gene.bounded:
+                value = jnp.arctanh(jnp.clip(value, -0.9999, 0.9999))
             genome[name] = (jnp.log(value / gene.centre) if gene.positive else value - gene.centre) / gene.scale
         return genome, frame
 
@@ -151,6 +157,8 @@ class Coding:
 
 
 def _express(gene: Gene, value: Array) -> Array:
+    if gene.bounded:
+        return jnp.tanh(gene.scale * value)
     if gene.positive:
         return gene.centre * jnp.exp(gene.scale * value)
     return gene.scale * value + gene.centre if gene.centre else gene.scale * value

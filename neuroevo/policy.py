@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -101,12 +100,6 @@ class Policy:
         outputs = np.asarray(_predict(self._net, self.decoding, self.inputs, as_split(examples)._replace(y=None)))
         return self.decoding.value(outputs) if self.labels is None else np.asarray(self.labels)[outputs.argmax(-1)]
 
-    def save(self, path: str | Path) -> None:
-        """Writes a file that `ne.load_policy` reads."""
-        from neuroevo.runs import policy_file
-
-        policy_file.save(self, Path(path))
-
     @functools.cached_property
     def _net(self) -> Net:
         backend = backends.choose("auto", self.network, self.inputs, self.outputs)
@@ -125,7 +118,12 @@ def _fit(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _step(net: Net, decoding: Decoding, state: NetState, observation: Any) -> tuple[NetState, Array]:
-    state, readout = net.step(state, flatten(observation))
+    x, size = flatten(observation), net._shift.size
+    if x.size != size:
+        raise UsageError(
+            f"the policy takes one observation of {size} numbers, but got {x.size}. Use jax.vmap for more."
+        )
+    state, readout = net.step(state, x)
     return state, decoding.act(readout)
 
 

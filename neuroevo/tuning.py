@@ -34,7 +34,7 @@ def for_data(train: Examples, outputs: int, batch: int, readout: str) -> dict[st
     }
     if train.spikes and steps > 1:  # a synapse draws a spike out in time, so that its timing can matter
         network["neuron"] = "cuba"
-    elif span > 40:  # adaptation is the slow variable that tells a neuron what came before, and how long ago
+    elif steps > 40:  # adaptation is the slow variable that tells a neuron what came before, and how long ago
         network |= {"neuron": "alif", "tau_spread": 4.0, "tau_adapt": float(round(span / 2))}
         network["adaptation"] = round(8 / span, 4)
     work = min(batch, len(train)) * steps * (ticks + train.channels / (400 if train.spikes else 40))

@@ -56,6 +56,12 @@ def test_a_fresh_network_fires_whatever_its_inputs(scale, offset, channels):
     assert 0.01 < first["layer1/firing_rate"] < 0.4
 
 
+def test_relu_with_self_recurrence_stays_finite_on_long_sequences():
+    network = ne.Network(hidden=16, neuron="relu", recurrence="self")
+    _, (first,) = evolve(ne.evolution(ne.task("recall", batch=2), network, ne.strategy(population=8)), 1)
+    assert first["non_finite"] == 0
+
+
 def test_fitness_depends_on_neither_chunks_nor_devices():
     def first(**options):
         search = ne.strategy("open_es", population=14)

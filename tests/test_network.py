@@ -128,6 +128,13 @@ def test_a_genome_survives_the_trip_through_parameters():
     assert (moved["layer0.tau"] > 0).all()
 
 
+def test_a_saved_policy_acts_as_before(tmp_path):
+    policy = fresh(ne.Network(hidden=5, encoder="delta"), shift=0.5, scale=[1, 2, 3])
+    ne.save_policy(policy, tmp_path / "policy.npz")
+    before, after = (p.step(p.reset(), np.array([3.0, -2, 2]))[1] for p in (policy, ne.load_policy(tmp_path)))
+    assert before.tolist() == after.tolist() != [0, 0]
+
+
 def test_noise_is_standard_normal_and_independent():
     from scipy import stats
 

@@ -64,7 +64,7 @@ class Health:
         symptoms = {
             "no neuron fires. Raise --network.gain, or lower --network.threshold": rate == 0,
             "nearly every neuron fires at every tick. Lower --network.gain": (rate or 0) > 0.95,
-            "no candidate has a finite fitness. Look for NaN or infinity in the task": failed,
+            "no candidate has a finite fitness. Look for NaN in the task, or an overflow in the network": failed,
             "all candidates are tied, so there is nothing to select. Raise --strategy.sigma or --network.gain, or "
             "make the reward depend more smoothly on the network": tied and rate != 0 and not self.has_differed,
         }

@@ -42,9 +42,14 @@ def save(policy: Policy, path: Path) -> None:
     files.write(path, files.archive("policy", meta, arrays))
 
 
+def save_policy(policy: Policy, path: str | Path) -> None:
+    """Writes a file that `load_policy` reads."""
+    save(policy, Path(path))
+
+
 def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
     """Reads a policy.npz. One with your own neuron needs it again: a `ne.Neuron`, "file.py:name", or one a layer."""
-    path = Path(path)
+    path = Path(path) / "policy.npz" if Path(path).is_dir() else Path(path)
     meta, arrays = files.read_archive(path, "policy")
     try:
         network, decoding = meta["network"], meta["decoding"]

@@ -18,7 +18,7 @@ from neuroevo.policy import Policy
 from neuroevo.problem import Task
 from neuroevo.runs import checkpoint, cluster, console, files, folder, policy_file, sources
 from neuroevo.runs import config as configs
-from neuroevo.runs.folder import CONFIG, POLICY, Run
+from neuroevo.runs.folder import CONFIG, Run
 from neuroevo.runs.programs import Programs
 from neuroevo.runs.train import Training, signals
 from neuroevo.search import Strategy
@@ -86,7 +86,7 @@ def _read_start(path: Path, network: Mapping[str, Any]) -> Policy:
         from neuroevo.nir_import import from_nir
 
         return from_nir(path, dt=network.get("dt"))
-    return policy_file.load_policy(path / POLICY if path.is_dir() else path, neuron=network.get("neuron"))
+    return policy_file.load_policy(path, neuron=network.get("neuron"))
 
 
 def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, began: float, quiet: bool) -> Path:
