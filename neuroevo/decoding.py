@@ -1,6 +1,6 @@
 """From a readout to what a task means by it: an action, a label or a value."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,6 +55,13 @@ class Decoding:
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, ("mean", "max", "last", "steps"))
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Decoding":
+        fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        if actions := fields.get("actions"):
+            fields["actions"] = (Discrete if "count" in actions else Continuous)(**actions)
+        return cls(**fields)
 
     def act(self, readout: Array) -> Array:
         if isinstance(self.actions, Discrete):

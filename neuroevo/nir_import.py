@@ -3,13 +3,13 @@
 import json
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from neuroevo.decoding import Continuous, Decoding, Discrete
+from neuroevo.decoding import Decoding
 from neuroevo.errors import UsageError, check_number, require
 from neuroevo.network import Network
 from neuroevo.policy import Policy
@@ -263,11 +263,4 @@ def _policy(graph: Any, dt: float | None, name: str) -> Policy:
     )
     params = {f"layer{i}.{part}": value for i, layer in enumerate(found) for part, value in layer.items()}
     params |= {f"readout.{part}": value for part, value in readout.items()}
-    return Policy(network, params, shift=shift, scale=scale, decoding=_decoding(own.get("decoding", {})))
-
-
-def _decoding(stored: Mapping[str, Any]) -> Decoding:
-    fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
-    if actions := fields.get("actions"):
-        fields["actions"] = (Discrete if "count" in actions else Continuous)(**actions)
-    return Decoding(**fields)
+    return Policy(network, params, shift=shift, scale=scale, decoding=Decoding.from_json(own.get("decoding", {})))

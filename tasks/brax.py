@@ -41,7 +41,7 @@ def brax(
     def step(key: jax.Array, state: Any, action: jax.Array) -> tuple[Any, Any, jax.Array, jax.Array]:
         try:
             state = world.step(jax.tree.map(lambda x: x, state), action)  # a copy: Brax writes into its input's dicts
-        except TypeError as error:  # Brax is no longer maintained, and parts of it call what JAX has dropped
+        except TypeError as error:  # parts of Brax call what JAX has dropped
             raise ne.UsageError(f"Brax cannot run {env} with JAX {jax.__version__}: {error}") from error
         return state, state.obs, state.reward, state.done > 0
 

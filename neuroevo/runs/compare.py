@@ -109,17 +109,18 @@ def _printable(value: Any) -> str:
 
 def table(groups: Sequence[Group]) -> str:
     names = differing(groups)
-    rows = [["run", *names, "seeds", "validation", "test score", "firing rate", "seconds"]]
+    rows = [["run", "seeds", "validation", "test score", "firing rate", "seconds", *names]]
     for g in groups:
         f = _figures(g)
         rows.append(
             [
-                *map(_printable, [g.name, *(g.settings.get(name, "-") for name in names)]),
+                _printable(g.name),
                 str(f["seeds"]) + f" ({f['seeds'] - f['finished']} unfinished)" * (f["finished"] < f["seeds"]),
                 "-" if f["validation_score"] is None else console.number(f["validation_score"]),
                 "-" if f["test_score"] is None else console.number(f["test_score"], f["test_std"]),
                 "-" if f["firing_rate"] is None else f"{f['firing_rate']:.3g}",
                 "-" if f["seconds"] is None else f"{f['seconds']:.1f}",
+                *(_printable(g.settings.get(name, "-")) for name in names),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

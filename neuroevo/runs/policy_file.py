@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from neuroevo import plugins
-from neuroevo.decoding import Continuous, Decoding, Discrete
+from neuroevo.decoding import Decoding
 from neuroevo.errors import UsageError
 from neuroevo.genome import Coding
 from neuroevo.network import Network
@@ -62,10 +62,7 @@ def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
             several = isinstance(neuron, tuple | list) or len(stored) == 1
             network["neuron"] = neuron if several else [neuron if name == OWN else name for name in stored]
         masks = {name.removeprefix("mask."): value for name, value in arrays.items() if name.startswith("mask.")}
-        actions = decoding.pop("actions")
-        actions = actions and (Discrete if "count" in actions else Continuous)(**actions)
-        decoding = {name: tuple(value) if isinstance(value, list) else value for name, value in decoding.items()}
-        policy = from_arrays(Network(**network, mask=masks or None), Decoding(actions=actions, **decoding), arrays)
+        policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays)
         if missing := set(policy.params) - set(arrays):
             raise UsageError(f"it lacks {', '.join(sorted(missing))}. Is this the neuron that it evolved with?")
     except UsageError as error:
