@@ -85,6 +85,8 @@ def assert_parity(backend, spec, layer, inputs):
         dict(neuron="own", size=100, held=2),
         dict(neuron="own", size=3, rank=1),
         dict(neuron="lif", size=100, inputs=33, rank=3),
+        dict(neuron="lif", size=17, inputs=2, held=2),
+        dict(neuron="lif", size=384, inputs=1, ticks=1, outputs=0),  # whole blocks of registers, with none left over
     ],
     ids=str,
 )

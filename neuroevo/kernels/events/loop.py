@@ -8,6 +8,8 @@ from neuroevo.kernels.events.batch import Group
 from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, machine
 from neuroevo.kernels.layer import Spec, extent
 
+FACTORS = 2  # up to this many analog inputs, such as a low-rank mutation's, stay in registers
+
 
 def scratch_words(neurons: int, inputs: int) -> int:
     """Room for the drive, the outputs, and one event list with its length."""
@@ -25,6 +27,10 @@ class Example:
         self.count, self.indices = (Buffer(code.address(scratch, 2 * aligned(self.size) + k), I32, ()) for k in (0, 1))
         self.output = None if update.is_binary(spec.cell) else output
         self.diagonal = isinstance(self.layer.recurrent, Buffer) and len(self.layer.recurrent.shape) == 1
+        # A few factors that serve one tick alone are cheaper to multiply as the neurons update than to store.
+        x = self.inputs.x
+        few = x is not None and x.element is F32 and x.shape[-1] <= FACTORS and isinstance(self.layer.input, Buffer)
+        self.direct = few and self.held == spec.ticks
         self.products: list[tuple[Any, sparse.Finish]] = []
         if self.layer.recurrent is not None and not self.diagonal:
             self.products.append((self.layer.recurrent, lambda at, vector: code.write(self.state.feedback, at, vector)))
@@ -34,27 +40,34 @@ class Example:
         self.length = code.intrinsic("smin", code.intrinsic("smax", length, I64(0)), I64(self.steps))
 
     def project(self, step: Value, tick: Value = 0) -> None:
-        code, inputs = self.code, self.inputs
+        code = self.code
 
         def finish(offset: Value, vector: Value) -> None:
-            width = vector.type.count
-            if inputs.drive is not None:
-                vector = code.fadd(vector, code.read(code.row(inputs.drive, step, tick), offset, width))
-            code.write(self.drive, offset, code.fadd(vector, code.read(self.layer.bias, offset, width)))
+            code.write(self.drive, offset, self._complete(step, tick, offset, vector))
 
-        if inputs.x is None:
+        if self.inputs.x is None:
             code.blocks(self.size, machine().lanes, lambda offset, width: finish(offset, constant(-0.0, width)))
         else:
-            events = sparse.nonzero(code, code.row(inputs.x, step, tick), self.indices)
+            events = sparse.nonzero(code, code.row(self.inputs.x, step, tick), self.indices)
             sparse.multiply(code, events, [(self.layer.input, finish)])
 
     def fire(self, step: Value, tick: Value) -> None:
         """Updates the neurons, and lists those that fired."""
-        code = self.code
+        code, x = self.code, self.inputs.x
         count = code.variable(I64(0))
+        factors = [code.scalar(code.row(x, step, tick), k) for k in range(x.shape[-1])] if self.direct else []
+
+        def drive(offset: Value, width: int) -> Value:
+            if not self.direct:
+                return code.read(self.drive, offset, width)
+            total = constant(0, width)
+            for k, factor in enumerate(factors):
+                weights = code.read(code.row(self.layer.input, k), offset, width)
+                total = code.multiply_add(code.splat(factor, width), weights, total)
+            return self._complete(step, tick, offset, total)
 
         def word(first: Value, width: int) -> None:
-            fired = [self._neurons(step, tick, *vector) for vector in code.vectors(first, width)]
+            fired = [self._neurons(step, tick, at, drive(at, lanes)) for at, lanes in code.vectors(first, width)]
             if self.products:
                 sparse.append(code, self.indices, count, code.mask(fired), first)
 
@@ -63,7 +76,7 @@ class Example:
 
     def deliver(self, step: Value, tick: Value) -> None:
         count = self.code.zext(self.code.scalar(self.count), I64)
-        sparse.multiply(self.code, sparse.Events(count, self.indices, self.output), self.products)
+        sparse.multiply(self.code, sparse.Events(count, self.indices, self.output), self.products, self.state.counts)
 
     def read_out(self, step: Value) -> None:
         code = self.code
@@ -73,17 +86,23 @@ class Example:
                 row.shape[0], machine().lanes, lambda at, width: code.write(row, at, code.read(source, at, width))
             )
 
-    def _neurons(self, step: Value, tick: Value, offset: Value, width: int) -> Value:
-        code, state = self.code, self.state
-        current = code.read(self.drive, offset, width)
+    def _complete(self, step: Value, tick: Value, offset: Value, projected: Value) -> Value:
+        code, width = self.code, projected.type.count
+        if self.inputs.drive is not None:
+            projected = code.fadd(projected, code.read(code.row(self.inputs.drive, step, tick), offset, width))
+        return code.fadd(projected, code.read(self.layer.bias, offset, width))
+
+    def _neurons(self, step: Value, tick: Value, offset: Value, current: Value) -> Value:
+        code, state, width = self.code, self.state, current.type.count
         if state.feedback is not None:
             current = code.fadd(current, code.read(state.feedback, offset, width))
         arguments = [code.read(x, offset, width) for x in (*self.layer.coefficients, *state.cell)]
-        counts = code.read(state.counts, offset, width)
         *cell, out = update.emit(code, self.spec.cell.jaxpr, [*arguments, current], width)
         fired = code.fcmp_unordered("!=", out, constant(0, width))
         writes = [*zip(state.cell, cell, strict=True), (self.output, out)]
-        writes.append((state.counts, code.select(fired, code.fadd(counts, constant(1, width)), counts)))
+        if not self.products:  # or else `deliver` counts, and touches only those that fired
+            counts = code.read(state.counts, offset, width)
+            writes.append((state.counts, code.select(fired, code.fadd(counts, constant(1, width)), counts)))
         if self.diagonal:
             writes.append((state.feedback, code.fmul(out, code.read(self.layer.recurrent, offset, width))))
         for buffer, value in ((self.trace.spikes, out), (self.trace.voltage, cell[0])):
@@ -114,11 +133,13 @@ def emit_layer(code: Code, spec: Spec, group: Group) -> None:
             for buffer in filter(None, example.trace):
                 code.clear(code.row(buffer, step))
     with code.loop(code.load(longest)) as step:
-        if example.held == 1:
+        if example.held == 1 and not example.direct:
             each(Example.project, step)
         with code.loop(spec.ticks) as tick:
-            for phase in [Example.project] * (example.held > 1) + [Example.fire, Example.deliver]:
-                each(phase, step, tick)
+            if example.held > 1 and not example.direct:
+                each(Example.project, step, tick)
+            each(Example.fire, step, tick)
+            each(Example.deliver, step, tick)
         each(Example.read_out, step)
 
 

@@ -70,8 +70,11 @@ class _Piece(NamedTuple):
     finish: Finish
 
 
-def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]]) -> None:
-    """Multiplies the events by several matrices, plain or low-rank, in as few walks of the list as registers allow."""
+def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]], tally: Buffer | None = None) -> None:
+    """Multiplies the events by several matrices, plain or low-rank, in as few walks of the list as registers allow.
+
+    Each event also adds one to its entry of `tally`.
+    """
     lanes, registers = machine().lanes, machine().accumulators
     block = lanes * registers
     factors: list[_Piece] = []
@@ -81,8 +84,8 @@ def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]])
         return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size)]
 
     loose = factors + [p for m, f in plain for p in pieces(m, f, m.shape[1] // block * block, m.shape[1] % block)]
-    for first in range(0, len(loose), registers):
-        _walk(code, events, loose[first : first + registers])
+    for first in range(0, max(len(loose), tally is not None), registers):
+        _walk(code, events, loose[first : first + registers], None if first else tally)
     for matrix, finish in plain:
         if matrix.shape[1] >= block:
             with code.loop(matrix.shape[1] // block * block, step=block) as start:
@@ -107,11 +110,13 @@ def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> 
     return base, add
 
 
-def _walk(code: Code, events: Events, pieces: Sequence[_Piece]) -> None:
+def _walk(code: Code, events: Events, pieces: Sequence[_Piece], tally: Buffer | None = None) -> None:
     sums = [code.variable(constant(0, piece.width, F32)) for piece in pieces]
     with code.loop(events.count) as k:
         row = k if events.indices is None else code.zext(code.scalar(events.indices, k), I64)
         value = None if events.values is None else code.scalar(events.values, row)
+        if tally is not None:
+            code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
         for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
             weights = code.read(code.row(matrix, row), offset, width)
             if value is None:
