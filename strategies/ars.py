@@ -8,12 +8,12 @@ import neuroevo as ne
 def ars(
     *,
     population: int = 128,
-    sigma: float = 0.2,
-    learning_rate: float = 0.08,
+    sigma: float = 0.4,
+    learning_rate: float = 0.2,
     elite_ratio: float = 0.5,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
-    weight_decay: float = 0.0,
+    weight_decay: float = 0.03,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """Augmented random search: follows the best mirrored pairs, by their scores instead of their ranks.

@@ -32,7 +32,7 @@ class CRFMNES(CR_FM_NES):
 def cr_fm_nes(
     *,
     population: int = 128,
-    sigma: float = 0.3,
+    sigma: float = 0.6,
     learning_rate: float = 1.0,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 1.0,

@@ -8,12 +8,12 @@ import neuroevo as ne
 def pgpe(
     *,
     population: int = 128,
-    sigma: float = 0.2,
-    learning_rate: float = 0.08,
+    sigma: float = 0.4,
+    learning_rate: float = 0.2,
     sigma_learning_rate: float = 0.1,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
-    weight_decay: float = 0.0,
+    weight_decay: float = 0.03,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """Like open_es, but it learns a sigma for each parameter.

@@ -30,7 +30,7 @@ class SepCMAES(Sep_CMA_ES):
 def sep_cma_es(
     *,
     population: int = 128,
-    sigma: float = 0.3,
+    sigma: float = 0.6,
     learning_rate: float = 1.0,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 1.0,

@@ -8,8 +8,8 @@ import neuroevo as ne
 def snes(
     *,
     population: int = 128,
-    sigma: float = 0.3,
-    learning_rate: float = 2.0,
+    sigma: float = 0.4,
+    learning_rate: float = 4.0,
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.3,
     weight_decay: float = 0.0,
