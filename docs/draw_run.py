@@ -13,7 +13,7 @@ STEPS, FRAMES = 180, 7
 
 folder, task = Path(sys.argv[1]), ne.task("swingup")
 history = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-result, policy = json.loads((folder / "result.json").read_text()), ne.load(folder)
+result, policy = json.loads((folder / "result.json").read_text()), ne.load(folder).policy
 episode = ne.rollout(policy, task)
 
 figure = Figure(figsize=(10, 4.4), layout="constrained")

@@ -61,12 +61,13 @@ class Health:
     def watch(self, line: Mapping[str, Any], tied: bool) -> None:
         rate, failed = line["firing_rate"], line["fitness_mean"] is None
         self.has_differed |= not tied and not failed  # a solved task ties too, and that is no illness
+        silent = rate is not None and rate < 1e-5  # mutations still raise a stray spike in a silenced network
         symptoms = {
-            "no neuron fires. Raise --network.gain, or lower --network.threshold": rate == 0,
+            "almost no neuron fires. Raise --network.gain, or lower --network.threshold or any --spike-cost": silent,
             "nearly every neuron fires at every tick. Lower --network.gain": (rate or 0) > 0.95,
             "no candidate has a finite fitness. Look for NaN in the task, or an overflow in the network": failed,
             "all candidates are tied, so there is nothing to select. Raise --strategy.sigma or --network.gain, or "
-            "make the reward depend more smoothly on the network": tied and rate != 0 and not self.has_differed,
+            "make the reward depend more smoothly on the network": tied and not silent and not self.has_differed,
         }
         for message, present in symptoms.items():
             streak = self.streaks.get(message, 0)
