@@ -144,7 +144,8 @@ def test_a_population_is_exactly_as_large_as_asked_or_refused_with_a_mend(name):
 def test_updates_from_keys_equal_evosax_on_the_whole_population(name, monkeypatch):
     monkeypatch.setattr(separable, "CPU_BLOCK", 1)
     monkeypatch.setattr(separable, "NARROWEST", 2)  # several blocks on each device, and padding
-    strategy = ne.strategy(name, population=8, sigma=SIGMA, sigma_decay=1, learning_rate=0.5, learning_rate_decay=1)
+    plain = {"sigma_decay": 1, "learning_rate_decay": 1, "weight_decay": 0}
+    strategy = ne.strategy(name, population=8, sigma=SIGMA, learning_rate=0.5, **plain)
     own = {"optimizer": optax.sgd(0.5) if name == "snes" else optax.adam(0.5)}
     own |= {"std_schedule": optax.constant_schedule(SIGMA)} if name == "ars" else {}
     es = algorithms.algorithms[name.upper()](8, jnp.zeros(START.size), **own)
