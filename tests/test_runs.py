@@ -199,7 +199,9 @@ def test_python_parts_a_tied_population_and_divergence(capsys):
     assert all(np.isfinite(x).all() for x in run.policy.params.values())
 
 
-@pytest.mark.parametrize(("rate", "fitness", "advice"), [(1e-6, 1, "no neuron"), (1, 1, "every"), (0.1, None, "NaN")])
+@pytest.mark.parametrize(
+    ("rate", "fitness", "advice"), [(0, 1, "no neuron"), (1e-6, 1, "no neuron"), (1, 1, "every"), (0.1, None, "NaN")]
+)
 def test_a_sick_population_gets_one_warning(rate, fitness, advice):
     health = console.Health()
     with pytest.warns(UserWarning, match=advice) as caught:

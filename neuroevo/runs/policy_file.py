@@ -62,6 +62,8 @@ def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
             several = isinstance(neuron, tuple | list) or len(stored) == 1
             network["neuron"] = neuron if several else [neuron if name == OWN else name for name in stored]
         masks = {name.removeprefix("mask."): value for name, value in arrays.items() if name.startswith("mask.")}
+        if "actions" not in decoding:
+            raise KeyError("actions")
         policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays)
         if missing := set(policy.params) - set(arrays):
             raise UsageError(f"it lacks {', '.join(sorted(missing))}. Is this the neuron that it evolved with?")
