@@ -26,7 +26,7 @@ def run(*arguments: str) -> None:
 
 
 def shares(flags: list[str]) -> None:
-    from neuroevo.runs import board
+    from neuroevo.reports import board
     from neuroevo.runs.train import Training
 
     seconds, stack = Counter[str](), []

@@ -21,15 +21,15 @@ from typing import Any
 import jax
 
 import neuroevo as ne
-from neuroevo.runs import cluster
-from neuroevo.scoring import stream
+from neuroevo.cluster import collectives
+from neuroevo.engine.scoring import stream
 
 BANDWIDTH, LATENCY = 1.25e9, 50e-6  # assumed: 10 Gbit/s, and seconds for one hop
 COLLECTIVE = re.compile(r" = (.+?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 DEVICES, GENERATIONS = 8, 10
 
 
-def collectives(text: str) -> dict[str, list[int]]:
+def exchanges(text: str) -> dict[str, list[int]]:
     """The bytes in the result of each."""
     found: dict[str, list[int]] = {}
     for shapes, kind in COLLECTIVE.findall(text):
@@ -42,7 +42,7 @@ def collectives(text: str) -> dict[str, list[int]]:
 def sent(found: dict[str, list[int]], hosts: int) -> tuple[float, int]:
     """The bytes that each host sends, and the hops in a row, if collectives go round a ring. A vote adds one."""
     volume, hops = 0.0, 0
-    for kind, size in [("all-gather", cluster.SLOT * hosts), *((k, size) for k in found for size in found[k])]:
+    for kind, size in [("all-gather", collectives.SLOT * hosts), *((k, size) for k in found for size in found[k])]:
         if kind == "collective-permute":  # one hop, of one device's share
             volume, hops = volume + size * DEVICES / hosts, hops + 1
         else:
@@ -71,14 +71,14 @@ def worker(options: argparse.Namespace) -> dict[str, Any]:
     )
     if jax.local_device_count() > 1:
         text = evolution._lower().compile().as_text()
-        return {"collectives": collectives(text), "parameters": evolution._coding.size}
+        return {"collectives": exchanges(text), "parameters": evolution._coding.size}
     state = evolution.init(jax.random.key(0))
-    cluster.everyone(lambda: None)
+    collectives.everyone(lambda: None)
     # Processor time, so that other work on the machine does not flatter the estimate.
     before, began = tcp_bytes() if address else 0, time.process_time()
     for generation in range(GENERATIONS):
         state = jax.block_until_ready(evolution.step(stream(0, generation), state)[0])
-        cluster.everyone(lambda: None)
+        collectives.everyone(lambda: None)
     seconds = (time.process_time() - began) / GENERATIONS
     return {"seconds": seconds, "bytes": (tcp_bytes() - before) / GENERATIONS if address else None}
 

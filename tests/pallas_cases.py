@@ -9,7 +9,7 @@ import numpy as np
 from neuroevo import kernels
 from neuroevo.kernels import cell
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, State
-from neuroevo.neurons import MODELS
+from neuroevo.kernels.neurons import MODELS
 
 
 @dataclass(frozen=True)

@@ -14,11 +14,11 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 import neuroevo as ne
-from neuroevo.decoding import Decoding
-from neuroevo.experiment import resolve
-from neuroevo.problem import Episode
-from neuroevo.runs import board, pictures
-from neuroevo.scoring import Score
+from neuroevo.engine.experiment import resolve
+from neuroevo.engine.scoring import Score
+from neuroevo.model.decoding import Decoding
+from neuroevo.problems.task import Episode
+from neuroevo.reports import board, pictures
 
 
 def render(position):

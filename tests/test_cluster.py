@@ -11,8 +11,8 @@ import pytest
 from run_helpers import TINY, compiling_once, ended, history, neuroevo, python, result, wait_for
 
 import neuroevo as ne
-from neuroevo.runs import launch, relay
-from neuroevo.runs.launch import Seat
+from neuroevo.cluster import joining, relay
+from neuroevo.cluster.joining import Seat
 
 STEP = {
     "SLURM_JOB_ID": "7",
@@ -71,7 +71,7 @@ def pair(*arguments, **environment):
     ],
 )
 def test_the_seat_from_flags_and_slurm(flags, environment, seat):
-    assert launch.find_seat(flags, environment) == seat
+    assert joining.find_seat(flags, environment) == seat
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_seat_from_flags_and_slurm(flags, environment, seat):
 )
 def test_a_wrong_seat(change):
     with pytest.raises(ne.UsageError, match=f"--{next(iter(change))} must be"):
-        launch.find_seat({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
+        joining.find_seat({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
 
 
 def test_a_port_in_use():
@@ -87,7 +87,7 @@ def test_a_port_in_use():
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as server,
         pytest.raises(ne.UsageError, match="listen"),
     ):
-        launch.join(Seat(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
+        joining.join(Seat(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
 
 
 def test_the_relay_passes_on_all_but_the_story_of_a_lost_peer():

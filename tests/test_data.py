@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data import as_examples, prepare_splits
-from neuroevo.errors import UsageError
 
 X = np.random.default_rng(0).normal(size=(40, 5, 3)).astype(np.float32)
 Y = np.arange(40) % 4

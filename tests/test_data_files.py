@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data import heidelberg, prepare_splits, read_examples
-from neuroevo.errors import UsageError
 
 TS = """\
 # Two gaits, café floor

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import neuroevo as ne
-from neuroevo import backends, plugins
+from neuroevo.base import plugins
 from neuroevo.bench import workloads
-from neuroevo.generation import Evolution
+from neuroevo.engine.generation import Evolution
+from neuroevo.model import backends
 
 SMALL = ne.Network(hidden=12)
 KEY = jax.random.key(0)

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from run_helpers import FIXTURES, TINY, neuroevo
 
 import neuroevo as ne
-from neuroevo import settings as checked
-from neuroevo.experiment import Options
-from neuroevo.runs import files, start
+from neuroevo.base import settings as checked
+from neuroevo.engine.experiment import Options
+from neuroevo.formats import files
+from neuroevo.runs import start
 
 STORED = FIXTURES / "format1" / "control"
 POLICY = (STORED / "policy.npz").read_bytes()

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neuroevo import kernels
-from neuroevo.errors import UsageError
+from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell as cells
 from neuroevo.kernels.events import code, ffi, loop, sparse
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, rest
-from neuroevo.neurons import MODELS, Neuron, spike
+from neuroevo.kernels.neurons import MODELS, Neuron, spike
 
 FAST = ["events", "pallas"]
 

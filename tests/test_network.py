@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo import inputs
-from neuroevo.genome import Coding
+from neuroevo.model import inputs
+from neuroevo.model.genome import Coding
 
 BACKENDS = ["xla", "events", "pallas"]
 HALF = 1 / math.log(2)  # the time constant whose decay over 1 ms is a half

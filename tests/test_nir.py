@@ -9,8 +9,8 @@ import pytest
 
 import neuroevo as ne
 from neuroevo import cli
-from neuroevo.decoding import Decoding
-from neuroevo.network import parameter_shapes
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.network import parameter_shapes
 
 INPUTS, STEPS = 3, 60
 X = np.random.default_rng(1).normal(5, 2, (STEPS, INPUTS)).astype(np.float32)

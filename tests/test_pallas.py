@@ -10,11 +10,11 @@ from jax.extend.core import jaxprs_in_params
 from pallas_cases import Case, assert_parity, assert_same
 
 from neuroevo import kernels
-from neuroevo.errors import UsageError
+from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell, pallas
 from neuroevo.kernels.layer import Inputs, Layer, Spec, rest
+from neuroevo.kernels.neurons import MODELS, Neuron, spike
 from neuroevo.kernels.pallas import blocks, gpu, inspection, tpu
-from neuroevo.neurons import MODELS, Neuron, spike
 
 # With coefficients of zero, as padding has, this neuron's output is NaN.
 DIVIDING = Neuron(lambda p, s, i, dt: ({"v": i}, spike(i) * (i * 0 + p["k"]) / p["k"]), state={"v": 0}, params={"k": 1})

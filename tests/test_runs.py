@@ -28,9 +28,11 @@ from tensorboard.backend.event_processing.event_file_loader import EventFileLoad
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import neuroevo as ne
-from neuroevo import plugins
-from neuroevo.errors import RunError
-from neuroevo.runs import checkpoint, console, files, folder, start
+from neuroevo.base import plugins
+from neuroevo.base.errors import RunError
+from neuroevo.formats import files
+from neuroevo.reports import console
+from neuroevo.runs import checkpoint, folder, start
 
 ALL = list(range(1, 13))  # the tiny task's generations
 
@@ -250,7 +252,7 @@ class TestStoredRuns:
     @pytest.mark.slow
     def test_resumes(self, stored):
         run = shutil.copytree(stored, Path("run"))
-        with mock.patch("neuroevo.runs.board.champion", return_value=[]):
+        with mock.patch("neuroevo.reports.board.champion", return_value=[]):
             assert neuroevo("resume", run, "--generations", 15) == 0
         assert history(run)[:10] == history(stored)
         assert [line["generation"] for line in history(run)] == list(range(1, 16))

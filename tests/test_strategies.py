@@ -15,8 +15,9 @@ from evosax import algorithms
 from jax.flatten_util import ravel_pytree
 
 import neuroevo as ne
-from neuroevo import catalog, devices, plugins, settings
-from neuroevo.adapter import separable
+from neuroevo.base import devices, plugins, settings
+from neuroevo.engine import catalog
+from neuroevo.search.evosax import separable
 
 FILES = list(plugins.builtin("strategies"))
 # Compiling takes the time, so the quick suite leaves most of the registry to the slow one.

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import neuroevo as ne
-from neuroevo import backends as choice
 from neuroevo.bench import plain, timing, workloads
 from neuroevo.bench.workloads import Workload
+from neuroevo.model import backends as choice
 
 Row = dict[str, Any]
 

@@ -10,10 +10,10 @@ import numpy as np
 from jax import Array
 
 from neuroevo import kernels
+from neuroevo.base.errors import RunError
 from neuroevo.bench import timing
-from neuroevo.errors import RunError
 from neuroevo.kernels import cell, layer, pallas
-from neuroevo.neurons import MODELS
+from neuroevo.kernels.neurons import MODELS
 
 FEATURES = 1000
 CPU_UNROLL = 50  # for a CPU, all 1,000 steps take many minutes to compile

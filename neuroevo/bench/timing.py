@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from neuroevo.devices import planned_bytes
+from neuroevo.base.devices import planned_bytes
 
 
 class Timing(NamedTuple):

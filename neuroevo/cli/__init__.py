@@ -10,9 +10,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-import neuroevo
+from neuroevo.base.errors import UsageError, unknown
+from neuroevo.base.version import VERSION
 from neuroevo.cli import failures
-from neuroevo.errors import UsageError, unknown
 
 BEGAN = time.monotonic()
 # Each command is the function of its name in a module of this package.
@@ -65,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     own_process = arguments is None
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
-        print(f"neuroevo {neuroevo.__version__}" if command == "--version" else _usage())
+        print(f"neuroevo {VERSION}" if command == "--version" else _usage())
         return 0
     with warnings.catch_warnings():
         warnings.showwarning = failures.show_warning

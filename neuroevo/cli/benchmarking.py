@@ -8,10 +8,13 @@ from typing import Any
 
 import jax
 
-from neuroevo import backends, catalog, cli, devices
+from neuroevo import cli
+from neuroevo.base import devices
+from neuroevo.base.errors import RunError, check_choice, check_count, check_number
 from neuroevo.bench import generations, indrnn, workloads
 from neuroevo.bench.workloads import WORKLOADS, Workload
-from neuroevo.errors import RunError, check_choice, check_count, check_number
+from neuroevo.engine import catalog
+from neuroevo.model import backends
 
 COLUMNS = {  # key: heading, factor, format
     "seconds": ("ms", 1e3, ".2f"),

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from neuroevo import cli
-from neuroevo.runs import compare, files
+from neuroevo.formats import files
+from neuroevo.runs import compare
 
 
 def compare_command(arguments: Sequence[str]) -> None:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from neuroevo import cli, nir_export
-from neuroevo.errors import UsageError
+from neuroevo import cli
+from neuroevo.base.errors import UsageError
+from neuroevo.formats import nir_export
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
 

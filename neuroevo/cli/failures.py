@@ -9,8 +9,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from neuroevo import plugins
-from neuroevo.errors import RunError, UsageError
+from neuroevo.base import plugins
+from neuroevo.base.errors import RunError, UsageError
 
 TRACED = (
     "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "

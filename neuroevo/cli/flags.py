@@ -5,9 +5,9 @@ import textwrap
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
-from neuroevo import settings
-from neuroevo.errors import UsageError, unknown
-from neuroevo.settings import Words
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError, unknown
+from neuroevo.base.settings import Words
 
 SECTIONS = ("task", "network", "strategy")
 

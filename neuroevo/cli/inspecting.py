@@ -4,13 +4,16 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
-from neuroevo import catalog, cli, settings
+from neuroevo import cli
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError, unknown
 from neuroevo.cli import flags
-from neuroevo.errors import UsageError, unknown
+from neuroevo.engine import catalog
+from neuroevo.engine.scoring import evaluate
+from neuroevo.reports import console
 from neuroevo.runs import config as configs
-from neuroevo.runs import console, folder, start
+from neuroevo.runs import folder, start
 from neuroevo.runs.train import report
-from neuroevo.scoring import evaluate
 
 
 def eval_command(arguments: Sequence[str]) -> None:

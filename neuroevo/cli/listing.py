@@ -3,8 +3,10 @@
 import textwrap
 from collections.abc import Sequence
 
-from neuroevo import catalog, cli, kernels, plugins
-from neuroevo.neurons import MODELS
+from neuroevo import cli, kernels
+from neuroevo.base import plugins
+from neuroevo.engine import catalog
+from neuroevo.kernels.neurons import MODELS
 
 
 def list_command(arguments: Sequence[str]) -> None:

@@ -7,13 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from neuroevo import catalog, cli, plugins, settings
+from neuroevo import cli
+from neuroevo.base import plugins, settings
+from neuroevo.base.errors import UsageError
 from neuroevo.cli import failures, flags
-from neuroevo.errors import UsageError
-from neuroevo.experiment import Options, resolve
-from neuroevo.network import Network
+from neuroevo.cluster import joining
+from neuroevo.engine import catalog
+from neuroevo.engine.experiment import Options, resolve
+from neuroevo.model.network import Network
 from neuroevo.runs import config as configs
-from neuroevo.runs import folder, launch, sources, start
+from neuroevo.runs import folder, sources, start
 
 RUN_USAGE = """usage: neuroevo run TASK [flags]
 
@@ -58,22 +61,22 @@ def _take(given: dict[str, Any], own: Callable[..., None], others: Sequence[str]
 @contextlib.contextmanager
 def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
     """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
-    seat = launch.find_seat(peers, os.environ)
+    seat = joining.find_seat(peers, os.environ)
     if seat is None:
         yield
         return
     try:
-        launch.join(seat)
+        joining.join(seat)
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if launch.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
-            launch.leave(1, lost=True)
+        if joining.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
+            joining.leave(1, lost=True)
         try:
             status = failures.report(error)
         except BaseException:
             traceback.print_exc()
             status = 1
-        launch.leave(status)
+        joining.leave(status)
 
 
 def _split(arguments: Sequence[str]) -> tuple[str | None, dict[str, Any], bool]:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import Examples, check_fits, numbers, pad
-from neuroevo.errors import UsageError
 
 MAX_CHANNELS = 2**22  # twice the pixels of an HD event camera, with both polarities
 

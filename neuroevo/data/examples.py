@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.errors import UsageError
+from neuroevo.base.errors import UsageError
 
 SHAPES = "[examples, channels], [examples, steps, channels] or a list of [steps, channels]"
 

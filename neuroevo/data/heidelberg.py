@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError, require
 from neuroevo.data.events import Events, bin_events
 from neuroevo.data.examples import Examples
-from neuroevo.errors import UsageError, require
 
 PATIENCE = 5.0  # seconds of processor time for one example, which takes well under a millisecond
 

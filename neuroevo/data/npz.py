@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import Examples, check_fits, from_arrays
-from neuroevo.errors import UsageError
 
 
 def read_npz(path: Path) -> Examples:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.data.events import MAX_CHANNELS
 from neuroevo.data.examples import Examples, from_arrays, per_example
 from neuroevo.data.heidelberg import read_heidelberg
 from neuroevo.data.npz import read_npz
 from neuroevo.data.tonic import from_dataset
 from neuroevo.data.ts import read_ts
-from neuroevo.errors import UsageError, check_count, check_number
 
 STEPS = 100
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.data.examples import Examples, finite, numbers, pad
 from neuroevo.data.labels import Label, as_label, listing, natural_order
 from neuroevo.data.sources import as_examples
-from neuroevo.errors import UsageError, check_count, check_number
 
 SHARES = {"test": 0.2, "validation": 0.15}
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data.events import Events, bin_events
 from neuroevo.data.examples import Examples, from_arrays, numbers, pack, pad, per_example
-from neuroevo.errors import UsageError
 
 
 def from_dataset(dataset: Any, source: str, *, steps: int, bin_width: float | None) -> Examples:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import Examples, from_arrays
 from neuroevo.data.labels import MISSING, Label, as_label, listing
-from neuroevo.errors import UsageError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 

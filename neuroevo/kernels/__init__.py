@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from neuroevo.errors import UsageError, check_choice
+from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels import xla
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
 

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo import staging
-from neuroevo.errors import UsageError
-from neuroevo.neurons import Neuron
+from neuroevo.base import hoisting
+from neuroevo.base.errors import UsageError
+from neuroevo.kernels.neurons import Neuron
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 
@@ -62,7 +62,7 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
         return results
 
     params, values = dict.fromkeys(neuron.params, SCALAR), [SCALAR] * (len(names) + 1)
-    stages = staging.split(step, params, values)
+    stages = hoisting.split(step, params, values)
     passed = jax.eval_shape(stages.early, params)
 
     # Kernels take float32 vectors alone, so anything else crosses as its entries in float32.

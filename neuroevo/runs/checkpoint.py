@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from neuroevo.errors import UsageError
-from neuroevo.generation import Progress
-from neuroevo.runs import files
+from neuroevo.base.errors import UsageError
+from neuroevo.engine.generation import Progress
+from neuroevo.formats import files
 
 NEWEST, PREVIOUS = "checkpoint.npz", "checkpoint.previous.npz"
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuroevo.errors import UsageError, require
+from neuroevo.base.errors import UsageError, require
+from neuroevo.reports import console
 from neuroevo.runs import config as configs
-from neuroevo.runs import console, folder
+from neuroevo.runs import folder
 
 FORMATS = (".png", ".svg", ".pdf")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}

@@ -10,11 +10,12 @@ from typing import Any
 
 import tomli_w
 
-from neuroevo import catalog, plugins, settings
-from neuroevo.errors import UsageError, unknown
-from neuroevo.experiment import Experiment, Options
-from neuroevo.network import Network
-from neuroevo.runs import files
+from neuroevo.base import plugins, settings
+from neuroevo.base.errors import UsageError, unknown
+from neuroevo.engine import catalog
+from neuroevo.engine.experiment import Experiment, Options
+from neuroevo.formats import files
+from neuroevo.model.network import Network
 
 SECTIONS = ("task", "network", "strategy")
 PYTHON = "<python>"  # stands for what a Python program built, and a file cannot say

@@ -13,12 +13,12 @@ from typing import Any
 
 import filelock
 
-from neuroevo.errors import UsageError
-from neuroevo.policy import Policy
+from neuroevo.base.errors import UsageError
+from neuroevo.formats import files
+from neuroevo.formats.policy_file import load_policy
+from neuroevo.model.policy import Policy
+from neuroevo.reports.console import quoted
 from neuroevo.runs import config as configs
-from neuroevo.runs import files
-from neuroevo.runs.console import quoted
-from neuroevo.runs.policy_file import load_policy
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
 

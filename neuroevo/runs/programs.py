@@ -2,8 +2,8 @@
 
 import jax
 
-from neuroevo.experiment import Experiment, require_memory
-from neuroevo.scoring import Scorer
+from neuroevo.engine.experiment import Experiment, require_memory
+from neuroevo.engine.scoring import Scorer
 
 
 class Programs:

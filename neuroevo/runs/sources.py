@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from neuroevo import plugins
-from neuroevo.errors import UsageError
-from neuroevo.problem import Task
-from neuroevo.runs import files
+from neuroevo.base import plugins
+from neuroevo.base.errors import UsageError
+from neuroevo.formats import files
+from neuroevo.problems.task import Task
 
 NAME = "sources.json"
 

@@ -10,18 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo import catalog, settings
-from neuroevo.errors import UsageError, check_choice
-from neuroevo.experiment import Experiment, Options, resolve
-from neuroevo.network import Network
-from neuroevo.policy import Policy
-from neuroevo.problem import Task
-from neuroevo.runs import checkpoint, cluster, console, files, folder, policy_file, sources
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.cluster import collectives
+from neuroevo.engine import catalog
+from neuroevo.engine.experiment import Experiment, Options, resolve
+from neuroevo.formats import files, policy_file
+from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
+from neuroevo.problems.task import Task
+from neuroevo.reports import console
+from neuroevo.runs import checkpoint, folder, sources
 from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG, Run
 from neuroevo.runs.programs import Programs
 from neuroevo.runs.train import Training, signals
-from neuroevo.search import Strategy
+from neuroevo.search.strategy import Strategy
 
 CHANGEABLE = ("generations", "minutes", "target", "checkpoint_seconds", "backend", "chunk")  # on resuming
 SAME_COMMAND = "Start the same command in every process."
@@ -83,7 +87,7 @@ def prepare(task: Any, network: Any, strategy: Any, options: Mapping[str, Any]) 
 
 def _read_start(path: Path, network: Mapping[str, Any]) -> Policy:
     if path.suffix.lower() == ".nir":
-        from neuroevo.nir_import import from_nir
+        from neuroevo.formats.nir_import import from_nir
 
         return from_nir(path, dt=network.get("dt"))
     return policy_file.load_policy(path, neuron=network.get("neuron"))
@@ -94,11 +98,11 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
     if seeds is not None and len(set(seeds)) != len(seeds):
         raise UsageError(f"--seeds has a seed twice: {list(seeds)}.")
     variants = [dataclasses.replace(experiment.options, seed=seed) for seed in seeds or [experiment.options.seed]]
-    cluster.require_same({"the list of seeds": [options.seed for options in variants]}, SAME_COMMAND)
-    cluster.first(lambda: folder.require_unused(out) if out else None)
+    collectives.require_same({"the list of seeds": [options.seed for options in variants]}, SAME_COMMAND)
+    collectives.first(lambda: folder.require_unused(out) if out else None)
     programs = _compiled(experiment)
     experiment, origin = programs.experiment, experiment.task._origin
-    root = Path(cluster.first(lambda: str(out or folder.new_name(origin.name if origin else "task"))))
+    root = Path(collectives.first(lambda: str(out or folder.new_name(origin.name if origin else "task"))))
     places = {(root / f"seed-{options.seed}" if seeds else root): options.seed for options in variants}
 
     def claim() -> None:
@@ -108,18 +112,18 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
             _describe(place, experiment._replace(options=dataclasses.replace(experiment.options, seed=seed)))
 
     with contextlib.ExitStack() as locks:
-        cluster.first(claim)
+        collectives.first(claim)
         _train(programs, places, bool(seeds), began, quiet)
     return root
 
 
 def _compiled(experiment: Experiment) -> Programs:
     """One experiment's programs in every process. `auto` may rest on a timing, so the first one's back end holds."""
-    backend = cluster.first(lambda: experiment.options.backend)
+    backend = collectives.first(lambda: experiment.options.backend)
     experiment = experiment._replace(options=dataclasses.replace(experiment.options, backend=backend))
-    cluster.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
+    collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
     programs = Programs(experiment)
-    cluster.everyone(programs.compile)
+    collectives.everyone(programs.compile)
     return programs
 
 
@@ -183,11 +187,11 @@ def proceed(
                 sources.record(place, config, programs.experiment.task, sources.directory(place))
 
     with contextlib.ExitStack() as locks:
-        cluster.first(claim)
+        collectives.first(claim)
         config = stored_config(first)
         programs = _compiled(_stored_experiment(first, config, changes, given, allow_changes))
         seeds = {place: configs.read(place / CONFIG).get("seed", 0) for place in places}
-        cluster.first(amend)
+        collectives.first(amend)
         _train(programs, seeds, together, began, quiet)
     return programs.experiment
 
@@ -235,7 +239,7 @@ def _train(programs: Programs, seeds: Mapping[Path, int], together: bool, began:
             scores.append(Training(programs, place, seed, began, quiet).run(caught, command)["test_score"])
             began = time.monotonic()
     if together:
-        cluster.first(lambda: _summarise(first.parent, list(seeds.values()), scores, quiet))
+        collectives.first(lambda: _summarise(first.parent, list(seeds.values()), scores, quiet))
 
 
 def _summarise(place: Path, seeds: list[int], scores: list[float | None], quiet: bool) -> None:

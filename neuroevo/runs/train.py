@@ -13,16 +13,19 @@ from typing import Any
 
 import jax
 
-import neuroevo
-from neuroevo.errors import RunError
-from neuroevo.policy import Policy
-from neuroevo.runs import board, checkpoint, cluster, console, files, policy_file
+from neuroevo.base.errors import RunError
+from neuroevo.base.version import VERSION
+from neuroevo.cluster import collectives
+from neuroevo.engine.scoring import Score, stream
+from neuroevo.formats import files, policy_file
+from neuroevo.model.policy import Policy
+from neuroevo.reports import board, console
+from neuroevo.reports.logs import Logs, plain
+from neuroevo.runs import checkpoint
 from neuroevo.runs import config as configs
 from neuroevo.runs.checkpoint import Checkpoint, Ledger
 from neuroevo.runs.folder import CONFIG, POLICY, RESULT
-from neuroevo.runs.logs import Logs, plain
 from neuroevo.runs.programs import Programs
-from neuroevo.scoring import Score, stream
 
 PICTURE_SECONDS = 120.0  # between the champion's panels in TensorBoard
 
@@ -70,15 +73,15 @@ class Training:
     def __init__(self, programs: Programs, folder: Path, seed: int, began: float, quiet: bool) -> None:
         self.experiment, self.evolution, self.scorer = programs.experiment, programs.evolution, programs.scorer
         self.folder, self.seed, self.began = folder, seed, began
-        self.options, self.writes = self.experiment.options, cluster.is_first()
+        self.options, self.writes = self.experiment.options, collectives.is_first()
         self.quiet, self.health = quiet or not self.writes, console.Health()
         self.champion: Policy | None = None
         self.validation: Score | None = None  # the champion's, until TensorBoard has shown it
 
         found: list[Checkpoint | None] = []
-        cluster.everyone(lambda: found.append(checkpoint.load(folder, programs.like[1], repair=self.writes)))
+        collectives.everyone(lambda: found.append(checkpoint.load(folder, programs.like[1], repair=self.writes)))
         self.ledger = found[0].ledger if found[0] else Ledger()
-        cluster.require_same({"the saved generation": self.ledger.generation}, f"All must see the same {folder}.")
+        collectives.require_same({"the saved generation": self.ledger.generation}, f"All must see the same {folder}.")
         if saved := found[0]:
             self.state = self.evolution._restore(saved.progress)
             if saved.champion:
@@ -93,17 +96,17 @@ class Training:
     def run(self, caught: list[int], resume_command: str) -> dict[str, Any]:
         """Returns the result. All processes run what spans devices, and the first does the rest."""
         with contextlib.ExitStack() as stack:
-            cluster.first(lambda: self.open(stack))
+            collectives.first(lambda: self.open(stack))
             with console.Progress(self.ledger.generation, self.options.generations, self.quiet) as self.progress:
                 stopped = self.vote(None, caught)
                 while not stopped:
                     stopped = self.vote(self.generation(), caught)
             self.centre = self.evolution.policy(self.state)
-            cluster.first(self.save)
+            collectives.first(self.save)
             if stopped == "signal":
                 message = f"stopped after generation {self.ledger.generation}. To go on: {resume_command}"
                 raise Interrupted(message, caught[0] if caught else signal.SIGTERM)
-            return cluster.first(lambda: self.finish(stopped))
+            return collectives.first(lambda: self.finish(stopped))
 
     def open(self, stack: contextlib.ExitStack) -> None:
         (self.folder / RESULT).unlink(missing_ok=True)
@@ -121,7 +124,7 @@ class Training:
                 self.record(line)
             return (self.writes and self.reason_to_stop()) or ("signal" if caught else None)
 
-        return next(filter(None, cluster.everyone(own)), None)
+        return next(filter(None, collectives.everyone(own)), None)
 
     def record(self, line: dict[str, Any]) -> None:
         generation = self.ledger.generation
@@ -222,7 +225,7 @@ class Training:
             "backend": self.options.backend,
             "processes": jax.process_count(),
             "devices": f"{jax.device_count()} x {device.device_kind}",
-            "versions": {"neuroevo": neuroevo.__version__, "python": platform.python_version()}
+            "versions": {"neuroevo": VERSION, "python": platform.python_version()}
             | {name: importlib.metadata.version(name) for name in ("jax", "jaxlib", "evosax", "numpy", "llvmlite")},
         }
         self.logs.summaries(ledger.generation, board.closing(configs.read(self.folder / CONFIG), result))

@@ -8,8 +8,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
-from neuroevo import devices as hardware
-from neuroevo.generation import Evolution
+from neuroevo.base import devices as hardware
+from neuroevo.engine.generation import Evolution
 
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {

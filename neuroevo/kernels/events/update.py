@@ -13,7 +13,7 @@ from llvmlite import ir
 from neuroevo.kernels.cell import SCALAR, Cell
 from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.neurons import spike
+from neuroevo.kernels.neurons import spike
 
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from neuroevo.errors import UsageError, check_choice
+from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State
 from neuroevo.kernels.pallas.batching import batch_shape
 

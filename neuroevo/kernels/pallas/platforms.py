@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from neuroevo.errors import UsageError
+from neuroevo.base.errors import UsageError
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
 from neuroevo.kernels.pallas.blocks import Options, measure
 

@@ -1,0 +1,84 @@
+"""Loads tasks, strategies and neurons by path. The built-in ones go through the same loader as users' files."""
+
+import ast
+import functools
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from neuroevo.base.errors import UsageError, unknown
+
+
+def folder(name: str) -> Path:
+    """`tasks` or `strategies`: inside the package when installed from a wheel, beside it in a checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "builtin" / name if (package / "builtin").is_dir() else package.parent / name
+
+
+def builtin(name: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(folder(name).glob("[!_]*.py"))}
+
+
+def summary(path: Path) -> str:
+    """The first line of the docstring of the function named like the file, without running the file."""
+    tree = ast.parse(path.read_bytes())
+    nodes: list[Any] = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == path.stem]
+    return next(filter(None, map(ast.get_docstring, [*nodes, tree])), "").partition("\n")[0]
+
+
+def is_file(reference: object) -> bool:
+    return isinstance(reference, str | Path) and (str(reference).endswith(".py") or ".py:" in str(reference))
+
+
+def locate(reference: str | Path) -> tuple[Path, str]:
+    """Splits `file.py:name` into an absolute path and the name, which may be empty."""
+    text = str(reference)
+    file, _, name = (text, "", "") if text.endswith(".py") else text.rpartition(":")
+    return Path(file).expanduser().resolve(), name
+
+
+def absolute(reference: str | Path) -> str:
+    path, name = locate(reference)
+    return f"{path}:{name}" if name else str(path)
+
+
+@functools.cache
+def _run(path: Path, source: bytes) -> ModuleType:
+    module = ModuleType("neuroevo_plugin_" + hashlib.sha256(bytes(path) + source).hexdigest()[:12])
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # dataclasses look their module up
+    # A user's file may import its neighbours. It comes last, so that a brax.py there cannot hide the real brax.
+    if path.parent not in (folder("tasks"), folder("strategies")) and str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    exec(compile(source, str(path), "exec"), vars(module))
+    return module
+
+
+def load(path: Path, kind: str) -> ModuleType:
+    if not path.is_file():
+        raise UsageError(f"the {kind} file {path} does not exist. Check the path.")
+    return _run(path, path.read_bytes())
+
+
+def find(reference: str | Path, kind: str, accepts: Callable[[Any], bool]) -> Any:
+    """The object that `file.py:name` names. Without a name: the one named like the file, or the only one."""
+    path, name = locate(reference)
+    module = load(path, kind)
+    found = {key: value for key, value in vars(module).items() if not key.startswith("_") and accepts(value)}
+    own = [key for key, value in found.items() if not callable(value) or value.__module__ == module.__name__]
+    if name:
+        if name not in found:
+            raise unknown(f"{kind} in {path.name}:", name, own)
+        return found[name]
+    annotated = [
+        k for k in own if str(getattr(found[k], "__annotations__", {}).get("return")).strip("'>").lower().endswith(kind)
+    ]
+    for choices in ([key for key in own if key in (path.stem, kind)][:1], annotated, own):
+        if len(choices) == 1:
+            return found[choices[0]]
+    if not own:
+        raise UsageError(f"{path} defines no {kind}. See the manual for how to write one.")
+    raise UsageError(f"{path.name} has several candidates ({', '.join(own)}). Name one, as in {path.name}:{own[-1]}.")

@@ -1,0 +1,168 @@
+"""A function's keyword arguments as settings. Flags, config files and Python all go through these checks."""
+
+import inspect
+import os
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from neuroevo.base.errors import UsageError, unknown
+
+REQUIRED = inspect.Parameter.empty
+TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a word", Path: "a path"}
+
+
+class Words(tuple[str, ...]):
+    """What followed a flag, not yet converted."""
+
+
+class Origin(NamedTuple):
+    """How a task or strategy was made, so that a config file can make it again."""
+
+    name: str
+    given: dict[str, Any]
+    settings: dict[str, Any]  # with the defaults
+
+
+class Setting(NamedTuple):
+    kind: Any
+    default: Any
+    help: str
+
+
+def describe(function: Callable[..., Any]) -> dict[str, Setting]:
+    """Each argument's type (from its annotation, or else its default), default, and line in the docstring."""
+    signature, doc = (
+        inspect.signature(function.__init__ if inspect.isclass(function) else function),
+        inspect.getdoc(function),
+    )
+    try:
+        hints = typing.get_type_hints(function)
+    except (NameError, TypeError):
+        hints = {}
+    found = {}
+    for name, parameter in signature.parameters.items():
+        if (
+            name == "self"
+            or name.startswith("_")
+            or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        ):
+            continue
+        kind = parameter.annotation if not isinstance(parameter.annotation, str) else REQUIRED
+        line = re.search(rf"^\s*{name}: (.+)", doc or "", re.MULTILINE)
+        kind = hints.get(name, _kind_of(parameter.default) if kind is REQUIRED else kind)
+        found[name] = Setting(kind, parameter.default, line[1] if line else "")
+    return found
+
+
+def _kind_of(default: Any) -> Any:
+    if isinstance(default, tuple | list):
+        return Sequence[Any]
+    return type(default) if type(default) in KINDS else Any
+
+
+def check(section: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, with each value converted to the type that `function` takes."""
+    known = describe(function)
+    prefix = f"{section}." if section else ""
+    for name in given:
+        if name not in known:
+            raise unknown("setting", prefix + name, [prefix + other for other in known])
+    for name, setting in known.items():
+        if setting.default is REQUIRED and name not in given:
+            raise UsageError(f"{prefix}{name} is required. Give it as --{prefix}{name} VALUE. {setting.help}".strip())
+    return {name: convert(prefix + name, value, known[name].kind, known[name].default) for name, value in given.items()}
+
+
+def resolved(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: given.get(name, setting.default) for name, setting in describe(function).items()}
+
+
+def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
+    kinds = options(kind) + ([type(None)] if default is None else [])
+    for option in sorted(kinds, key=lambda option: option is not type(None)):
+        try:
+            return _convert(value, option)
+        except (ValueError, OverflowError):
+            continue
+    shown = " ".join(value) if isinstance(value, Words) else value
+    raise UsageError(f"{name} must be {wording(kind)}, but is {shown!r}." if shown != "" else f"{name} needs a value.")
+
+
+def options(kind: Any) -> list[Any]:
+    return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
+
+
+def wording(kind: Any) -> str:
+    words: list[str] = []
+    for option in options(kind):
+        origin, arguments = typing.get_origin(option), typing.get_args(option)
+        if origin is Literal:
+            words += map(str, arguments)
+        elif origin in (tuple, list, Sequence):
+            words.append(f"a list (each {wording(arguments[0])})")
+        elif option in KINDS:
+            words.append(KINDS[option])
+    return " or ".join(words) or "a value"
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """Raises ValueError if the value is not of this kind."""
+    origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
+    if origin in (tuple, list, Sequence):
+        items = [Words([word]) for word in value] if isinstance(value, Words) else value
+        if isinstance(value, Words) and not value:
+            raise ValueError
+        kinds = (arguments or (Any,))[:1] if origin is not tuple or ... in arguments or not arguments else arguments
+        items = items if isinstance(items, list | tuple) else [items]
+        kinds = kinds * len(items) if len(kinds) == 1 else kinds
+        converted = [convert("", item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
+        return converted if origin is list else tuple(converted)
+    if isinstance(value, Words):
+        value = _parse(value, kind)
+    if kind is type(None) and isinstance(value, str) and value == "none":  # TOML has no null
+        return None
+    if origin is Literal:
+        return {str(choice): choice for choice in arguments}.get(str(value)) or arguments[arguments.index(value)]
+    if hasattr(value, "item") and getattr(value, "shape", None) == ():
+        value = value.item()
+    if kind is Path and isinstance(value, str | Path) and value:
+        return Path(os.path.expanduser(value)).resolve()
+    if kind is float and type(value) is int:
+        return float(value)
+    if kind in (*KINDS, type(None)):
+        if not isinstance(value, kind) or (kind is int and isinstance(value, bool)):
+            raise ValueError
+    elif (
+        origin is not Any
+        and isinstance(origin, type)
+        and type(value) in (*KINDS, list, dict)
+        and not isinstance(value, origin)
+    ):
+        raise ValueError  # a plain value where an object is due; other objects are the function's own business
+    return value
+
+
+def _parse(words: Words, kind: Any) -> Any:
+    if kind is bool and not words:
+        return True
+    if kind is Any and len(words) != 1:
+        return tuple(_parse(Words([word]), Any) for word in words) if words else True
+    (word,) = words
+    if kind is bool:
+        return TRUTH.get(word.lower(), word)
+    if kind in (type(None), Any) and word.lower() == "none":
+        return None
+    if kind is Any and word.lower() in ("true", "false"):
+        return TRUTH[word.lower()]
+    for number in (int, float):
+        if kind in (number, Any):
+            try:
+                return number(word)
+            except ValueError:
+                continue
+    return word

@@ -1,0 +1,1 @@
+"""Several processes as one run: joining them, and what they tell each other."""

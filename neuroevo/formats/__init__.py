@@ -1,0 +1,1 @@
+"""Files that leave the process: archives, the policy file and NIR."""

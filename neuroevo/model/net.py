@@ -1,0 +1,153 @@
+"""The network that a task sees: parameters made ready for the kernels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from neuroevo import kernels
+from neuroevo.base.errors import UsageError
+from neuroevo.kernels import cell, layer
+from neuroevo.kernels.layer import Layer, LowRank, Weights
+from neuroevo.model import inputs as front
+from neuroevo.model.network import Network, layers
+
+
+class Activity(NamedTuple):
+    """What a network did. A free-form fitness returns it as its "activity" metric, with any leading axes."""
+
+    counts: tuple[Array, ...]  # spikes of each layer, [N]
+    steps: Array
+    inputs: front.Moments
+
+
+class NetState(NamedTuple):
+    layers: tuple[layer.State, ...]
+    encoder: Any
+    steps: Array
+    inputs: front.Moments
+
+    @property
+    def activity(self) -> Activity:
+        return Activity(tuple(state.counts for state in self.layers), self.steps, self.inputs)
+
+
+class Output(NamedTuple):
+    readout: Array  # [T, O]
+    counts: tuple[Array, ...]  # for each layer, [N]
+    activity: Activity
+    spikes: tuple[Array, ...] | None  # for each layer, [T * ticks, N]
+    voltage: tuple[Array, ...] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Net:
+    """One network, as a pytree. Use `jax.vmap` for several examples or episodes."""
+
+    _layers: tuple[Layer, ...]
+    _shift: Array
+    _scale: Array
+    _offset: Array | None
+    _cells: tuple[cell.Cell, ...] = field(metadata={"static": True})
+    _ticks: int = field(metadata={"static": True})
+    _encoder: str = field(metadata={"static": True})
+    _backend: str = field(metadata={"static": True})
+
+    def __call__(
+        self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
+    ) -> Output:
+        """Runs the sequence x `[T, inputs]` from rest. Steps from `length` on are padding, and read out zero."""
+        return advance(self, self.reset(key), self._check(x, 2), length, record)[1]
+
+    def reset(self, key: Array | None = None) -> NetState:
+        """The state at rest. `key` seeds the rate encoder."""
+        size = self._shift.size
+        states = tuple(map(layer.rest, self._cells, self._layers))
+        return NetState(states, front.encoder_state(self._encoder, size, key), jnp.float32(0), front.no_moments(size))
+
+    def step(self, state: NetState, x: ArrayLike, *, active: ArrayLike = True) -> tuple[NetState, Array]:
+        """One step, from x `[inputs]` to a readout `[outputs]`. It is skipped, and costs nothing, unless `active`."""
+        state, output = advance(self, state, self._check(x, 1)[None], active, False)
+        return state, output.readout[0]
+
+    def _check(self, x: ArrayLike, rank: int) -> Array:
+        x = jnp.asarray(x)
+        if x.ndim != rank or x.shape[-1] != self._shift.size or not x.size:
+            call, shape = ("net(x)", f"[T, {self._shift.size}]") if rank == 2 else ("net.step", f"[{self._shift.size}]")
+            raise UsageError(
+                f"{call} takes an input of shape {shape}, but got {list(x.shape)}. "
+                "Check the task's `inputs`, and use jax.vmap for a batch."
+            )
+        return x if x.dtype == bool else x.astype(jnp.float32)
+
+
+def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, record: bool) -> tuple[NetState, Output]:
+    steps = len(x)
+    length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
+    valid = jnp.arange(steps) < length
+    moments, encoder = front.merge(state.inputs, front.observe(x, valid)), state.encoder
+    if x.dtype != bool:
+        x = jnp.where(jnp.isfinite(x), x - net._shift, 0.0)
+    if net._encoder == "current":
+        x = x[:, None]
+    else:
+        encoder, x = jax.lax.scan(lambda s, z: front.encode(net._encoder, net._ticks, s, z * net._scale), encoder, x)
+
+    states, traces = list[layer.State](), list[Any]()
+    for index, (weights, before) in enumerate(zip(net._layers, state.layers, strict=True)):
+        drive = None
+        if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
+            # Outside the time loop the base's projection depends on no candidate, so it is computed once for all.
+            base, left, right = weights.input
+            drive, x = kernels.project(net._backend, x, base), kernels.project(net._backend, x, left)
+            weights = weights._replace(input=right)
+        spec = layer.Spec(net._cells[index], net._ticks, spikes=record or weights.readout is None, voltage=record)
+        after, trace = kernels.run(net._backend, spec, weights, before, layer.Inputs(x, drive, length))
+        states.append(after)
+        traces.append(trace)
+        x = traces[-1].spikes
+
+    state = NetState(tuple(states), encoder, state.steps + valid.sum(dtype=jnp.float32), moments)
+    spikes, voltage = (
+        tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
+        for name in ("spikes", "voltage")
+    )
+    readout = traces[-1].readout
+    if net._offset is not None:
+        readout = jnp.where(valid[:, None], readout + net._offset, 0.0)
+    return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)  # type: ignore[arg-type]
+
+
+def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: ArrayLike, *, backend: str) -> Net:
+    """A net from parameters in physical units. Differentiable with respect to them."""
+    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
+    shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
+
+    def matrix(name: str, rows: Any = 1.0) -> Weights:
+        weights = params[name]
+        if isinstance(weights, LowRank):
+            return LowRank((weights.base * rows).astype(network.precision), weights.left * rows, weights.right)
+        return (weights * rows).astype(network.precision) if weights.ndim == 2 else weights
+
+    tau = params["readout.tau"]
+    decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)
+    readout = layer.Readout(matrix("readout.weight"), params["readout.bias"], decay)
+    cells, built = tuple(cell.trace(settings.neuron, network.dt) for settings in layers(network)), []
+    for i, settings in enumerate(layers(network)):
+        # The scale goes into the weights, so that spikes stay boolean.
+        rows = scale[:, None] if i == 0 and network.encoder == "current" else 1.0
+        built.append(
+            Layer(
+                matrix(f"layer{i}.input", rows),
+                None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent"),
+                params[f"layer{i}.bias"],
+                cells[i].coefficients({name: params[f"layer{i}.{name}"] for name in settings.params}, settings.size),
+                readout if i == len(cells) - 1 else None,
+            )
+        )
+    return Net(tuple(built), shift, scale, params.get("readout.offset"), cells, network.ticks, network.encoder, backend)

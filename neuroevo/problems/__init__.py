@@ -1,0 +1,1 @@
+"""What a network is evolved for: the Task record, and the constructors for control and for data."""

@@ -1,0 +1,114 @@
+"""A task: a pure function of one network."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuroevo.base import devices
+from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.base.settings import Origin
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.net import Activity, Net, Output
+
+SPLITS = ("train", "validation", "test")
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """What to evolve a network for.
+
+    Args:
+        fitness: `fitness(net, key)` gives a score, higher being better, or `(score, {"name": scalar})`.
+        inputs: the size of the network's input.
+        outputs: the size of its readout.
+        data: pytrees under "train", "validation" and "test". `fitness` and `score` get one as a third argument.
+        score: like `fitness`; selects and tests the champion. With data it may give one score for each example.
+        render: draws one state of an episode, as a uint8 image `[height, width, 3]`.
+        defaults: tuned settings, under "network", "strategy", "generations" and the other names of a config file.
+        decoding: what the readout means; stored with the policy.
+        record: `record(net, key)`, with data as above, gives one `Episode` for `ne.rollout` and TensorBoard.
+            If it takes `limit`, TensorBoard asks for at most that many steps.
+        calibrate: for a fitness that ignores the readout's level. `calibrate(net, train)` gives the factor and the
+            offsets `[outputs]` that are folded into the readout of each policy taken from the search.
+    """
+
+    fitness: Callable[..., Any]
+    _: KW_ONLY
+    inputs: int
+    outputs: int
+    data: Any = None
+    score: Callable[..., Any] | None = None
+    render: Callable[[Any], Any] | None = None
+    defaults: Mapping[str, Any] | None = None
+    decoding: Decoding = field(default_factory=Decoding)
+    record: Callable[..., Any] | None = None
+    calibrate: Callable[..., Any] | None = None
+    _origin: Origin | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        devices.claim_cores()
+        if not callable(self.fitness):
+            raise UsageError("a Task's fitness must be a function of (net, key).")
+        check_count("a Task's inputs", self.inputs, high=2**24)
+        check_count("a Task's outputs", self.outputs, high=2**20)
+        if isinstance(self.data, tuple | list) and len(self.data) == len(SPLITS):
+            object.__setattr__(self, "data", dict(zip(SPLITS, self.data, strict=True)))
+        if self.data is not None:
+            if not isinstance(self.data, Mapping) or set(SPLITS) - set(self.data):
+                raise UsageError("a Task's data must be a dict with the keys 'train', 'validation' and 'test'.")
+            for name in self.data:
+                check_choice("split", name, SPLITS)
+
+
+class Episode(NamedTuple):
+    """One recorded episode or example, cut to its length by `ne.rollout`."""
+
+    length: Array
+    spikes: tuple[Array, ...]  # for each layer, [T * ticks, N]
+    voltage: tuple[Array, ...]
+    states: Any = None  # the environment's, before each step
+    observations: Any = None
+    actions: Array | None = None
+    rewards: Array | None = None
+
+
+class Outcome(NamedTuple):
+    score: Array
+    metrics: dict[str, Array]
+    activity: Activity | None
+
+
+def judge(task: Task, net: Net, key: Array, data: Any, *, final: bool = False) -> Outcome:
+    """Calls the task's fitness, or if `final` its score, and checks what comes back."""
+    name, function = ("score", task.score) if final and task.score else ("fitness", task.fitness)
+    result = function(net, key) if task.data is None else function(net, key, data)
+    score, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
+    if not isinstance(metrics, Mapping):
+        raise UsageError(f"{name} must return a score or (score, dict of metrics), but its second value is no dict.")
+    metrics = dict(metrics)
+    activity = metrics.pop("activity", None)
+    if isinstance(activity, Output):
+        activity = activity.activity
+    if not isinstance(activity, Activity | None):
+        raise UsageError("the 'activity' metric must be net(x).activity, or the .activity of a state from net.step.")
+    per_example = name == "score" and task.data is not None
+    score = number(f"the score from {name}", score, vector=per_example)
+    return Outcome(score, {str(k): number(f"the metric {k!r}", v, per_example) for k, v in metrics.items()}, activity)
+
+
+def same_structure(*trees: Any) -> bool:
+    return len({jax.tree.structure(tree) for tree in trees}) == 1
+
+
+def number(what: str, value: Any, vector: bool = False) -> Array:
+    """`value` as a float32 scalar, or else as a vector where that is allowed."""
+    if not jax.tree_util.treedef_is_leaf(jax.tree.structure(value)) or value is None or isinstance(value, str):
+        raise UsageError(f"{what} must be a number, but is a {type(value).__name__}.")
+    value = jnp.asarray(value, jnp.float32)
+    if value.ndim > vector and value.size != 1:
+        raise UsageError(f"{what} must be a scalar, but has shape {list(value.shape)}. Take its .sum() or .mean().")
+    return value if value.ndim <= vector else value.reshape(())

@@ -1,0 +1,130 @@
+"""evosax's Open_ES with a population of keys: noise is drawn where it is used, and never stored or sent."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuroevo.base.devices import population_sum
+from neuroevo.base.errors import UsageError, check_count, check_number
+from neuroevo.base.noise import normal
+from neuroevo.kernels.layer import LowRank
+from neuroevo.search.flat import Layout
+from neuroevo.search.strategy import Genome, Schedule, Strategy
+
+MAX_RANK = 64
+SUMMED_AT_ONCE = 2**18  # numbers of noise that a CPU draws and sums while they are in its cache
+
+
+class MirroredState(NamedTuple):
+    layout: Layout
+    evosax: Any
+
+
+def mirrored_es(
+    *, population: int, sigma: Schedule, learning_rate: Schedule, weight_decay: float = 0.0, rank: int | None = None
+) -> Strategy:
+    """Open_ES with mirrored pairs and centred ranks.
+
+    Args:
+        population: candidates in a generation; even.
+        sigma: the noise's deviation, by generation.
+        learning_rate: Adam's step size, by generation.
+        weight_decay: the pull towards zero, as in AdamW.
+        rank: perturb each matrix by a product of two thin factors, which the kernels never multiply out.
+    """
+    check_count("strategy.population", population, low=2, high=2**24)
+    if population % 2:
+        raise UsageError(
+            f"strategy.population must be even, as candidates come in mirrored pairs. Try {population + 1}."
+        )
+    check_number("strategy.weight_decay", weight_decay)
+    if rank is not None:
+        check_count("strategy.rank", rank, high=MAX_RANK)
+
+    @functools.cache
+    def algorithm(layout: Layout) -> Any:
+        import optax
+        from evosax.algorithms import Open_ES  # starts JAX's back end, so not before the devices are set up
+
+        class KeyedOpenES(Open_ES):
+            def _ask(self, key: Array, state: Any, params: Any) -> Any:
+                return jax.random.split(key, population // 2), state
+
+            def _tell(self, key: Array, keys: Array, fitness: Array, state: Any, params: Any) -> Any:
+                plus, minus = jnp.split(fitness, 2)
+                direction = population_sum(functools.partial(_weighted_noise, layout, rank), keys, plus - minus)
+                # evosax's update is linear in the noise, so one member that is the weighted sum stands for all.
+                member = state.mean + state.std * layout.flatten(direction)
+                return super()._tell(key, member[None], jnp.ones(1), state, params)
+
+        optimizer = optax.adamw(learning_rate, weight_decay=weight_decay)
+        es = KeyedOpenES(population, jnp.zeros(1), optimizer=optimizer, std_schedule=sigma)
+        es.num_dims = layout.size
+        return es
+
+    def init(key: Array, genome: Genome) -> MirroredState:
+        layout = Layout.of(genome)
+        # evosax's archive of the luckiest sample is never a champion, and would be copied in each generation.
+        state = algorithm(layout)._init(key, None).replace(mean=layout.flatten(genome), best_solution=None)
+        return MirroredState(layout, state.replace(best_fitness=None))
+
+    def ask(key: Array, state: MirroredState) -> tuple[Array, MirroredState]:
+        return algorithm(state.layout)._ask(key, state.evosax, None)[0], state
+
+    def decode(state: MirroredState, key: Array, sign: Array) -> Genome:
+        genome, step = mean(state), sign * state.evosax.std
+        for name, z in _noise(state.layout, rank, key).items():
+            genome[name] = LowRank(genome[name], z[0], step * z[1]) if isinstance(z, tuple) else genome[name] + step * z
+        return genome
+
+    def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
+        es = algorithm(state.layout)
+        new = es._tell(key, keys, es.fitness_shaping_fn(None, -fitness, state.evosax, None), state.evosax, None)
+        # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
+        centre = jnp.where(fitness.min() == fitness.max(), state.evosax.mean, new.mean)
+        return state._replace(evosax=new.replace(mean=centre, generation_counter=new.generation_counter + 1))
+
+    def mean(state: MirroredState) -> Genome:
+        return state.layout.unflatten(state.evosax.mean)
+
+    def metrics(state: MirroredState) -> dict[str, Array]:
+        return {"sigma": state.evosax.std, "learning_rate": learning_rate(state.evosax.generation_counter - 1)}
+
+    return Strategy(init, ask, tell, mean, decode=decode, mirrored=True, metrics=metrics)
+
+
+def _noise(layout: Layout, rank: int | None, key: Array) -> dict[str, Any]:
+    """Unit noise for each parameter; for a matrix, if there is a rank, two factors whose product is."""
+    noise: dict[str, Any] = {}
+    start = 0
+    for name, shape in layout.shapes:
+        if rank and len(shape) == 2 and min(shape) > rank:
+            left = normal(key, (shape[0], rank), start=start)
+            noise[name] = left, normal(key, (rank, shape[1]), start=start + left.size) / math.sqrt(rank)
+        else:
+            noise[name] = normal(key, shape, start=start)
+        start += sum(part.size for part in jax.tree.leaves(noise[name]))
+    return noise
+
+
+def _weighted_noise(layout: Layout, rank: int | None, keys: Array, weights: Array) -> Genome:
+    draw = functools.partial(_noise, layout, rank)
+    each = sum(x.size for x in jax.tree.leaves(jax.eval_shape(draw, keys[0])))
+    limit = max(1, SUMMED_AT_ONCE // each) if jax.default_backend() == "cpu" else max(1, 2**28 // each)
+    size = next(size for size in range(min(limit, len(keys)), 0, -1) if len(keys) % size == 0)
+
+    def add(total: Genome, chunk: tuple[Array, Array]) -> tuple[Genome, None]:
+        keys, w = chunk
+        for name, z in jax.vmap(draw)(keys).items():
+            if isinstance(z, tuple):
+                total[name] += jnp.einsum("pir,prn->in", w[:, None, None] * z[0], z[1], precision="highest")
+            else:
+                total[name] += w[0] * z[0] if size == 1 else jnp.tensordot(w, z, 1, precision="highest")
+        return total, None
+
+    zeros = {name: jnp.zeros(shape, jnp.float32) for name, shape in layout.shapes}
+    return jax.lax.scan(add, zeros, (keys.reshape(-1, size), weights.reshape(-1, size)))[0]
