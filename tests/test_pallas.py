@@ -14,7 +14,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell, pallas
 from neuroevo.kernels.layer import Inputs, Layer, Spec, rest
 from neuroevo.kernels.neurons import MODELS, Neuron, spike
-from neuroevo.kernels.pallas import blocks, gpu, inspection, tpu
+from neuroevo.kernels.pallas import blocks, gpu, tpu
 
 # With coefficients of zero, as padding has, this neuron's output is NaN.
 DIVIDING = Neuron(lambda p, s, i, dt: ({"v": i}, spike(i) * (i * 0 + p["k"]) / p["k"]), state={"v": 0}, params={"k": 1})
@@ -109,7 +109,7 @@ def test_the_kernel_follows_the_platform_that_is_lowered_for(platform, target):
 
 def test_only_outputs_that_are_surely_spikes_are_rounded_to_bfloat16():
     def is_binary(neuron):
-        return inspection.binary_results(cell.trace(neuron, 1.0).jaxpr.jaxpr)[-1]
+        return cell.trace(neuron, 1.0).binary
 
     assert all(is_binary(MODELS[reset][name]) for reset in MODELS for name in ("lif", "alif", "cuba"))
     assert not is_binary(MODELS["zero"]["relu"])

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
 
 from neuroevo.base import hoisting
 from neuroevo.base.errors import UsageError
@@ -22,8 +23,13 @@ class Cell:
 
     source: str
     rest: tuple[float, ...]  # the state at rest; the first entry is the voltage
-    jaxpr: Any = field(compare=False)  # scalars: (*coefficients, *state, current) -> (*state, output)
+    jaxpr: ClosedJaxpr = field(compare=False)  # scalars: (*coefficients, *state, current) -> (*state, output)
     early: Callable[[Any], list[Array]] = field(compare=False)
+
+    @functools.cached_property
+    def binary(self) -> bool:
+        """Whether the output is sure to be 0 or 1, so that a product with it is a sum of rows."""
+        return _binary_results(self.jaxpr.jaxpr)[-1]
 
     def coefficients(self, params: Mapping[str, Array], size: int) -> tuple[Array, ...]:
         """What the update needs of the parameters, such as decays: `[N]` float32 each."""
@@ -79,3 +85,22 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
 
     jaxpr = jax.make_jaxpr(late)([SCALAR] * sum(like.size for like in passed), values)
     return Cell(f"{jaxpr}{jaxpr.consts}", tuple(float(neuron.state[name]) for name in names), jaxpr, early)
+
+
+def _binary_results(jaxpr: Jaxpr, arguments: Sequence[bool] = ()) -> list[bool]:
+    """Which results are sure to be 0 or 1, given the arguments that are. In doubt, it says no."""
+    known = {value for value, binary in zip(jaxpr.invars, arguments, strict=False) if binary}
+
+    def is_binary(value: Any) -> bool:
+        return bool(value.val in (0, 1)) if isinstance(value, Literal) else value in known or value.aval.dtype == bool
+
+    for equation in jaxpr.eqns:
+        name, given = equation.primitive.name, [is_binary(value) for value in equation.invars]
+        if name in ("jit", "custom_jvp_call"):
+            results = _binary_results(next(jaxprs_in_params(equation.params)), given)
+        elif name == "select_n":
+            results = [all(given[1:])]
+        else:
+            results = [name in ("convert_element_type", "mul") and all(given)]
+        known.update(value for value, binary in zip(equation.outvars, results, strict=False) if binary)
+    return [is_binary(value) for value in jaxpr.outvars]

@@ -25,7 +25,7 @@ class Example:
         (self.size,), (self.steps, self.held) = self.layer.bias.shape, extent(self.inputs)
         self.drive, output = (Buffer(code.address(scratch, k * aligned(self.size)), F32, (self.size,)) for k in (0, 1))
         self.count, self.indices = (Buffer(code.address(scratch, 2 * aligned(self.size) + k), I32, ()) for k in (0, 1))
-        self.output = None if update.is_binary(spec.cell) else output
+        self.output = None if spec.cell.binary else output
         self.diagonal = isinstance(self.layer.recurrent, Buffer) and len(self.layer.recurrent.shape) == 1
         # A few factors that serve one tick alone are cheaper to multiply as the neurons update than to store.
         x = self.inputs.x

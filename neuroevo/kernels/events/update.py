@@ -5,15 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jax.extend.core import Literal
 from llvmlite import ir
 
-from neuroevo.kernels.cell import SCALAR, Cell
+from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.neurons import spike
 
 CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 
@@ -114,20 +112,6 @@ def check(cell: Cell) -> None:
         for aval in (v.aval for v in equation.invars):
             if aval.shape or name not in allowed.get(aval.dtype.name, ()):
                 raise Unsupported(f"the neuron's step uses `{name}` on {aval.str_short()}")
-
-
-def is_binary(cell: Cell) -> bool:
-    """Whether the neuron's output comes straight from `spike`, and so is 0 or 1."""
-    jaxpr = cell.jaxpr.jaxpr
-    sources = [e for e in jaxpr.eqns if any(v is jaxpr.outvars[-1] for v in e.outvars)]
-    return any(
-        e.primitive.name == "custom_jvp_call" and str(e.params["call_jaxpr"]) == _spike_source() for e in sources
-    )
-
-
-@functools.cache
-def _spike_source() -> str:
-    return str(jax.make_jaxpr(spike)(SCALAR).eqns[0].params["call_jaxpr"])
 
 
 def emit(code: Code, closed: Any, arguments: Sequence[Value], width: int) -> list[Value]:

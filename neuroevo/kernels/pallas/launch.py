@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, State, Trace
-from neuroevo.kernels.pallas import body, inspection, panels, products
+from neuroevo.kernels.pallas import body, panels, products
 from neuroevo.kernels.pallas.blocks import Blocks, Shapes
 from neuroevo.kernels.pallas.windows import ONE, Axis, Memory, Window
 
@@ -121,7 +121,7 @@ def launch(
 
 
 def _spike_type(spec: Spec) -> Any:
-    return jnp.bfloat16 if inspection.binary_results(spec.cell.jaxpr.jaxpr)[-1] else jnp.float32
+    return jnp.bfloat16 if spec.cell.binary else jnp.float32
 
 
 def _block_spec(placed: Placed, depth: int) -> pl.BlockSpec:
