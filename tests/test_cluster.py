@@ -12,7 +12,7 @@ from run_helpers import TINY, compiling_once, ended, history, neuroevo, python, 
 
 import neuroevo as ne
 from neuroevo.cluster import joining, relay
-from neuroevo.cluster.joining import Seat
+from neuroevo.cluster.joining import Membership
 
 STEP = {
     "SLURM_JOB_ID": "7",
@@ -57,29 +57,29 @@ def pair(*arguments, **environment):
 
 
 @pytest.mark.parametrize(
-    ("flags", "environment", "seat"),
+    ("flags", "environment", "membership"),
     [
         ({}, {}, None),
         ({}, {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),  # the batch script itself
         ({}, STEP | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         ({"processes": 1}, STEP, None),
-        ({"rank": None}, STEP, Seat("localhost:61449", 4, 3)),
-        ({}, STEP | {"SLURM_STEP_NODELIST": "r[1-2]n[07,09-12],x"}, Seat("r1n07:61449", 4, 3)),
-        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1"}, Seat("localhost:61449", 4, 3, gpu=1)),
-        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, Seat("localhost:61449", 4, 3)),
-        ({"coordinator": "[::1]:9"}, STEP, Seat("[::1]:9", 4, 3)),
+        ({"rank": None}, STEP, Membership("localhost:61449", 4, 3)),
+        ({}, STEP | {"SLURM_STEP_NODELIST": "r[1-2]n[07,09-12],x"}, Membership("r1n07:61449", 4, 3)),
+        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1"}, Membership("localhost:61449", 4, 3, gpu=1)),
+        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, Membership("localhost:61449", 4, 3)),
+        ({"coordinator": "[::1]:9"}, STEP, Membership("[::1]:9", 4, 3)),
     ],
 )
-def test_the_seat_from_flags_and_slurm(flags, environment, seat):
-    assert joining.find_seat(flags, environment) == seat
+def test_the_membership_from_flags_and_slurm(flags, environment, membership):
+    assert joining.find_membership(flags, environment) == membership
 
 
 @pytest.mark.parametrize(
     "change", [{"coordinator": "localhost"}, {"coordinator": "localhost:0"}, {"rank": 2}, {"processes": 0}]
 )
-def test_a_wrong_seat(change):
+def test_a_wrong_flag(change):
     with pytest.raises(ne.UsageError, match=f"--{next(iter(change))} must be"):
-        joining.find_seat({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
+        joining.find_membership({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
 
 
 def test_a_port_in_use():
@@ -87,7 +87,7 @@ def test_a_port_in_use():
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as server,
         pytest.raises(ne.UsageError, match="listen"),
     ):
-        joining.join(Seat(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
+        joining.join(Membership(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
 
 
 def test_the_relay_passes_on_all_but_the_story_of_a_lost_peer():

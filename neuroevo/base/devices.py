@@ -5,29 +5,57 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array, Device
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled, Lowered
 
 from neuroevo.base import hoisting, machine
 
 AXIS = "population"
-CPU_CHUNK_BYTES = 2**23
+CPU_CHUNK_BYTES = 2**23  # about what a core's cache holds
+ASSUMED_BYTES = 2**34  # of an accelerator that does not tell
+
+# Each is a pytree of arrays.
+Tree = TypeVar("Tree")
+Fixed = TypeVar("Fixed")
+Members = TypeVar("Members")  # one member of a population, or with a leading axis on every leaf, several
+Weights = TypeVar("Weights")
+Result = TypeVar("Result")
 
 
-def memory(device: Any) -> int:
-    """The bytes that a device can use. CPU devices share the machine's."""
-    if device.platform != "cpu":
-        with contextlib.suppress(Exception):  # a device that is only described, for compiling, has no statistics
-            return device.memory_stats()["bytes_limit"]
-        return 2**34
-    return machine.memory()
+def memory(device: Device) -> int:
+    """The bytes that a device of this process can use. CPU devices share the machine's."""
+    if device.platform == "cpu":
+        return machine.memory()
+    with contextlib.suppress(Exception):  # a device that is only described, for compiling, has no statistics
+        return device.memory_stats()["bytes_limit"]
+    return ASSUMED_BYTES
 
 
-def local() -> list[Any]:
+def least_memory(over: Mesh) -> int:
+    """The bytes of the mesh's smallest device. All processes get one answer, so it may shape a program that they share.
+
+    Processes that compile different programs wait for each other, and XLA's autotuner does so for a day.
+    """
+    if jax.process_count() > 1 and over.is_multi_process:
+        return _agreed_memory(over)
+    return min(map(memory, over.devices.flat))
+
+
+@functools.cache
+def _agreed_memory(over: Mesh) -> int:
+    """A process can read the memory of its own devices alone, so each gives those, and all take the minimum."""
+    own = [jax.device_put(np.array([memory(device)], np.float32), device) for device in over.local_devices]
+    sizes = jax.make_array_from_single_device_arrays((over.size,), NamedSharding(over, PartitionSpec(AXIS)), own)
+    return int(jax.jit(jnp.min, out_shardings=NamedSharding(over, PartitionSpec()))(sizes))
+
+
+def local() -> list[Device]:
     """The devices of this process."""
     return [device for device in available() if device.process_index == jax.process_index()]
 
@@ -39,18 +67,18 @@ def require_memory(each: float, subject: str, mend: str) -> None:
     machine.require_memory(each * sharing, subject, mend, present=memory(first))
 
 
-def compile_patiently(lowered: Any) -> Any:
+def compile_patiently(lowered: Lowered) -> Compiled:
     """XLA aborts the process if one CPU device waits long for another, as it does when their episodes differ."""
     limits = {f"xla_cpu_collective_call_{name}_seconds": 10**6 for name in ("terminate_timeout", "warn_stuck")}
     try:
-        return lowered.compile(limits)
+        return lowered.compile(limits)  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError as error:
         if "xla_cpu_collective_call" not in str(error):  # a later XLA may not know these options
             raise
         return lowered.compile()
 
 
-def planned_bytes(compiled: Any) -> int:
+def planned_bytes(compiled: Compiled) -> int:
     """What a compiled program needs on each device: arguments, results and temporaries."""
     use = compiled.memory_analysis()
     return use.argument_size_in_bytes + use.output_size_in_bytes + use.temp_size_in_bytes if use else 0
@@ -68,7 +96,8 @@ def claim_cores() -> None:
 
 
 @functools.cache
-def available() -> Sequence[Any]:
+def available() -> Sequence[Device]:
+    """The devices of all processes."""
     claim_cores()
     if jax.default_backend() == "cpu" and not _count_was_chosen() and machine.cores() > 1:
         warnings.warn(
@@ -79,42 +108,59 @@ def available() -> Sequence[Any]:
     return jax.devices()
 
 
-def mesh(devices: Sequence[Any]) -> Mesh:
-    return Mesh(np.array(devices), (AXIS,))
+def mesh(devices: Sequence[Device]) -> Mesh:
+    """These devices along the population's axis. If they are of several processes, each of those must call this."""
+    over = Mesh(np.array(devices), (AXIS,))
+    least_memory(over)  # agreed now, and not during a trace that may fail in one process alone
+    return over
 
 
-def replicate(tree: Any, over: Mesh) -> Any:
+def replicate(tree: Tree, over: Mesh) -> Tree:
     """Puts arrays that every process holds on all devices. `jax.device_put` would send them round to compare them."""
     everywhere = NamedSharding(over, PartitionSpec())
     if not over.is_multi_process:
         return jax.device_put(tree, everywhere)
 
-    def assemble(x: Any) -> jax.Array:
+    def assemble(x: Array | np.ndarray) -> Array:
         copies = [jax.device_put(x, device) for device in over.local_devices]
         return jax.make_array_from_single_device_arrays(copies[0].shape, everywhere, copies)
 
     return jax.tree.map(assemble, tree)
 
 
-def _count(members: Any) -> int:
+def _count(members: object) -> int:
     return len(jax.tree.leaves(members)[0])
 
 
-def _pad(members: Any, multiple: int) -> Any:
+def _pad(members: Members, multiple: int) -> Members:
+    """Repeats the first member until their number is a multiple of `multiple`."""
     extra = -_count(members) % multiple
     return jax.tree.map(lambda x: jnp.concatenate([x, x[np.zeros(extra, int)]]), members) if extra else members
 
 
-def spread(function: Callable[[Any, Any], Any], fixed: Any, members: Any, over: Mesh, chunk: int | None = None) -> Any:
+def _chunk_bytes(over: Mesh) -> int:
+    share = least_memory(over) // 4
+    return min(share, CPU_CHUNK_BYTES) if over.devices.flat[0].platform == "cpu" else share
+
+
+def spread(
+    function: Callable[[Fixed, Members], Result], fixed: Fixed, members: Members, over: Mesh, chunk: int | None = None
+) -> Result:
     """`function(fixed, member)` for each member: shard over devices, map over chunks, vmap within a chunk.
 
-    What depends on no member is computed once a device. A chunk is what fits a CPU's cache, or a share of an
-    accelerator's memory, unless `chunk` gives its size.
-    """
-    device = over.devices.flat[0]
-    budget = CPU_CHUNK_BYTES if device.platform == "cpu" else memory(device) // 4
+    Args:
+        function: of one member. What depends on no member is computed once a device.
+        fixed: what all members share.
+        members: every leaf is [members, ...]. Their number need not be a multiple of the devices'.
+        over: from `mesh`.
+        chunk: members at once. By default, what fits a CPU's cache or a quarter of the smallest device's memory.
 
-    def share(fixed: Any, members: Any) -> Any:
+    Returns:
+        The results, with every leaf [members, ...].
+    """
+    budget = _chunk_bytes(over)
+
+    def share(fixed: Fixed, members: Members) -> Result:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members)
         stages, count = hoisting.split(function, fixed, one), _count(members)
         limit = min(count, chunk or max(1, budget // max(stages.late_bytes, 1)))
@@ -128,7 +174,7 @@ def spread(function: Callable[[Any, Any], Any], fixed: Any, members: Any, over: 
     return jax.tree.map(lambda x: x[: _count(members)], results(fixed, _pad(members, over.size)))
 
 
-def population_sum(function: Callable[[Any, Any], Any], members: Any, weights: Any) -> Any:
+def population_sum(function: Callable[[Members, Weights], Result], members: Members, weights: Weights) -> Result:
     """`function(members, weights)`, which must be a weighted sum over their leading axis, on all devices at once.
 
     For use in a strategy's `tell`: each device sums its share, and only the sums travel.

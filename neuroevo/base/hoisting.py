@@ -2,21 +2,29 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import Literal
+from jax import Array
+from jax.extend.core import JaxprEqn, Literal, Var
+
+# Each is a pytree of arrays.
+Fixed = TypeVar("Fixed")
+Varying = TypeVar("Varying")
+Result = TypeVar("Result")
 
 
-class Stages(NamedTuple):
+class Stages(NamedTuple, Generic[Fixed, Varying, Result]):
     """`late(early(fixed), varying)` equals `function(fixed, varying)`."""
 
-    early: Callable[[Any], list[jax.Array]]
-    late: Callable[[Sequence[jax.Array], Any], Any]
+    early: Callable[[Fixed], list[Array]]
+    late: Callable[[Sequence[Array], Varying], Result]
     late_bytes: int  # the most that `late` holds at one time, inner loops aside
 
 
-def split(function: Callable[[Any, Any], Any], fixed: Any, varying: Any) -> Stages:
+def split(
+    function: Callable[[Fixed, Varying], Result], fixed: Fixed, varying: Varying
+) -> Stages[Fixed, Varying, Result]:
     """Traces `function(fixed, varying)` once. The arguments may be arrays or `ShapeDtypeStruct`s.
 
     XLA moves neither a custom call nor a neuron's `exp(-dt / tau)` out of a loop, so this does.
@@ -35,21 +43,23 @@ def split(function: Callable[[Any, Any], Any], fixed: Any, varying: Any) -> Stag
     constants = set(jaxpr.constvars)
     passed = list(dict.fromkeys(v for v in read if not isinstance(v, Literal) and v not in moving | constants))
 
-    def run(invars: Sequence[Any], equations: list[Any], outvars: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    def run(
+        invars: Sequence[Var], equations: list[JaxprEqn], outvars: Sequence[Var | Literal], values: Sequence[Array]
+    ) -> list[Array]:
         part = jaxpr.replace(invars=list(invars), eqns=equations, outvars=list(outvars))
         return jax.core.eval_jaxpr(part, closed.consts, *values)
 
-    def early(fixed: Any) -> list[jax.Array]:
+    def early(fixed: Fixed) -> list[Array]:
         return run(jaxpr.invars[:count], before, passed, jax.tree.leaves(fixed))
 
-    def late(values: Sequence[jax.Array], varying: Any) -> Any:
+    def late(values: Sequence[Array], varying: Varying) -> Result:
         results = run([*passed, *jaxpr.invars[count:]], after, jaxpr.outvars, [*values, *jax.tree.leaves(varying)])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return Stages(early, late, _peak_bytes(after))
 
 
-def _peak_bytes(equations: Sequence[Any]) -> int:
+def _peak_bytes(equations: Sequence[JaxprEqn]) -> int:
     last_use = {v: i for i, equation in enumerate(equations) for v in equation.invars if not isinstance(v, Literal)}
     changes = [0] * (len(equations) + 1)
     for i, equation in enumerate(equations):

@@ -61,12 +61,12 @@ def _take(given: dict[str, Any], own: Callable[..., None], others: Sequence[str]
 @contextlib.contextmanager
 def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
     """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
-    seat = joining.find_seat(peers, os.environ)
-    if seat is None:
+    membership = joining.find_membership(peers, os.environ)
+    if membership is None:
         yield
         return
     try:
-        joining.join(seat)
+        joining.join(membership)
         yield
     except (Exception, KeyboardInterrupt) as error:
         if joining.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):

@@ -20,7 +20,7 @@ from neuroevo.cluster import collectives, relay
 JOIN_SECONDS, LEAVE_SECONDS = 300, 10
 
 
-class Seat(NamedTuple):
+class Membership(NamedTuple):
     """One process's place among several."""
 
     coordinator: str
@@ -46,37 +46,39 @@ def _slurm(environment: Mapping[str, str]) -> dict[str, int | str]:
     return found | {"processes": tasks, "rank": rank} if tasks > 1 else {}
 
 
-def find_seat(flags: Mapping[str, int | str | None], environment: Mapping[str, str]) -> Seat | None:
+def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[str, str]) -> Membership | None:
     """Flags on top of what SLURM says. None for a process that runs alone."""
     given = _slurm(environment) | {name: value for name, value in flags.items() if value is not None}
     if not given or given.get("processes") == 1:
         return None
     if missing := [f"--{name}" for name in ("coordinator", "processes", "rank") if name not in given]:
         raise UsageError(f"--coordinator, --processes and --rank go together. Add {' and '.join(missing)}.")
-    seat = Seat(**given)  # type: ignore[arg-type]
-    check_count("--processes", seat.processes, high=2**16)
-    check_count("--rank", seat.rank, low=0, high=seat.processes - 1)
-    port = re.fullmatch(r"(?:[\w.-]+|\[[\w:%.]+\]):([0-9]{1,5})", seat.coordinator)
+    membership = Membership(**given)  # type: ignore[arg-type]
+    check_count("--processes", membership.processes, high=2**16)
+    check_count("--rank", membership.rank, low=0, high=membership.processes - 1)
+    port = re.fullmatch(r"(?:[\w.-]+|\[[\w:%.]+\]):([0-9]{1,5})", membership.coordinator)
     if not port or not 0 < int(port[1]) < 2**16:
-        raise UsageError(f"--coordinator must be HOST:PORT of the process with rank 0, but is {seat.coordinator!r}.")
-    return seat
+        raise UsageError(
+            f"--coordinator must be HOST:PORT of the process with rank 0, but is {membership.coordinator!r}."
+        )
+    return membership
 
 
-def join(seat: Seat) -> None:
+def join(membership: Membership) -> None:
     """Must come before JAX's back end starts."""
-    if seat.rank == 0:
-        _require_free(seat.coordinator)
+    if membership.rank == 0:
+        _require_free(membership.coordinator)
     patience = _patience()
     devices.claim_cores()
     _relay_native_output()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait until all have joined
     jax.distributed.initialize(
-        seat.coordinator,
-        seat.processes,
-        seat.rank,
-        local_device_ids=seat.gpu,
-        coordinator_bind_address=seat.coordinator,  # or it listens on every interface
+        membership.coordinator,
+        membership.processes,
+        membership.rank,
+        local_device_ids=membership.gpu,
+        coordinator_bind_address=membership.coordinator,  # or it listens on every interface
         cluster_detection_method="deactivate",
         initialization_timeout=JOIN_SECONDS,
         heartbeat_timeout_seconds=patience,
