@@ -1,16 +1,50 @@
 """One op, a layer's whole time loop, on three back ends. `layer.py` is its contract."""
 
 import functools
-from typing import Any
+import importlib
+from typing import Protocol, cast
 
 import jax
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels import xla
-from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
+from neuroevo.kernels.cell import Cell
+from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported, Weights, check_shapes
 
 BACKENDS = ("xla", "pallas", "events")
+FAST = ("events", "pallas")  # in the order in which `auto` asks them
+
+
+class Backend(Protocol):
+    """What the module of each back end offers."""
+
+    PLATFORMS: tuple[str, ...]  # where it runs as compiled code
+    INTERPRETS: bool  # whether it runs elsewhere too, slowly
+    NEEDS_TRIAL: bool  # whether only a trial against `xla` can tell that it is right and faster on a device
+
+    def check(self, cell: Cell) -> None:
+        """Raises Unsupported if this neuron cannot run, or nothing can in this installation."""
+
+    def run(self, spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
+        """The op of `layer.py`. `options` is what follows the colon in a name such as "pallas:rows=16"."""
+
+    def project(self, x: Array, weights: Weights) -> Array:
+        """`x @ weights`, for x `[T, H, I]`."""
+
+
+def load(backend: str) -> Backend:
+    """A back end's module. It is imported on use, so that one kernel's dependencies cannot break another."""
+    name = "pallas" if backend.startswith("pallas:") else backend
+    check_choice("back end", name, BACKENDS)
+    try:
+        return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    except (ImportError, OSError) as error:
+        raise Unsupported(str(error)) from error
+
+
+def refusal(backend: str, reason: Unsupported) -> UsageError:
+    return UsageError(f"the {backend} back end cannot run this: {reason}. Use --backend xla.")
 
 
 def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
@@ -18,33 +52,28 @@ def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) ->
     if backend == "xla":
         return xla.run(spec, layer, state, inputs)
     try:
+        check_shapes(spec, layer, state, inputs)
         return _kernel(backend, spec, layer, state, inputs)
     except Unsupported as reason:
-        raise UsageError(f"the {backend} back end cannot run this: {reason}. Use --backend xla.") from reason
+        raise refusal(backend, reason) from reason
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _kernel(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
-    name, _, options = backend.partition(":")
-    check_choice("back end", name if name == "pallas" else backend, BACKENDS)
-    if name == "events":  # imported on use, so that neither kernel's dependencies can break the other
-        from neuroevo.kernels import events
+    return load(backend).run(spec, layer, state, inputs, backend.partition(":")[2])
 
-        return events.run(spec, layer, state, inputs)
-    from neuroevo.kernels import pallas
 
-    return pallas.run(spec, layer, state, inputs, options)
+Operands = tuple[Layer, State, Inputs]
 
 
 @_kernel.defjvp
-def _kernel_jvp(backend: str, spec: Spec, primals: Any, tangents: Any) -> Any:
+def _kernel_jvp(backend: str, spec: Spec, primals: Operands, tangents: Operands) -> tuple[tuple[State, Trace], ...]:
     return jax.jvp(functools.partial(xla.run, spec), primals, tangents)
 
 
-def project(backend: str, x: Array, matrix: Array) -> Array:
-    """`x @ matrix` for x `[T, H, I]`, outside the time loop, where candidates can share it."""
-    if backend == "events" and x.dtype == bool:
-        from neuroevo.kernels import events
-
-        return events.project(x, matrix)
-    return xla.project(x, matrix)
+def project(backend: str, x: Array, weights: Weights) -> Array:
+    """`x @ weights` for x `[T, H, I]`, outside the time loop, where candidates can share it."""
+    try:
+        return load(backend).project(x, weights)
+    except Unsupported as reason:
+        raise refusal(backend, reason) from reason

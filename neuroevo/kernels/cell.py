@@ -1,20 +1,27 @@
 """A neuron in the form that kernels take: coefficients computed once, and a scalar update for each tick."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
 
 from neuroevo.base import hoisting
 from neuroevo.base.errors import UsageError
-from neuroevo.kernels.neurons import Neuron
+from neuroevo.kernels.neurons import Neuron, Values
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+
+
+@jax.jit
+def rounded(product: Array) -> Array:
+    """The same value, in a form that no compiler can merge with a later sum into one fused multiply-add."""
+    return jax.lax.max(product, jnp.finfo(jnp.float32).min)
 
 
 @dataclass(frozen=True)
@@ -24,14 +31,21 @@ class Cell:
     source: str
     rest: tuple[float, ...]  # the state at rest; the first entry is the voltage
     jaxpr: ClosedJaxpr = field(compare=False)  # scalars: (*coefficients, *state, current) -> (*state, output)
-    early: Callable[[Any], list[Array]] = field(compare=False)
+    early: Callable[[Values], list[Array]] = field(compare=False)
 
     @functools.cached_property
     def binary(self) -> bool:
         """Whether the output is sure to be 0 or 1, so that a product with it is a sum of rows."""
         return _binary_results(self.jaxpr.jaxpr)[-1]
 
-    def coefficients(self, params: Mapping[str, Array], size: int) -> tuple[Array, ...]:
+    @functools.cached_property
+    def unfused(self) -> "Cell":
+        """This cell with each product rounded before it is added to. Compilers differ in which ones they would fuse."""
+        with _plain_tracing():
+            jaxpr = jax.make_jaxpr(functools.partial(_evaluate_unfused, self.jaxpr))(*self.jaxpr.in_avals)
+        return replace(self, source=f"{jaxpr}{jaxpr.consts}", jaxpr=jaxpr)
+
+    def coefficients(self, params: Values, size: int) -> tuple[Array, ...]:
         """What the update needs of the parameters, such as decays: `[N]` float32 each."""
         return tuple(jax.vmap(self.early, axis_size=size)(dict(params)))
 
@@ -46,17 +60,24 @@ class Cell:
         return tuple(state), output
 
 
+@contextlib.contextmanager
+def _plain_tracing() -> Iterator[None]:
+    """A jaxpr remembers its mesh and the width of its numbers. A cell serves under any mesh, and is always float32."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.enable_x64(False):
+        yield
+
+
 @functools.lru_cache(maxsize=128)
 def trace(neuron: Neuron, dt: float) -> Cell:
-    """Traces and checks a neuron's step. A jaxpr remembers its mesh, and this one serves under any, so it gets none."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+    """Traces and checks a neuron's step, for ticks of `dt` ms."""
+    with _plain_tracing():
         return _trace(neuron, dt)
 
 
 def _trace(neuron: Neuron, dt: float) -> Cell:
     names = sorted(neuron.state, key=lambda name: name != "v")
 
-    def step(params: Mapping[str, Array], values: Sequence[Array]) -> list[Array]:
+    def step(params: Values, values: Sequence[Array]) -> list[Array]:
         result: Any = neuron.step(params, dict(zip(names, values, strict=False)), values[-1], dt)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise UsageError("a neuron's step must return (state, output), with the state as a dict.")
@@ -72,7 +93,7 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
     passed = jax.eval_shape(stages.early, params)
 
     # Kernels take float32 vectors alone, so anything else crosses as its entries in float32.
-    def early(params: Mapping[str, Array]) -> list[Array]:
+    def early(params: Values) -> list[Array]:
         return [entry for value in stages.early(params) for entry in jnp.ravel(value).astype(jnp.float32)]
 
     def late(coefficients: Sequence[Array], values: Sequence[Array]) -> list[Array]:
@@ -87,11 +108,32 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
     return Cell(f"{jaxpr}{jaxpr.consts}", tuple(float(neuron.state[name]) for name in names), jaxpr, early)
 
 
+def _evaluate_unfused(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
+    jaxpr = closed.jaxpr
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
+
+    def read(variable: Var | Literal) -> Array:
+        return variable.val if isinstance(variable, Literal) else values[variable]
+
+    for equation in jaxpr.eqns:
+        name = equation.primitive.name
+        if name == "jit":
+            results = _evaluate_unfused(equation.params["jaxpr"], *map(read, equation.invars))
+        else:
+            used = [v for v in equation.invars if not isinstance(v, Literal)]
+            alone = jaxpr.replace(constvars=[], invars=used, eqns=[equation], outvars=equation.outvars)
+            results = jax.core.eval_jaxpr(alone, [], *map(read, used))
+        if name in ("mul", "square", "integer_pow") and results[0].dtype == jnp.float32:
+            results = [rounded(results[0])]
+        values.update(zip(equation.outvars, results, strict=True))
+    return [read(variable) for variable in jaxpr.outvars]
+
+
 def _binary_results(jaxpr: Jaxpr, arguments: Sequence[bool] = ()) -> list[bool]:
     """Which results are sure to be 0 or 1, given the arguments that are. In doubt, it says no."""
     known = {value for value, binary in zip(jaxpr.invars, arguments, strict=False) if binary}
 
-    def is_binary(value: Any) -> bool:
+    def is_binary(value: Var | Literal) -> bool:
         return bool(value.val in (0, 1)) if isinstance(value, Literal) else value in known or value.aval.dtype == bool
 
     for equation in jaxpr.eqns:
@@ -100,6 +142,9 @@ def _binary_results(jaxpr: Jaxpr, arguments: Sequence[bool] = ()) -> list[bool]:
             results = _binary_results(next(jaxprs_in_params(equation.params)), given)
         elif name == "select_n":
             results = [all(given[1:])]
+        elif name == "max":  # as in `rounded`
+            first, floor = given[0], equation.invars[1]
+            results = [first and (given[1] or (isinstance(floor, Literal) and bool(floor.val <= 0)))]
         else:
             results = [name in ("convert_element_type", "mul") and all(given)]
         known.update(value for value, binary in zip(equation.outvars, results, strict=False) if binary)

@@ -9,27 +9,47 @@ a step's ticks and K for one that changes with every tick. For each tick of the 
     counts += output != 0
     readout = decay * readout + (output @ weight + readout bias)
 
+A product with `Quantised` weights is a sum of whole numbers, times one scale, rounded to float32 before anything is
+added to it. With `Cell.unfused` no other operation is left to a compiler's choice, and back ends agree exactly.
+
 Later steps leave the state as it is, and their rows of the trace are zero.
 """
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import chex
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels.cell import Cell
 
 
+class Quantised(NamedTuple):
+    """The matrix `integers * scale`, for spikes: whatever it multiplies must be 0 or 1.
+
+    It holds the same whole numbers twice. A back end reads one copy, and the compiler never makes the other.
+    """
+
+    integers: Array  # [I, N] int8, from -127 to 127
+    floats: Array  # [I, N] float32. Gradients flow through this copy
+    scale: Array  # a float32 scalar
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.integers.shape
+
+
 class LowRank(NamedTuple):
     """The matrix `base + left @ right`, which is never formed. Candidates that share `base` share its memory."""
 
-    base: Array  # [I, N]
+    base: Array | Quantised  # [I, N]
     left: Array  # [I, R]
     right: Array  # [R, N]
 
 
-Weights = Array | LowRank  # matrices are [pre, post], float32; a plain matrix or a base may be bfloat16
+Weights = Array | Quantised | LowRank  # matrices are [pre, post], float32; a plain matrix or a base may be bfloat16
 
 
 class Unsupported(Exception):
@@ -94,3 +114,53 @@ def extent(inputs: Inputs) -> tuple[int, int]:
     given = inputs.drive if inputs.x is None else inputs.x
     assert given is not None
     return given.shape[-3], given.shape[-2]
+
+
+def dequantised(layer: Layer) -> Layer:
+    """The layer with plain float32 matrices in place of `Quantised` ones."""
+
+    def plain(leaf: Array | Quantised) -> Array:
+        return leaf.floats * leaf.scale if isinstance(leaf, Quantised) else leaf
+
+    return jax.tree.map(plain, layer, is_leaf=lambda leaf: isinstance(leaf, Quantised))
+
+
+def check_shapes(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> None:
+    """Raises Unsupported unless all shapes and types are those above. A kernel trusts them."""
+    size, (steps, held) = layer.bias.size, extent(inputs)
+    if held not in (1, spec.ticks) or jnp.shape(inputs.length):
+        raise Unsupported(f"it was given {held} inputs for {spec.ticks} ticks, and lengths {jnp.shape(inputs.length)}")
+    for vector in (layer.bias, *layer.coefficients, *state.cell, state.feedback, state.counts):
+        _check(vector, (size,))
+    _check(inputs.drive, (steps, held, size))
+    _check(layer.recurrent, (size,) if getattr(layer.recurrent, "ndim", 2) == 1 else (size, size))
+    if inputs.x is not None:
+        channels = inputs.x.shape[-1]
+        _check(inputs.x, (steps, held, channels), "float32", "bool")
+        _check(layer.input, (channels, size))
+    if layer.readout is not None:
+        outputs = layer.readout.bias.size
+        _check(layer.readout.weight, (size, outputs))
+        for vector in (layer.readout.bias, layer.readout.decay, state.readout):
+            _check(vector, (outputs,))
+
+
+def _check(value: Weights | None, shape: tuple[int, ...], *types: str) -> None:
+    if isinstance(value, LowRank):
+        rank = value.left.shape[-1]
+        _check(value.base, shape)
+        _check(value.left, (shape[0], rank))
+        _check(value.right, (rank, shape[1]))
+    elif isinstance(value, Quantised):
+        _check(value.integers, shape, "int8")
+        _check(value.floats, shape, "float32")
+        _check(value.scale, ())
+    elif value is not None:
+        types = types or (("float32", "bfloat16") if len(shape) == 2 else ("float32",))
+        problem = Unsupported(f"it needs {types[0]}{list(shape)} where it was given {value.dtype}{list(value.shape)}")
+        if value.dtype.name not in types:
+            raise problem
+        try:
+            chex.assert_shape(value, shape)
+        except AssertionError:
+            raise problem from None

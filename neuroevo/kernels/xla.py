@@ -1,16 +1,25 @@
 """The reference back end: `lax.scan`. It defines what is correct, and every gradient goes through it."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Weights, extent
+from neuroevo.kernels.cell import Cell, rounded
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State, Trace, Weights, extent
+
+PLATFORMS = ("cpu", "gpu", "tpu")
+INTERPRETS = True
+NEEDS_TRIAL = False
+
+
+def check(cell: Cell) -> None:
+    """Whatever JAX can trace runs here."""
 
 
 def project(x: Array, weights: Weights) -> Array:
-    """`x @ weights` in full float32."""
+    """`x @ weights` in full float32, which adds whole numbers exactly."""
+    if isinstance(weights, Quantised):
+        return rounded(project(x, weights.floats) * weights.scale)
     if isinstance(weights, LowRank):
         return project(x, weights.base) + project(project(x, weights.left), weights.right)
     return jnp.matmul(x.astype(jnp.float32), weights.astype(jnp.float32), precision="highest")
@@ -24,10 +33,10 @@ def _fired(output: Array) -> Array:
 _fired.defjvps(lambda tangent, _, output: tangent)  # lets a gradient method penalise spike counts
 
 
-def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
+def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
     steps, held = extent(inputs)
 
-    def tick(state: State, drive: Array) -> tuple[State, Any]:
+    def tick(state: State, drive: Array) -> tuple[State, tuple[Array | None, Array | None]]:
         current = drive if state.feedback is None else drive + state.feedback
         cell, output = spec.cell.update(layer.coefficients, state.cell, current)
         feedback = readout = None
@@ -43,7 +52,7 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, 
 
     def step(state: State, row: tuple[Array | None, Array | None, Array]) -> tuple[State, Trace]:
         x, given, active = row
-        drive: Any = 0.0 if x is None or layer.input is None else project(x, layer.input)
+        drive = 0.0 if x is None or layer.input is None else project(x, layer.input)
         drive = (drive if given is None else drive + given) + layer.bias
         if held == 1:
             new, recorded = jax.lax.scan(lambda s, _: tick(s, drive[0]), state, length=spec.ticks, unroll=4)

@@ -5,46 +5,47 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from neuroevo.kernels import xla
+from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events import ffi, loop, sparse, update
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State, Trace, Unsupported, Weights, extent
+from neuroevo.kernels.outside import outside_transforms
+
+PLATFORMS = ("cpu",)
+INTERPRETS = False
+NEEDS_TRIAL = False
 
 
-def _floats(*shape: int) -> Any:
+def check(cell: Cell) -> None:
+    update.check(cell)
+    _check_installation()
+
+
+@functools.cache
+def _check_installation() -> None:
+    """Compiles, registers and calls a small kernel: only that shows whether jaxlib and the system accept our code."""
+    ffi.check_abi()
+    try:
+        with outside_transforms():
+            result = np.asarray(_project_row(np.array([True, False, True]), np.array([[1], [2], [4]], np.float32)))
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise Unsupported(f"JAX {jax.__version__} does not take its native code ({reason})") from error
+    if result != 5:
+        raise Unsupported(f"its native code gives wrong results under JAX {jax.__version__}")
+
+
+def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def _check_shapes(layer: Layer, state: State, inputs: Inputs, spec: Spec) -> None:
-    """The generated code trusts shapes and types, so whatever disagrees stops here."""
-    (n,), (steps, held) = layer.bias.shape, extent(inputs)
-    expected: list[tuple[Any, tuple[int, ...]]] = [
-        *((x, (n,)) for x in (*layer.coefficients, *state.cell, state.feedback, state.counts, layer.bias)),
-        (inputs.drive, (steps, held, n)),
-        (layer.recurrent, (n,) if getattr(layer.recurrent, "ndim", 2) == 1 else (n, n)),
-    ]
-    if inputs.x is not None:
-        expected += [(inputs.x, (steps, held, inputs.x.shape[-1])), (layer.input, (inputs.x.shape[-1], n))]
-    if layer.readout is not None:
-        weight, *vectors = layer.readout
-        expected += [(weight, (n, vectors[0].size)), *((x, (vectors[0].size,)) for x in (*vectors, state.readout))]
-    for x, shape in expected:
-        if isinstance(x, LowRank):
-            rank = x.left.shape[-1]
-            expected += [(x.base, shape), (x.left, (shape[0], rank)), (x.right, (rank, shape[1]))]
-        elif x is not None:
-            other = jnp.bool_ if x is inputs.x else jnp.bfloat16 if len(shape) == 2 else jnp.float32
-            if x.shape != shape or x.dtype not in (jnp.float32, other):
-                raise Unsupported(f"it needs float32{list(shape)} where it was given {x.dtype}{list(x.shape)}")
-    if held not in (1, spec.ticks) or inputs.length.shape:
-        raise Unsupported(f"it was given {held} inputs for {spec.ticks} ticks, and lengths {inputs.length.shape}")
-
-
-def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
+def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
     inputs = inputs._replace(length=jnp.asarray(inputs.length, jnp.int32))
-    update.check(spec.cell)
-    _check_shapes(layer, state, inputs, spec)
+    check(spec.cell)
     (size,), (steps, _) = layer.bias.shape, extent(inputs)
     trace = Trace(
         None if layer.readout is None else _floats(steps, layer.readout.bias.size),
@@ -52,32 +53,41 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, 
     )
     scratch = loop.scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1])
     updated = len(jax.tree.leaves(state))
-    return ffi.call(loop.emit_layer, spec, (state, layer, inputs), (state, trace), scratch=scratch, updated=updated)
+    operands = state, sparse.operands(layer), inputs
+    return ffi.call(loop.emit_layer, spec, operands, (state, trace), scratch=scratch, updated=updated)
 
 
-@jax.custom_batching.custom_vmap
-def _project(x: Array, matrix: Array) -> Array:
-    return _project_rows(x, matrix)
+def project(x: Array, weights: Weights) -> Array:
+    if x.dtype != bool or isinstance(weights, LowRank):
+        return xla.project(x, weights)
+    return _differentiable_project(x, weights)
 
 
-def _project_rows(x: Array, matrix: Array) -> Array:
-    def row(x: Array) -> Array:
-        result, scratch = _floats(matrix.shape[1]), matrix.shape[0] + sparse.BURST
-        return ffi.call(loop.emit_projection, None, (x, matrix), result, scratch=scratch)
+def _project_row(x: ArrayLike, matrix: Array | Quantised) -> Array:
+    rows, columns = matrix.shape
+    operands = x, sparse.operands(matrix)
+    return ffi.call(loop.emit_projection, None, operands, _floats(columns), scratch=rows + sparse.BURST)
 
-    return jax.vmap(row)(x.reshape(-1, matrix.shape[0])).reshape(*x.shape[:-1], matrix.shape[1])
+
+def _project_rows(x: Array, matrix: Array | Quantised) -> Array:
+    rows = jax.vmap(_project_row, (0, None))(x.reshape(-1, x.shape[-1]), matrix)
+    return rows.reshape(*x.shape[:-1], rows.shape[-1])
+
+
+_project = jax.custom_batching.custom_vmap(_project_rows)
 
 
 @_project.def_vmap
-def _project_batch(size: int, batched: list[bool], x: Array, matrix: Array) -> tuple[Array, bool]:
-    if not batched[1]:
+def _project_batch(size: int, batched: list[Any], x: Array, matrix: Array | Quantised) -> tuple[Array, bool]:
+    axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
+    if not any(jax.tree.leaves(batched[1])):
         return _project(x, matrix), True
-    if batched[0]:
-        return jax.vmap(_project_rows)(x, matrix), True
+    if batched[0] or isinstance(matrix, Quantised):
+        return jax.vmap(_project_rows, axes)(x, matrix), True
     # Candidates that share x become columns of one matrix, so that its spikes are listed once for all.
     wide = _project(x, jnp.moveaxis(matrix, 0, 1).reshape(matrix.shape[1], -1))
     return jnp.moveaxis(wide.reshape(*x.shape[:-1], size, -1), -2, 0), True
 
 
-project = jax.custom_jvp(_project)  # x @ matrix, for spikes x
-project.defjvp(functools.partial(jax.jvp, xla.project))
+_differentiable_project = jax.custom_jvp(_project)
+_differentiable_project.defjvp(functools.partial(jax.jvp, xla.project))

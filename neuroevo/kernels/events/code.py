@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ Value = Any  # an LLVM value; a Python int serves wherever an index is meant
 
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, POINTER = ir.FloatType(), ir.PointerType()
-ELEMENTS = {"float32": F32, "bfloat16": I16, "int32": I32, "bool": I8}
+ELEMENTS = {"float32": F32, "bfloat16": I16, "int32": I32, "bool": I8, "int8": I8}
+LLVM_LOCK = threading.RLock()  # LLVM's state is global, so one thread at a time may use `llvmlite.binding`
 
 
 class Machine(NamedTuple):
@@ -25,15 +27,17 @@ class Machine(NamedTuple):
 
 @functools.cache
 def machine() -> Machine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    try:
-        features = llvm.get_host_cpu_features().flatten()
-    except RuntimeError:  # some Arm systems name their CPU alone
-        features = ""
+    with LLVM_LOCK:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        cpu = llvm.get_host_cpu_name()
+        try:
+            features = llvm.get_host_cpu_features().flatten()
+        except RuntimeError:  # some Arm systems name their CPU alone
+            features = ""
     has = features.split(",")
     registers = (16, 24) if "+avx512f" in has else (8, 12) if "+avx" in has else (4, 12 if "+sse2" in has else 24)
-    return Machine(llvm.get_host_cpu_name(), features, *registers)
+    return Machine(cpu, features, *registers)
 
 
 class Buffer(NamedTuple):

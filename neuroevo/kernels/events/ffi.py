@@ -18,7 +18,19 @@ from jax.interpreters import batching, mlir
 from llvmlite import ir
 
 from neuroevo.kernels.events.batch import GROUP, Group, groups
-from neuroevo.kernels.events.code import ELEMENTS, I8, I32, I64, POINTER, Buffer, Code, Value, aligned, machine
+from neuroevo.kernels.events.code import (
+    ELEMENTS,
+    I8,
+    I32,
+    I64,
+    LLVM_LOCK,
+    POINTER,
+    Buffer,
+    Code,
+    Value,
+    aligned,
+    machine,
+)
 from neuroevo.kernels.layer import Unsupported
 
 API_VERSION = (0, 3)
@@ -112,27 +124,36 @@ batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, _lower, platform="cpu")
 
 Signature = tuple[tuple[tuple[int, ...], str], ...]
-_engines: dict[str, Any] = {}  # XLA keeps the function pointers for good, so their code must live as long
+_engines: dict[str, llvm.ExecutionEngine] = {}  # XLA keeps the function pointers for good, so their code must stay
 
 
 @functools.cache
 def _register(kernel: Kernel, signature: Signature) -> str:
-    source = str(_module(kernel, signature))
-    name = "neuroevo_events_" + hashlib.sha256(source.encode()).hexdigest()[:24]
-    if name not in _engines:
-        cpu, features, *_ = machine()
-        target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
-        module = llvm.parse_assembly(source)
-        module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
-        tuning = llvm.create_pipeline_tuning_options(speed_level=1)
-        tuning.loop_vectorization = tuning.slp_vectorization = False  # the code is vectors already
-        tuning.loop_unrolling = False  # a list is short, and each remainder loop is one more mispredicted branch
-        passes = llvm.create_pass_builder(target, tuning)
-        passes.getModulePassManager().run(module, passes)
-        engine = _engines[name] = llvm.create_mcjit_compiler(module, target)
-        engine.finalize_object()
-        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(engine.get_function_address("handler")), platform="cpu")
+    """Compiles a kernel for these operands, and gives the name under which XLA knows it."""
+    with LLVM_LOCK:
+        source = str(_module(kernel, signature))
+        name = "neuroevo_events_" + hashlib.sha256(source.encode()).hexdigest()[:24]
+        if name not in _engines:
+            engine = _compile(source)
+            handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
+            jax.ffi.register_ffi_target(name, handler, platform="cpu")
+            _engines[name] = engine
     return name
+
+
+def _compile(source: str) -> llvm.ExecutionEngine:
+    cpu, features, *_ = machine()
+    target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+    module = llvm.parse_assembly(source)
+    module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
+    tuning = llvm.create_pipeline_tuning_options(speed_level=1)
+    tuning.loop_vectorization = tuning.slp_vectorization = False  # the code is vectors already
+    tuning.loop_unrolling = False  # a list is short, and each remainder loop is one more mispredicted branch
+    passes = llvm.create_pass_builder(target, tuning)
+    passes.getModulePassManager().run(module, passes)
+    engine = llvm.create_mcjit_compiler(module, target)
+    engine.finalize_object()
+    return engine
 
 
 def _module(kernel: Kernel, signature: Signature) -> ir.Module:

@@ -1,16 +1,31 @@
 """Event lists, and products that read only the weight rows of the events."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+from llvmlite import ir
 
 from neuroevo.kernels.events.code import BIT, F32, I8, I32, I64, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.layer import LowRank
+from neuroevo.kernels.layer import LowRank, Quantised
 
 WORD = 64
 BURST = 8  # a list is written this many entries at a time, so its buffer needs as many to spare
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
 
 Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
+
+
+Tree = TypeVar("Tree")
+
+
+def operands(tree: Tree) -> Tree:
+    """Weights, or a tree that holds some, as a kernel takes them: without the float copy of `Quantised` ones."""
+
+    def strip(leaf: Any) -> Any:
+        return leaf._replace(floats=None) if isinstance(leaf, Quantised) else leaf
+
+    return jax.tree.map(strip, tree, is_leaf=lambda leaf: isinstance(leaf, Quantised))
 
 
 class Events(NamedTuple):
@@ -118,10 +133,18 @@ def _walk(code: Code, events: Events, pieces: Sequence[_Piece], tally: Buffer | 
         if tally is not None:
             code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
         for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
-            weights = code.read(code.row(matrix, row), offset, width)
+            if isinstance(matrix, Quantised):
+                weights = code.sitofp(
+                    code.read(code.row(matrix.integers, row), offset, width), ir.VectorType(F32, width)
+                )
+            else:
+                weights = code.read(code.row(matrix, row), offset, width)
             if value is None:
                 code.store(code.fadd(code.load(total), weights), total)
             else:
                 code.store(code.multiply_add(code.splat(value, width), weights, code.load(total)), total)
     for piece, total in zip(pieces, sums, strict=True):
-        piece.finish(piece.offset, code.load(total))
+        vector = code.load(total)
+        if isinstance(piece.matrix, Quantised):
+            vector = code.fmul(vector, code.splat(code.scalar(piece.matrix.scale), piece.width))
+        piece.finish(piece.offset, vector)

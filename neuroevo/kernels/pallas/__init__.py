@@ -9,17 +9,28 @@ import functools
 import jax
 
 from neuroevo.kernels import xla
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
+from neuroevo.kernels.cell import Cell
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, dequantised, extent
 from neuroevo.kernels.pallas import batching, blocks, inspection, platforms
 
+PLATFORMS = ("gpu", "tpu")
+INTERPRETS = True
+NEEDS_TRIAL = True
 LARGEST_FUSED_INPUT = 2**21  # weights
+
+project = xla.project
+
+
+def check(cell: Cell) -> None:
+    if not inspection.is_scalar(cell.jaxpr.jaxpr):
+        raise Unsupported("the neuron's step uses an array or has a side effect, and kernels take scalar steps only")
 
 
 def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
     """Runs a layer. `options`, such as "rows=16,neurons=128", overrides the rule for block shapes."""
     chosen = blocks.parse(options)
-    if not inspection.is_scalar(spec.cell.jaxpr.jaxpr):
-        raise Unsupported("the neuron's step uses an array or has a side effect, and kernels take scalar steps only")
+    check(spec.cell)
+    layer = dequantised(layer)
     if extent(inputs)[0] == 0:
         return xla.run(spec, layer, state, inputs)
     if layer.input is not None and inputs.x is not None:
