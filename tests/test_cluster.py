@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,9 @@ STEP = {
     "SLURM_PROCID": "3",
     "SLURM_LOCALID": "1",
 }
+IN_STEP = Membership("localhost:61449", 4, 3, one_host=False)
+OPEN_MPI = {f"OMPI_COMM_WORLD_{k}": v for k, v in dict(SIZE="8", RANK="5", LOCAL_SIZE="4", LOCAL_RANK="1").items()}
+MPICH = {"PMI_SIZE": "8", "PMI_RANK": "5", "MPI_LOCALNRANKS": "8", "MPI_LOCALRANKID": "5"}
 LOST = [(status, relay.MESSAGE + "\n") for status in (1, -signal.SIGABRT)]  # JAX may notice first, and abort
 FROM_PYTHON = """
 import errno, sys, jax
@@ -63,14 +67,22 @@ def pair(*arguments, **environment):
         ({}, {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, None),  # the batch script itself
         ({}, STEP | {"SLURM_STEP_NUM_TASKS": "1"}, None),
         ({"processes": 1}, STEP, None),
-        ({"rank": None}, STEP, Membership("localhost:61449", 4, 3)),
-        ({}, STEP | {"SLURM_STEP_NODELIST": "r[1-2]n[07,09-12],x"}, Membership("r1n07:61449", 4, 3)),
-        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1"}, Membership("localhost:61449", 4, 3, gpu=1)),
-        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, Membership("localhost:61449", 4, 3)),
-        ({"coordinator": "[::1]:9"}, STEP, Membership("[::1]:9", 4, 3)),
+        ({"rank": None}, STEP, IN_STEP),
+        ({}, STEP | {"SLURM_STEP_NODELIST": "r[1-2]n[07,09-12],x"}, IN_STEP._replace(coordinator="r1n07:61449")),
+        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1"}, IN_STEP._replace(gpu=1)),
+        ({}, STEP | {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_NUM_NODES": "4"}, IN_STEP),
+        ({}, STEP | {"SLURM_STEP_NUM_NODES": "1"}, IN_STEP._replace(one_host=True)),
+        ({"coordinator": "[::1]:9"}, STEP, IN_STEP._replace(coordinator="[::1]:9")),
+        ({}, STEP | {"PMI_SIZE": "4", "PMI_RANK": "3"}, IN_STEP),  # srun --mpi=pmi2
+        ({}, {"OMPI_COMM_WORLD_SIZE": "1", "OMPI_COMM_WORLD_RANK": "0"}, None),
+        ({}, STEP | {"PMI_SIZE": "1", "PMI_RANK": "0"}, None),
+        ({"processes": 1}, OPEN_MPI, None),
+        ({"coordinator": "n:9"}, OPEN_MPI, Membership("n:9", 8, 5, gpu=1, one_host=False)),
+        ({"coordinator": "n:9"}, STEP | OPEN_MPI, Membership("n:9", 8, 5, gpu=1, one_host=False)),  # mpirun in a job
+        ({"coordinator": "n:9"}, MPICH | {"CUDA_VISIBLE_DEVICES": "5"}, Membership("n:9", 8, 5, one_host=True)),
     ],
 )
-def test_the_membership_from_flags_and_slurm(flags, environment, membership):
+def test_the_membership_from_flags_and_launchers(flags, environment, membership):
     assert joining.find_membership(flags, environment) == membership
 
 
@@ -80,6 +92,53 @@ def test_the_membership_from_flags_and_slurm(flags, environment, membership):
 def test_a_wrong_flag(change):
     with pytest.raises(ne.UsageError, match=f"--{next(iter(change))} must be"):
         joining.find_membership({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
+
+
+@pytest.mark.parametrize("environment", [OPEN_MPI, MPICH, {"PMI_SIZE": "8", "PMI_RANK": "0"}])
+def test_mpirun_without_a_coordinator_makes_no_run(environment, tmp_path, capsys):
+    with mock.patch.dict("os.environ", environment):
+        assert neuroevo("run", TINY, "--out", tmp_path / "run") == 2
+    assert "mpirun started 8 processes" in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+class Joined(Exception):
+    """All checks of the coordinator have passed."""
+
+
+@pytest.fixture
+def hosts_file(monkeypatch):
+    """Names resolve as on a Debian host called node0, and nothing is looked up, bound or connected."""
+    known = {"node0": "127.0.1.1", "localhost": "127.0.0.1", "node1": "192.0.2.1"}
+    monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(0, 0, 0, "", (known.get(host, host), 0))])
+    monkeypatch.setattr(socket, "gethostname", lambda: "node0")
+    for name in ("_require_free", "_patience"):
+        monkeypatch.setattr(joining, name, mock.Mock(side_effect=Joined))
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize(
+    ("host", "one_host", "refused"),
+    [
+        ("node0", None, True),
+        ("node0", False, True),
+        ("node0", True, False),
+        ("node1", False, False),
+        *((host, None, False) for host in ("localhost", "127.0.0.1", "[::1]")),
+        *((host, False, True) for host in ("localhost", "127.0.0.1", "[::1]", "[::ffff:127.0.0.1]")),
+    ],
+)
+def test_a_coordinator_on_loopback_serves_one_host_only(hosts_file, host, one_host, refused, rank):
+    with pytest.raises(ne.UsageError, match="loopback") if refused else pytest.raises(Joined):
+        joining.join(Membership(f"{host}:9", 2, rank, one_host=one_host))
+
+
+def test_cpu_devices_need_a_host_name_that_peers_can_reach(hosts_file):
+    joining._require_own_name_reachable(Membership("127.0.0.1:9", 2, 1))
+    with pytest.warns(UserWarning, match="node0"):
+        joining._require_own_name_reachable(Membership("node1:9", 2, 1))
+    with pytest.raises(ne.UsageError, match="node0"):
+        joining._require_own_name_reachable(Membership("node1:9", 2, 1, one_host=False))
 
 
 def test_a_port_in_use():

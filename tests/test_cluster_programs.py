@@ -2,8 +2,9 @@
 
 import contextlib
 
+import numpy as np
 import pytest
-from run_helpers import ended, python
+from run_helpers import ended, history, neuroevo, python, result
 from test_cluster import free_address
 
 LOWER = """
@@ -35,3 +36,24 @@ def test_processes_that_are_told_different_memory_sizes_lower_the_same_program()
     (shared, own), (other_shared, other_own) = programs
     assert shared == other_shared and int(shared[1]) == min(sizes)
     assert own[0] != other_own[0]  # on its own, each does size its chunks otherwise
+
+
+@pytest.mark.slow
+def test_a_data_task_under_mpirun_is_the_run_of_one_process_and_uses_no_cache(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(60, 5, 3)).astype(np.float32)
+    np.savez(tmp_path / "data.npz", x=x, y=x[:, :, 0].mean(1) > 0)
+    flags = ["dataset", "--task.train", tmp_path / "data.npz", "--task.batch", 8, "--generations", 4]
+    flags += ["--network.hidden", 8, "--network.ticks", 2, "--strategy.population", 6]
+    command = ["-m", "neuroevo", "run", *flags, "--out", tmp_path / "two", "--coordinator", free_address()]
+    shared = {"OMPI_COMM_WORLD_SIZE": "2", "NEUROEVO_CACHE": str(tmp_path / "cache")}
+    with contextlib.ExitStack() as stack:
+        children = [stack.enter_context(python(*command, devices=1, OMPI_COMM_WORLD_RANK=r, **shared)) for r in "01"]
+        for status, output in map(ended, children):
+            assert status == 0, output
+    assert not list((tmp_path / "cache").glob("*"))
+
+    assert neuroevo("run", *flags, "--out", tmp_path / "one") == 0  # also on two devices, so even the last bits agree
+    assert history(tmp_path / "two") == history(tmp_path / "one")
+    together, alone = result(tmp_path / "two"), result(tmp_path / "one")
+    assert (together["processes"], together["test_score"]) == (2, alone["test_score"])

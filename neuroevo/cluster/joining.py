@@ -1,6 +1,7 @@
-"""Joins the command's process to its peers, from flags or from SLURM, and leaves them in bounded time."""
+"""Joins the command's process to its peers, from flags or from its launcher, and leaves them in bounded time."""
 
 import contextlib
+import ipaddress
 import os
 import re
 import signal
@@ -8,6 +9,7 @@ import socket
 import subprocess
 import sys
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
@@ -15,7 +17,7 @@ import jax
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count
-from neuroevo.cluster import collectives, relay
+from neuroevo.cluster import collectives, launchers, relay
 
 JOIN_SECONDS, LEAVE_SECONDS = 300, 10
 
@@ -27,28 +29,28 @@ class Membership(NamedTuple):
     processes: int
     rank: int
     gpu: int | None = None  # the one to use, where several processes see the same ones
+    one_host: bool | None = None  # whether all run on this host; only a launcher can tell
 
-
-def _slurm(environment: Mapping[str, str]) -> dict[str, int | str]:
-    """Only `srun` sets the step's variables. A batch script's own process has peers in SLURM_NTASKS that never come."""
-    try:
-        tasks, rank = int(environment["SLURM_STEP_NUM_TASKS"]), int(environment["SLURM_PROCID"])
-        nodes, job = environment["SLURM_STEP_NODELIST"], int(environment["SLURM_JOB_ID"])
-        step, local = int(environment.get("SLURM_STEP_ID", 0)), int(environment.get("SLURM_LOCALID", 0))
-        crowded = tasks > int(environment.get("SLURM_STEP_NUM_NODES", tasks))
-    except (KeyError, ValueError):
-        return {}
-    host = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[07-09,12],other gives node07
-    # Above Linux's ephemeral ports, and different for steps that share a node.
-    found: dict[str, int | str] = {"coordinator": f"{host}:{61000 + (64 * job + step) % 4500}"}
-    if crowded and "," in environment.get("CUDA_VISIBLE_DEVICES", "") and "SLURM_GPUS_PER_TASK" not in environment:
-        found["gpu"] = local
-    return found | {"processes": tasks, "rank": rank} if tasks > 1 else {}
+    @property
+    def host(self) -> str:
+        """The coordinator's name or address."""
+        return self.coordinator.rpartition(":")[0].strip("[]")
 
 
 def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[str, str]) -> Membership | None:
-    """Flags on top of what SLURM says. None for a process that runs alone."""
-    given = _slurm(environment) | {name: value for name, value in flags.items() if value is not None}
+    """The flags `coordinator`, `processes` and `rank`, on top of what a launcher says. None for a process alone."""
+    given = {name: value for name, value in flags.items() if value is not None}
+    launch = launchers.detect(environment)
+    if launch and launch.processes > 1:
+        if given.get("processes", launch.processes) != launch.processes:  # then the launcher's hosts are not the run's
+            launch = launch._replace(one_host=None)
+        given = {name: getattr(launch, name) for name in Membership._fields} | given
+        if given["coordinator"] is None and given["processes"] != 1:
+            address = "127.0.0.1:5000" if launch.one_host else "HOST:PORT, a free port on the host of rank 0,"
+            raise UsageError(
+                f"{launch.command} started {launch.processes} processes, and each would make the same run. Add "
+                f"--coordinator {address} to make them one run, or --processes 1 for a run in each."
+            )
     if not given or given.get("processes") == 1:
         return None
     if missing := [f"--{name}" for name in ("coordinator", "processes", "rank") if name not in given]:
@@ -66,12 +68,16 @@ def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[
 
 def join(membership: Membership) -> None:
     """Must come before JAX's back end starts."""
+    _require_reachable(membership)
     if membership.rank == 0:
         _require_free(membership.coordinator)
     patience = _patience()
     devices.claim_cores()
     _relay_native_output()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    # Only rank 0 writes the cache. If it found a program there and a peer did not, the peer's compiler would wait for
+    # rank 0's share of the autotuning, which never comes.
+    jax.config.update("jax_enable_compilation_cache", False)
     handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait until all have joined
     jax.distributed.initialize(
         membership.coordinator,
@@ -84,6 +90,8 @@ def join(membership: Membership) -> None:
         heartbeat_timeout_seconds=patience,
     )
     signal.signal(signal.SIGINT, handler)
+    if jax.default_backend() == "cpu":
+        _require_own_name_reachable(membership)
     # CPU devices allow each other 30 s to connect, and the processes will never again be as close in time as now.
     collectives.everyone(lambda: None)
 
@@ -92,6 +100,53 @@ def _patience() -> int:
     seconds = os.environ.get("NEUROEVO_PEER_SECONDS", "60")
     check_count("NEUROEVO_PEER_SECONDS", int(seconds) if seconds.isdecimal() else seconds, low=2, high=86_400)
     return int(seconds)
+
+
+def _is_loopback(address: str) -> bool:
+    """Whether this is a loopback address as it is written, with no name to look up."""
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return address.lower().rstrip(".") == "localhost"
+    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
+
+
+def _loopback_address(host: str) -> str | None:
+    """The address that `host` resolves to, if no other host could reach it there."""
+    try:
+        addresses = [str(found[4][0]) for found in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except (OSError, UnicodeError):  # a name may be registered only once its process has started
+        return None
+    return addresses[0] if all(map(_is_loopback, addresses)) else None
+
+
+def _require_reachable(membership: Membership) -> None:
+    """Debian maps a host's own name to 127.0.1.1. Rank 0 would listen there, and its peers would wait in vain."""
+    host = membership.host
+    if membership.one_host or (membership.one_host is None and _is_loopback(host)):
+        return
+    if address := _loopback_address(host):
+        mend = "Give --coordinator the network address of rank 0's host"
+        if membership.one_host is None:
+            mend += ", or 127.0.0.1 if all processes run on one host"
+        raise UsageError(
+            f"the coordinator {host} is the loopback address {address} here, which other hosts cannot reach. {mend}."
+        )
+
+
+def _require_own_name_reachable(membership: Membership) -> None:
+    """CPU devices listen on the address of their own host's name, whatever the coordinator's is."""
+    if membership.one_host or _is_loopback(membership.host):
+        return
+    name = socket.gethostname()
+    if address := _loopback_address(name):
+        message = (
+            f"this host's name, {name}, is the loopback address {address}, so CPU devices on other hosts cannot reach "
+            "it. Map the name to the host's network address in /etc/hosts."
+        )
+        if membership.one_host is False:
+            raise UsageError(message)
+        warnings.warn(message, stacklevel=1)
 
 
 def _require_free(address: str) -> None:

@@ -1,0 +1,77 @@
+"""What `srun` and `mpirun` tell a process about its peers, through environment variables."""
+
+import re
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Environment = Mapping[str, str]
+
+
+class Launch(NamedTuple):
+    """None is what the launcher does not say."""
+
+    command: str
+    processes: int
+    rank: int
+    coordinator: str | None
+    one_host: bool | None
+    gpu: int | None  # the one to use, where several processes see the same ones
+
+
+class _MpiVariables(NamedTuple):
+    size: str
+    rank: str
+    local_size: str
+    local_rank: str
+
+
+MPI_VARIABLES = (
+    _MpiVariables(*(f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))),
+    _MpiVariables(*(f"MV2_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))),
+    _MpiVariables("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),  # MPICH and Intel MPI
+)
+
+
+def detect(environment: Environment) -> Launch | None:
+    """The launcher that started this process, if one did."""
+    slurm, mpi = _slurm(environment), _mpi(environment)
+    if slurm is None or mpi is None:
+        return slurm or mpi
+    # srun can set MPI's variables, and then they agree. If not, SLURM's describe the daemons that mpirun started.
+    return slurm if (slurm.processes, slurm.rank) == (mpi.processes, mpi.rank) else mpi
+
+
+def _number(environment: Environment, name: str) -> int | None:
+    text = environment.get(name, "")
+    return int(text) if text.isdecimal() else None
+
+
+def _slurm(environment: Environment) -> Launch | None:
+    """Only `srun` sets the step's variables. A batch script's own process has peers in SLURM_NTASKS that never come."""
+    names = "STEP_NUM_TASKS", "PROCID", "JOB_ID", "STEP_ID", "LOCALID", "STEP_NUM_NODES"
+    tasks, rank, job, step, local_rank, hosts = (_number(environment, f"SLURM_{name}") for name in names)
+    nodes = environment.get("SLURM_STEP_NODELIST")
+    if tasks is None or rank is None or job is None or not nodes:
+        return None
+    first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[07-09,12],other gives node07
+    port = 61000 + (64 * job + (step or 0)) % 4500  # above Linux's ephemeral ports, and another for each step
+
+    share_hosts = hosts is not None and tasks > hosts
+    see_several_gpus = "," in environment.get("CUDA_VISIBLE_DEVICES", "")
+    share_gpus = share_hosts and see_several_gpus and "SLURM_GPUS_PER_TASK" not in environment
+    one_host = first_node == nodes if hosts is None else hosts == 1
+    return Launch("srun", tasks, rank, f"{first_node}:{port}", one_host, (local_rank or 0) if share_gpus else None)
+
+
+def _mpi(environment: Environment) -> Launch | None:
+    """MPI names no address that rank 0 could listen on, so the user must."""
+    for variables in MPI_VARIABLES:
+        size, rank, local_size, local_rank = (_number(environment, name) for name in variables)
+        if size is None or rank is None:
+            continue
+        if local_size is None:
+            return Launch("mpirun", size, rank, None, None, None)
+        gpus = environment.get("CUDA_VISIBLE_DEVICES")  # without it, a process sees all of its host's
+        share_gpus = local_size > 1 and (gpus is None or "," in gpus)
+        return Launch("mpirun", size, rank, None, local_size == size, local_rank if share_gpus else None)
+    return None
