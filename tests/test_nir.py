@@ -10,7 +10,7 @@ import pytest
 import neuroevo as ne
 from neuroevo import cli
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import parameter_shapes
+from neuroevo.model.parameters import table
 
 INPUTS, STEPS = 3, 60
 X = np.random.default_rng(1).normal(5, 2, (STEPS, INPUTS)).astype(np.float32)
@@ -18,7 +18,8 @@ X = np.random.default_rng(1).normal(5, 2, (STEPS, INPUTS)).astype(np.float32)
 
 def random_policy(decoding=None, **settings):
     network, rng, params = ne.Network(**{"hidden": (12,)} | settings), np.random.default_rng(0), {}
-    for name, shape in parameter_shapes(network, INPUTS, 2).items():
+    for name, row in table(network, INPUTS, 2).items():
+        shape = row.shape
         if "tau" in name or "threshold" in name:
             params[name] = rng.uniform(*((2, 12) if "tau" in name else (0.5, 1.5)), shape)
         else:

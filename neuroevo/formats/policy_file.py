@@ -12,8 +12,8 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.genome import Coding
 from neuroevo.model.network import Network
+from neuroevo.model.parameters import read_masks
 from neuroevo.model.policy import Policy
 
 OWN = "<own>"  # stands for a user's neuron
@@ -36,7 +36,8 @@ def save(policy: Policy, path: Path) -> None:
     network = {field.name: getattr(policy.network, field.name) for field in dataclasses.fields(Network)}
     names = [neuron if neuron in MODELS["zero"] else OWN for neuron in _each(network["neuron"])]
     network["neuron"] = names if isinstance(network["neuron"], tuple) else names[0]
-    masks = Coding(policy.network, policy.inputs, policy.outputs).masks if network.pop("mask") else {}
+    del network["mask"]
+    masks = read_masks(policy.network, policy.inputs, policy.outputs)
     meta = {"network": network, "decoding": dataclasses.asdict(policy.decoding)}
     arrays = arrays_of(policy) | {f"mask.{name}": mask for name, mask in masks.items()}
     files.write(path, files.archive("policy", meta, arrays))

@@ -1,5 +1,6 @@
 """From a readout to what a task means by it: an action, a label or a value."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,10 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.data.labels import Label
+from neuroevo.model.observations import Layout, Leaf, Observation, arrange, flatten, layout
+
+FLOAT32 = np.finfo(np.float32)
 
 
 @dataclass(frozen=True)
@@ -23,55 +28,135 @@ class Continuous:
     def __post_init__(self) -> None:
         check_count("the size of Continuous", self.size)
         low, high = np.asarray(self.low, float), np.asarray(self.high, float)
-        if {low.shape, high.shape} - {(), (self.size,)} or not np.all(np.isfinite(high - low) & (low <= high)):
+        if {low.shape, high.shape} - {(), (self.size,)} or not np.all(
+            np.isfinite(low) & np.isfinite(high) & (low <= high) & (low <= FLOAT32.max) & (high >= FLOAT32.min)
+        ):
             raise UsageError(
                 f"Continuous({self.size}) needs finite bounds with low <= high, each a number or {self.size} numbers, "
                 f"but has low={self.low} and high={self.high}."
             )
+        object.__setattr__(self, "size", int(self.size))
         for name, bound in (("low", low), ("high", high)):
             object.__setattr__(self, name, tuple(bound.tolist()) if bound.ndim else float(bound))
+
+    @property
+    def outputs(self) -> int:
+        """The size of the readout."""
+        return self.size
+
+    def _act(self, readout: Array) -> Array:
+        exact_low, exact_high = (np.clip(np.asarray(x), FLOAT32.min, FLOAT32.max) for x in (self.low, self.high))
+        low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
+        centre, reach = high / 2 + low / 2, high / 2 - low / 2  # halved first, so that no sum overflows
+        action = centre + reach * jnp.tanh(jnp.where(jnp.isnan(readout), 0.0, readout))
+        # Rounding may overshoot. Where no float32 lies between the bounds, the nearest one has to do.
+        least, most = _round_up(exact_low), np.float32(0) - _round_up(-exact_high)
+        least, most = np.where(least <= most, least, low), np.where(least <= most, most, low)
+        return jnp.minimum(jnp.maximum(action, least), most)
+
+
+def _round_up(bound: np.ndarray) -> np.ndarray:
+    """The least float32 that is not below `bound`, and that XLA does not flush to a zero below it."""
+    nearest = bound.astype(np.float32)
+    above = np.where(nearest < bound, np.nextafter(nearest, FLOAT32.max), nearest)
+    return np.where(bound > 0, np.maximum(above, FLOAT32.tiny), above)
 
 
 @dataclass(frozen=True)
 class Discrete:
-    """One of `count` actions: the index of the largest readout."""
+    """One of `count` actions: the index of the largest readout.
 
-    count: int
+    With several counts, such as `(3, 2)`, each has its own part of the readout, and the action is a vector of indices.
+    """
+
+    count: int | Sequence[int]
 
     def __post_init__(self) -> None:
-        check_count("the count of Discrete", self.count)
+        given: Any = self.count.tolist() if isinstance(self.count, np.ndarray | Array) else self.count
+        several = isinstance(given, tuple | list) and len(given) > 0
+        for count in given if several else [given]:
+            check_count("the count of Discrete", count)
+        object.__setattr__(self, "count", tuple(map(int, given)) if several else int(given))
+
+    @property
+    def outputs(self) -> int:
+        """The size of the readout."""
+        return self.count if isinstance(self.count, int) else sum(self.count)
+
+    def _act(self, readout: Array) -> Array:
+        if isinstance(self.count, int):
+            return _largest(readout)
+        edges = [0, *itertools.accumulate(self.count)]
+        return jnp.stack([_largest(readout[..., start:end]) for start, end in itertools.pairwise(edges)], -1)
+
+
+def _largest(readout: Array) -> Array:
+    return jax.lax.argmax(readout, readout.ndim - 1, jnp.int32)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
-    """Stored with a policy, so that it works without its task."""
+    """What a network's inputs and readout mean. It is stored with a policy, which then works without its task.
+
+    Attributes:
+        actions: what a control task takes.
+        labels: a classifier's label for each output.
+        readout: how a sequence's readouts pool into one: mean, max or last. "steps" leaves them.
+        offset: a regression's value is `offset + spread * readout`.
+        spread: see `offset`.
+        bin_width: the time that a step stands for, where the inputs were binned from events.
+        observation: the names and shapes of a control task's observation. None if they are not known.
+        spikes: whether the inputs are boolean. None if that is not known.
+    """
 
     actions: Continuous | Discrete | None = None
-    labels: tuple[Any, ...] | None = None
-    readout: str = "steps"  # how a sequence's readouts pool into one; "steps" leaves them
-    offset: tuple[float, ...] = (0.0,)  # a regression's value is offset + spread * readout
+    labels: tuple[Label, ...] | None = None
+    readout: str = "steps"
+    offset: tuple[float, ...] = (0.0,)
     spread: tuple[float, ...] = (1.0,)
-    bin_width: float | None = None  # in seconds, where the inputs were binned from events
+    bin_width: float | None = None
+    observation: Layout | None = None
+    spikes: bool | None = None
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, ("mean", "max", "last", "steps"))
+        for name in ("labels", "offset", "spread"):
+            if isinstance(getattr(self, name), list):
+                object.__setattr__(self, name, tuple(getattr(self, name)))
+        if self.observation is not None:
+            leaves = (Leaf(tuple(map(str, name)), tuple(map(int, shape))) for name, shape in self.observation)
+            object.__setattr__(self, "observation", tuple(leaves))
+
+    @classmethod
+    def for_control(cls, actions: Continuous | Discrete, observation: Observation) -> "Decoding":
+        """`observation` is any one of the task's, as arrays or as `jax.ShapeDtypeStruct`s."""
+        spikes = all(jnp.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(observation))
+        return cls(actions=actions, observation=layout(observation), spikes=spikes)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Decoding":
-        fields: dict[str, Any] = {name: tuple(x) if isinstance(x, list) else x for name, x in stored.items()}
+        """The inverse of `dataclasses.asdict`."""
+        fields = dict(stored)
         if actions := fields.get("actions"):
             fields["actions"] = (Discrete if "count" in actions else Continuous)(**actions)
         return cls(**fields)
 
-    def act(self, readout: Array) -> Array:
-        if isinstance(self.actions, Discrete):
-            return jnp.argmax(readout, -1)
-        if isinstance(self.actions, Continuous):
-            low, high = np.float32(self.actions.low), np.float32(self.actions.high)  # type: ignore[arg-type]
-            return (high + low) / 2 + (high - low) / 2 * jnp.tanh(readout)
-        return self.value(readout)
+    def flatten(self, observation: Observation) -> Array:
+        """The network's input `[inputs]` for an observation, whose names and shapes are checked where known."""
+        return self.cast(flatten(observation) if self.observation is None else arrange(observation, self.observation))
 
-    def value(self, readout: Any) -> Any:
+    def cast(self, x: Array) -> Array:
+        """Inputs as the kind that the network evolved on, since spikes are treated otherwise than numbers."""
+        if self.spikes is None or self.spikes == (x.dtype == bool):
+            return x
+        return x > 0 if self.spikes else x.astype(jnp.float32)
+
+    def act(self, readout: Array) -> Array:
+        """The action for a readout `[..., outputs]`, or its value where there are no actions."""
+        return self.value(readout) if self.actions is None else self.actions._act(readout)
+
+    def value(self, readout: Array | np.ndarray) -> Any:
+        """A readout in the units of a regression's targets, as the same kind of array."""
         return np.asarray(self.offset, np.float32) + np.asarray(self.spread, np.float32) * readout
 
     def pool(self, readout: Array, length: Array) -> Array:
@@ -80,13 +165,6 @@ class Decoding:
             return readout.sum(0) / length
         if self.readout == "max":
             return jnp.where(jnp.arange(len(readout))[:, None] < length, readout, -jnp.inf).max(0)
-        return readout[length - 1] if self.readout == "last" else readout
-
-
-def flatten(observation: Any) -> Array:
-    """Any pytree as one vector, in JAX's leaf order (dicts by sorted key). It is spikes if every leaf is boolean."""
-    leaves = [jnp.ravel(jnp.asarray(leaf)) for leaf in jax.tree.leaves(observation)]
-    if not sum(leaf.size for leaf in leaves):
-        raise UsageError("the observation is empty. Return at least one number.")
-    dtype = bool if all(leaf.dtype == bool for leaf in leaves) else jnp.float32
-    return jnp.concatenate([leaf.astype(dtype) for leaf in leaves])
+        if self.readout == "last":
+            return readout[length - 1]
+        return readout

@@ -1,10 +1,13 @@
 """What happens to an input before the first layer: running statistics, and encoding into spikes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+EncoderState = Array | None  # the rate code's key, or the level `[I]` that the delta code has reached
 
 DELTA_STEP = 0.25  # standard deviations between two spikes of the delta code
 CONSTANT = 1e-6  # the variance floor: a channel whose deviation is below this share of its mean is rounding noise
@@ -28,9 +31,8 @@ def observe(x: Array, valid: Array) -> Moments:
     """The moments of the finite entries in those rows of x `[T, I]` that are `valid` `[T]`."""
     if x.dtype == bool:  # channels of spikes share one scale, so their total is enough
         steps, ones = valid.sum(dtype=jnp.float32), jnp.ones(x.shape[1], jnp.float32)
-        rate = jnp.where(valid, x.sum(1, dtype=jnp.int32), 0).sum(dtype=jnp.float32) / jnp.maximum(
-            steps * x.shape[1], 1
-        )
+        total = jnp.where(valid, x.sum(1, dtype=jnp.int32), 0).sum(dtype=jnp.float32)
+        rate = total / jnp.maximum(steps * x.shape[1], 1)
         return Moments(steps * ones, rate * ones, steps * rate * (1 - rate) * ones, jnp.float32(1))
     counted = valid[:, None] & jnp.isfinite(x)
     samples, values = counted.astype(jnp.float32), jnp.where(counted, x, 0.0)
@@ -69,22 +71,39 @@ def normalisation(moments: Moments) -> tuple[Array, Array]:
 
 
 def spike_density(encoder: str, ticks: int) -> float:
-    """The usual mean square of one encoded channel."""
+    """The mean square that weight scales expect of one encoded channel."""
     return {"current": 1.0, "rate": 0.5, "latency": 1 / ticks, "delta": 0.1}[encoder]
 
 
-def encoder_state(encoder: str, inputs: int, key: Array | None) -> Any:
+def encoded_channels(encoder: str, inputs: int) -> int:
+    """How many channels the first layer gets."""
+    return 2 * inputs if encoder == "delta" else inputs
+
+
+def encoder_state(encoder: str, inputs: int, key: Array | None) -> EncoderState:
     if encoder == "rate":
         return jax.random.key(0) if key is None else key
     return jnp.zeros(inputs, jnp.float32) if encoder == "delta" else None
 
 
-def encode(encoder: str, ticks: int, state: Any, z: Array) -> tuple[Any, Array]:
+def encode_steps(encoder: str, ticks: int, state: EncoderState, x: Array, scale: Array) -> tuple[EncoderState, Array]:
+    """What the first layer gets, `[T, 1 or K, channels]`, for x `[T, I]`, which is centred or boolean."""
+    if encoder == "current":  # its scale is in the weights, so that spikes stay boolean
+        return state, x[:, None]
+    if x.dtype == bool and encoder in ("rate", "latency"):
+        # True is the highest level, and False is silence. The scale makes up for how rare True is.
+        firing = np.ones(ticks, bool) if encoder == "rate" else np.arange(ticks) == 0
+        return state, jnp.where(x[:, None] & firing[:, None], scale, 0.0)
+    return jax.lax.scan(lambda state, row: encode(encoder, ticks, state, row * scale), state, x)
+
+
+def encode(encoder: str, ticks: int, state: EncoderState, z: Array) -> tuple[EncoderState, Array]:
     """Turns one step of normalised input `[I]` into spikes `[K, I]`; `[K, 2 I]` for the delta code."""
     level = jax.nn.sigmoid(1.7 * z)  # near the normal distribution function, so levels spread evenly over 0..1
     if encoder == "rate":
+        assert state is not None
         state, key = jax.random.split(state)
-        return state, jax.random.uniform(key, (ticks, z.size)) < level
+        return state, jax.random.uniform(key, (ticks, z.size), jnp.float32) < level
     if encoder == "latency":
         return state, jnp.arange(ticks)[:, None] == jnp.minimum((1 - level) * ticks, ticks - 1).astype(jnp.int32)
 
@@ -92,4 +111,5 @@ def encode(encoder: str, ticks: int, state: Any, z: Array) -> tuple[Any, Array]:
         up, down = z - reference >= DELTA_STEP, reference - z >= DELTA_STEP
         return reference + DELTA_STEP * (up.astype(jnp.float32) - down), jnp.concatenate([up, down])
 
+    assert state is not None
     return jax.lax.scan(follow, state, length=ticks)

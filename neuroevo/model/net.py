@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell, layer
 from neuroevo.kernels.layer import Layer, LowRank, Weights
 from neuroevo.model import inputs as front
+from neuroevo.model.decoding import Decoding
 from neuroevo.model.network import Network, layers
 
 
@@ -23,20 +24,26 @@ class Activity(NamedTuple):
     counts: tuple[Array, ...]  # spikes of each layer, [N]
     steps: Array
     inputs: front.Moments
+    input_events: Array  # for each row of the first layer's weights, how many spikes or analog values reached it
 
 
 class NetState(NamedTuple):
+    """What a net carries from step to step."""
+
     layers: tuple[layer.State, ...]
-    encoder: Any
+    encoder: front.EncoderState
     steps: Array
     inputs: front.Moments
+    input_events: Array
 
     @property
     def activity(self) -> Activity:
-        return Activity(tuple(state.counts for state in self.layers), self.steps, self.inputs)
+        return Activity(tuple(state.counts for state in self.layers), self.steps, self.inputs, self.input_events)
 
 
 class Output(NamedTuple):
+    """A net's response to a sequence. `spikes` and `voltage` are None unless they were recorded."""
+
     readout: Array  # [T, O]
     counts: tuple[Array, ...]  # for each layer, [N]
     activity: Activity
@@ -57,6 +64,8 @@ class Net:
     _ticks: int = field(metadata={"static": True})
     _encoder: str = field(metadata={"static": True})
     _backend: str = field(metadata={"static": True})
+    # Set where a policy is scored on a task whose own decoding differs. The task then reads the net by this one.
+    _decoding: Decoding | None = field(default=None, metadata={"static": True})
 
     def __call__(
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
@@ -68,7 +77,9 @@ class Net:
         """The state at rest. `key` seeds the rate encoder."""
         size = self._shift.size
         states = tuple(map(layer.rest, self._cells, self._layers))
-        return NetState(states, front.encoder_state(self._encoder, size, key), jnp.float32(0), front.no_moments(size))
+        encoder = front.encoder_state(self._encoder, size, key)
+        events = jnp.zeros(front.encoded_channels(self._encoder, size), jnp.float32)
+        return NetState(states, encoder, jnp.float32(0), front.no_moments(size), events)
 
     def step(self, state: NetState, x: ArrayLike, *, active: ArrayLike = True) -> tuple[NetState, Array]:
         """One step, from x `[inputs]` to a readout `[outputs]`. It is skipped, and costs nothing, unless `active`."""
@@ -87,18 +98,20 @@ class Net:
 
 
 def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, record: bool) -> tuple[NetState, Output]:
+    """Runs the first `length` steps of x `[T, inputs]`, float32 or boolean, from `state`."""
     steps = len(x)
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
-    moments, encoder = front.merge(state.inputs, front.observe(x, valid)), state.encoder
+    seen = front.observe(x, valid)
     if x.dtype != bool:
         x = jnp.where(jnp.isfinite(x), x - net._shift, 0.0)
-    if net._encoder == "current":
-        x = x[:, None]
+    encoder, x = front.encode_steps(net._encoder, net._ticks, state.encoder, x, net._scale)
+    if net._encoder == "current" and x.dtype != bool:
+        events = seen.samples
     else:
-        encoder, x = jax.lax.scan(lambda s, z: front.encode(net._encoder, net._ticks, s, z * net._scale), encoder, x)
+        events = ((x != 0) & valid[:, None, None]).sum((0, 1), dtype=jnp.float32)
 
-    states, traces = list[layer.State](), list[Any]()
+    states, traces = list[layer.State](), list[layer.Trace]()
     for index, (weights, before) in enumerate(zip(net._layers, state.layers, strict=True)):
         drive = None
         if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
@@ -110,33 +123,45 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
         after, trace = kernels.run(net._backend, spec, weights, before, layer.Inputs(x, drive, length))
         states.append(after)
         traces.append(trace)
-        x = traces[-1].spikes
+        x = trace.spikes  # type: ignore[assignment]
 
-    state = NetState(tuple(states), encoder, state.steps + valid.sum(dtype=jnp.float32), moments)
+    steps_so_far = state.steps + valid.sum(dtype=jnp.float32)
+    state = NetState(tuple(states), encoder, steps_so_far, front.merge(state.inputs, seen), state.input_events + events)
     spikes, voltage = (
         tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
         for name in ("spikes", "voltage")
     )
     readout = traces[-1].readout
+    assert readout is not None
     if net._offset is not None:
         readout = jnp.where(valid[:, None], readout + net._offset, 0.0)
-    return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)  # type: ignore[arg-type]
+    return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)
 
 
-def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: ArrayLike, *, backend: str) -> Net:
-    """A net from parameters in physical units. Differentiable with respect to them."""
-    params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
+def build(
+    network: Network, params: Mapping[str, ArrayLike | LowRank], shift: ArrayLike, scale: ArrayLike, *, backend: str
+) -> Net:
+    """A net from parameters in physical units. Differentiable with respect to them.
+
+    Args:
+        network: the architecture.
+        params: all that the parameter table lists. "readout.offset" may be left out where it is zero.
+        shift: `[inputs]`; the net sees `(x - shift) * scale`.
+        scale: `[inputs]`.
+        backend: a back end's name, and not "auto".
+    """
+    values = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
     shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
 
-    def matrix(name: str, rows: Any = 1.0) -> Weights:
-        weights = params[name]
+    def matrix(name: str, rows: Array | float = 1.0) -> Weights:
+        weights = values[name]
         if isinstance(weights, LowRank):
             return LowRank((weights.base * rows).astype(network.precision), weights.left * rows, weights.right)
         return (weights * rows).astype(network.precision) if weights.ndim == 2 else weights
 
-    tau = params["readout.tau"]
+    tau = values["readout.tau"]
     decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)
-    readout = layer.Readout(matrix("readout.weight"), params["readout.bias"], decay)
+    readout = layer.Readout(matrix("readout.weight"), values["readout.bias"], decay)
     cells, built = tuple(cell.trace(settings.neuron, network.dt) for settings in layers(network)), []
     for i, settings in enumerate(layers(network)):
         # The scale goes into the weights, so that spikes stay boolean.
@@ -145,9 +170,9 @@ def build(network: Network, params: Mapping[str, Any], shift: ArrayLike, scale: 
             Layer(
                 matrix(f"layer{i}.input", rows),
                 None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent"),
-                params[f"layer{i}.bias"],
-                cells[i].coefficients({name: params[f"layer{i}.{name}"] for name in settings.params}, settings.size),
+                values[f"layer{i}.bias"],
+                cells[i].coefficients({name: values[f"layer{i}.{name}"] for name in settings.params}, settings.size),
                 readout if i == len(cells) - 1 else None,
             )
         )
-    return Net(tuple(built), shift, scale, params.get("readout.offset"), cells, network.ticks, network.encoder, backend)
+    return Net(tuple(built), shift, scale, values.get("readout.offset"), cells, network.ticks, network.encoder, backend)

@@ -3,7 +3,8 @@
 # ruff: noqa: RUF009 (the defaults that are made by calls are immutable)
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,14 +29,21 @@ class _DefaultStr(str):
 
 
 class LayerSettings(NamedTuple):
+    """One hidden layer. `params` has the value that each of its neuron's parameters starts from."""
+
     size: int
     neuron: Neuron
     params: dict[str, float]
     recurrence: str
     density: float
 
+    @property
+    def time_constants(self) -> list[str]:
+        """A neuron declares a time constant by a name that begins with "tau"."""
+        return [name for name in self.params if name.startswith("tau")]
 
-@dataclass(frozen=True, kw_only=True)
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Network:
     """An architecture. Settings from `neuron` to `density` take one value, or one for each hidden layer.
 
@@ -72,7 +80,7 @@ class Network:
     tau_adapt: float | Sequence[float] | None = None
     adaptation: float | Sequence[float] | None = None
     density: float | Sequence[float] = 1.0
-    mask: Path | Mapping[str, np.ndarray] | None = dataclasses.field(default=None, hash=False)
+    mask: Path | Mapping[str, np.ndarray] | None = None
     ticks: int = _DefaultInt(2)
     dt: float = 1.0
     tau_spread: float = 1.0
@@ -95,10 +103,14 @@ class Network:
     def __post_init__(self, _original: "Network | None") -> None:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
+            if isinstance(value, np.ndarray | np.generic):
+                value = value.tolist()
             if isinstance(value, list | tuple):
-                object.__setattr__(self, field.name, tuple(value))
+                value = tuple(item.item() if isinstance(item, np.generic) else item for item in value)
             elif field.name in ("hidden", "evolve"):
-                object.__setattr__(self, field.name, (value,))
+                value = (value,)
+            object.__setattr__(self, field.name, value)
+        object.__setattr__(self, "mask", _own_mask(self.mask))
         check_count("the number of layers in network.hidden", len(self.hidden), high=MAX_LAYERS)
         check_count("network.ticks", self.ticks, high=MAX_TICKS)
         for name in ("dt", "gain", "readout_gain"):
@@ -109,41 +121,90 @@ class Network:
         check_choice("network.precision", self.precision, ("float32", "bfloat16"))
         if self.encoder == "latency" and self.ticks < 2:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
-        object.__setattr__(self, "_layers", tuple(self._layer(i) for i in range(len(self.hidden))))
+        for index in range(len(self.hidden)):
+            self._check_layer(index)
+        neurons = tuple(self._find_neuron(index) for index in range(len(self.hidden)))
+        sources = tuple(plugins.locate(str(neuron))[0].read_bytes() for neuron in neurons if plugins.is_file(neuron))
+        vars(self).update(_neurons=neurons, _sources=sources)
 
-    def _layer(self, index: int) -> LayerSettings:
-        def pick(name: str) -> Any:
-            value = getattr(self, name)
-            if not isinstance(value, tuple):
-                return value
-            if len(value) not in (1, len(self.hidden)):
-                raise UsageError(
-                    f"network.{name} has {len(value)} values for {len(self.hidden)} hidden layers. "
-                    "Give one value, or one for each layer."
-                )
-            return value[index % len(value)]
+    def __eq__(self, other: object) -> bool:
+        return self._identity == other._identity if isinstance(other, Network) else NotImplemented
 
+    def __hash__(self) -> int:
+        return hash(self._identity)
+
+    @functools.cached_property
+    def _identity(self) -> tuple[Hashable, ...]:
+        """The settings, with masks and neuron files by their content."""
+        values = as_dict(self) | {"neuron": (vars(self)["_neurons"], vars(self)["_sources"])}
+        if isinstance(self.mask, Mapping):
+            values["mask"] = frozenset((name, x.shape, np.packbits(x).tobytes()) for name, x in self.mask.items())
+        return tuple(values.values())
+
+    def _pick(self, name: str, index: int) -> Any:
+        """A setting's value for one layer."""
+        value = getattr(self, name)
+        if not isinstance(value, tuple):
+            return value
+        if len(value) not in (1, len(self.hidden)):
+            raise UsageError(
+                f"network.{name} has {len(value)} values for {len(self.hidden)} hidden layers. "
+                "Give one value, or one for each layer."
+            )
+        return value[0] if len(value) == 1 else value[index]
+
+    def _check_layer(self, index: int) -> None:
         check_count("network.hidden", self.hidden[index], high=MAX_NEURONS)
-        check_choice("network.recurrence", pick("recurrence"), ("full", "self", "none"))
-        check_choice("network.reset", pick("reset"), MODELS)
-        check_number("network.density", pick("density"), high=1, strict=True)
-        neuron = pick("neuron")
+        check_choice("network.recurrence", self._pick("recurrence", index), ("full", "self", "none"))
+        check_choice("network.reset", self._pick("reset", index), MODELS)
+        check_number("network.density", self._pick("density", index), high=1, strict=True)
+        for name in NEURON_SETTINGS:
+            if self._pick(name, index) is not None:
+                check_number(f"network.{name}", self._pick(name, index), strict=name != "adaptation")
+
+    def _find_neuron(self, index: int) -> Neuron | str:
+        """A layer's neuron: a record, a built-in one's name, or "file.py:name" with a full path. It runs no file."""
+        neuron = self._pick("neuron", index)
         if plugins.is_file(neuron):
-            neuron = plugins.find(neuron, "neuron", lambda found: isinstance(found, Neuron))
+            path = plugins.locate(neuron)[0]
+            if not path.is_file():
+                raise UsageError(f"the neuron file {path} does not exist. Check the path.")
+            return plugins.absolute(neuron)
         if not isinstance(neuron, Neuron):
             check_choice("network.neuron", neuron, MODELS["zero"])
-            neuron = MODELS[pick("reset")][neuron]
-        params = dict(neuron.params)
+        return neuron
+
+    @functools.cached_property
+    def _layers(self) -> tuple[LayerSettings, ...]:
+        return tuple(self._layer(index, neuron) for index, neuron in enumerate(vars(self)["_neurons"]))
+
+    def _layer(self, index: int, neuron: Neuron | str) -> LayerSettings:
+        if isinstance(neuron, Neuron):
+            model = neuron
+        elif plugins.is_file(neuron):
+            model = plugins.find(neuron, "neuron", lambda found: isinstance(found, Neuron))
+        else:
+            model = MODELS[self._pick("reset", index)][neuron]
+        params = dict(model.params)
         for name in NEURON_SETTINGS:
-            if pick(name) is not None:
-                check_number(f"network.{name}", pick(name), strict=name != "adaptation")
-                if name in params:
-                    params[name] = float(pick(name))
-        return LayerSettings(int(self.hidden[index]), neuron, params, pick("recurrence"), pick("density"))
+            if name in params and self._pick(name, index) is not None:
+                params[name] = float(self._pick(name, index))
+        recurrence, density = self._pick("recurrence", index), self._pick("density", index)
+        return LayerSettings(self.hidden[index], model, params, recurrence, density)
+
+
+def _own_mask(mask: object) -> str | Path | dict[str, np.ndarray] | None:
+    """Arrays are copied, so that a later change to the user's cannot change the record."""
+    if mask is None or isinstance(mask, str | Path):
+        return mask
+    if not isinstance(mask, Mapping):
+        raise UsageError("network.mask must be an .npz file or a dict of arrays, such as {'layer0.input': mask}.")
+    return {name: np.asarray(array) != 0 for name, array in mask.items()}
 
 
 def layers(network: Network) -> tuple[LayerSettings, ...]:
-    return vars(network)["_layers"]
+    """The hidden layers. The first call runs the file of a user's neuron."""
+    return network._layers
 
 
 def given(network: Network) -> dict[str, Any]:
@@ -154,18 +215,3 @@ def given(network: Network) -> dict[str, Any]:
 def as_dict(network: Network) -> dict[str, Any]:
     """Every setting. Unlike `dataclasses.asdict`, it copies no neuron."""
     return {field.name: getattr(network, field.name) for field in dataclasses.fields(network)}
-
-
-def parameter_shapes(network: Network, inputs: int, outputs: int) -> dict[str, tuple[int, ...]]:
-    """Every parameter's name and shape. Matrices are [pre, post]."""
-    shapes: dict[str, tuple[int, ...]] = {}
-    width = inputs * (2 if network.encoder == "delta" else 1)
-    for i, layer in enumerate(layers(network)):
-        shapes[f"layer{i}.input"] = (width, layer.size)
-        if layer.recurrence != "none":
-            shapes[f"layer{i}.recurrent"] = (layer.size,) * (2 if layer.recurrence == "full" else 1)
-        shapes |= {f"layer{i}.{name}": (layer.size,) for name in ("bias", *layer.params)}
-        width = layer.size
-    return (
-        shapes | {"readout.weight": (width, outputs)} | {f"readout.{x}": (outputs,) for x in ("bias", "tau", "offset")}
-    )

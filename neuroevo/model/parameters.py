@@ -1,0 +1,180 @@
+"""The parameter table: for each parameter of a network its shape, its role, and the map from gene to value."""
+
+import enum
+import math
+import zipfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.kernels.layer import Weights
+from neuroevo.model.inputs import encoded_channels, spike_density
+from neuroevo.model.network import LayerSettings, Network, layers
+
+Params = dict[str, Weights]  # by name, in physical units
+Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
+
+USUAL_RATE = 0.1  # the firing rate that weight scales expect of a layer
+RECURRENT_GAIN, BIAS_GAIN = 0.3, 0.4  # against the input's
+LOG_STEP = 0.5  # one unit of a positive parameter's gene multiplies it by exp(LOG_STEP)
+
+
+class Role(enum.Enum):
+    """What a parameter does."""
+
+    WEIGHT = "weight"  # synapses: a matrix [pre, post], or a vector where each neuron feeds only itself
+    BIAS = "bias"
+    TIME_CONSTANT = "time constant"
+    NEURON = "neuron"  # any other parameter of a neuron, such as its threshold
+    OFFSET = "offset"  # added to the readout. Calibration sets it, and it never evolves
+
+
+class Map(enum.Enum):
+    """How a gene becomes a value."""
+
+    LINEAR = "default + scale * gene"
+    POSITIVE = "default * exp(scale * gene)"
+    BOUNDED = "tanh(scale * gene)"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One row of the table.
+
+    Attributes:
+        layer: the index of its hidden layer, or None for the readout.
+        part: what its layer calls it: "input", "recurrent", "weight", "bias", "tau", ...
+        scale: how far one unit of its gene moves it.
+        default: its value at a gene of zero.
+        groups: the words in `network.evolve` that select it, beside its name.
+        synapses: how many entries exist, where a mask or a density leaves some out.
+    """
+
+    layer: int | None
+    part: str
+    role: Role
+    shape: tuple[int, ...]
+    scale: float
+    default: float = 0.0
+    map: Map = Map.LINEAR
+    groups: tuple[str, ...] = ()
+    synapses: int | None = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.layer, self.part)
+
+    @property
+    def size(self) -> int:
+        """The number of its genes."""
+        return math.prod(self.shape) if self.synapses is None else self.synapses
+
+    def value(self, gene: Array) -> Array:
+        if self.map is Map.BOUNDED:
+            return jnp.tanh(self.scale * gene)
+        if self.map is Map.POSITIVE:
+            return self.default * jnp.exp(self.scale * gene)
+        if self.default:
+            return self.scale * gene + self.default
+        return self.scale * gene
+
+    def gene(self, value: Array) -> Array:
+        """The inverse of `value`."""
+        if self.map is Map.BOUNDED:
+            return jnp.arctanh(jnp.clip(value, -0.9999, 0.9999)) / self.scale
+        if self.map is Map.POSITIVE:
+            return jnp.log(value / self.default) / self.scale
+        return (value - self.default) / self.scale
+
+
+def name_of(layer: int | None, part: str) -> str:
+    return f"readout.{part}" if layer is None else f"layer{layer}.{part}"
+
+
+def table(network: Network, inputs: int, outputs: int, masks: Masks | None = None) -> dict[str, Parameter]:
+    """Every parameter by name, from the first layer to the readout.
+
+    `masks`, from `read_masks`, bear on the `scale` and `synapses` of their matrices and on nothing else.
+    """
+    rows: list[Parameter] = []
+    width, activity = encoded_channels(network.encoder, inputs), spike_density(network.encoder, network.ticks)
+    for index, layer in enumerate(layers(network)):
+        rows += _hidden(network, index, layer, width, activity, masks or {})
+        width, activity = layer.size, USUAL_RATE
+    rows += _readout(network, width, outputs, masks or {})
+    return {row.name: row for row in rows}
+
+
+def _hidden(
+    network: Network, index: int, layer: LayerSettings, width: int, activity: float, masks: Masks
+) -> Iterator[Parameter]:
+    # The white-noise current that spreads a leaky membrane by one threshold.
+    tau = layer.params.get("tau", 0)
+    leak = math.sqrt(-math.expm1(-2 * network.dt / tau)) if tau > 0 else 0.5
+    current = network.gain * leak * (abs(layer.params.get("threshold", 1.0)) or 1.0)
+
+    def weights(part: str, shape: tuple[int, ...], current: float) -> Parameter:
+        return Parameter(index, part, Role.WEIGHT, shape, current, groups=("weights", part))
+
+    yield _per_synapse(weights("input", (width, layer.size), current), activity, layer.density, masks)
+    if layer.recurrence != "none":
+        shape = (layer.size, layer.size) if layer.recurrence == "full" else (layer.size,)
+        if "threshold" in layer.params:
+            yield _per_synapse(weights("recurrent", shape, RECURRENT_GAIN * current), USUAL_RATE, layer.density, masks)
+        else:  # with no spike to cap its output, a loop gain above 1 would overflow
+            loop = _per_synapse(weights("recurrent", shape, 0.5), 1.0, layer.density, masks)
+            yield replace(loop, map=Map.BOUNDED) if layer.recurrence == "self" else loop
+    yield Parameter(index, "bias", Role.BIAS, (layer.size,), BIAS_GAIN * current, groups=("bias",))
+    for part, default in layer.params.items():
+        role = Role.TIME_CONSTANT if part in layer.time_constants else Role.NEURON
+        if default > 0:
+            yield Parameter(index, part, role, (layer.size,), LOG_STEP, default, Map.POSITIVE, (part,))
+        else:
+            yield Parameter(index, part, role, (layer.size,), LOG_STEP * (-default or 1), default, Map.LINEAR, (part,))
+
+
+def _readout(network: Network, width: int, outputs: int, masks: Masks) -> Iterator[Parameter]:
+    leak = -math.expm1(-network.dt / network.readout_tau) if network.readout_tau else 1
+    current = network.readout_gain * leak
+    weights = Parameter(None, "weight", Role.WEIGHT, (width, outputs), current, groups=("weights", "readout"))
+    yield _per_synapse(weights, USUAL_RATE, 1.0, masks)
+    yield Parameter(None, "bias", Role.BIAS, (outputs,), BIAS_GAIN * current, groups=("bias", "readout"))
+    yield Parameter(None, "tau", Role.TIME_CONSTANT, (outputs,), LOG_STEP, network.readout_tau, Map.POSITIVE)
+    yield Parameter(None, "offset", Role.OFFSET, (outputs,), 1.0)
+
+
+def _per_synapse(weights: Parameter, activity: float, density: float, masks: Masks) -> Parameter:
+    """Shares `weights.scale`, the deviation of a neuron's current, among the synapses that reach the neuron.
+
+    `activity` is the mean square of what each of them carries.
+    """
+    if weights.name in masks:
+        weights = replace(weights, synapses=int(masks[weights.name].sum()))
+    elif density < 1 and len(weights.shape) == 2:
+        weights = replace(weights, synapses=max(1, round(density * weights.size)))
+    fan_in = max(weights.size / weights.shape[-1], 1)
+    return replace(weights, scale=weights.scale / math.sqrt(fan_in * activity))
+
+
+def read_masks(network: Network, inputs: int, outputs: int) -> Masks:
+    """`network.mask` as boolean arrays, checked against the shapes of the weights."""
+    given = _read_file(network.mask) if isinstance(network.mask, str | Path) else network.mask or {}
+    shapes = {name: row.shape for name, row in table(network, inputs, outputs).items() if len(row.shape) == 2}
+    for name, mask in given.items():
+        check_choice("weight in network.mask", name, shapes)
+        if mask.shape != shapes[name]:
+            raise UsageError(f"the mask of {name} must be [pre, post] = {list(shapes[name])}, not {list(mask.shape)}.")
+    return given
+
+
+def _read_file(path: str | Path) -> Masks:
+    try:
+        with np.load(path, allow_pickle=False) as file:
+            return {name: array != 0 for name, array in file.items()}
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(f"cannot read network.mask {path}: {error}. Save it with numpy.savez.") from None
