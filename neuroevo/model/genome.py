@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from neuroevo.base import noise
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.kernels.layer import LowRank, Weights
+from neuroevo.kernels.layer import LowRank
 from neuroevo.model import parameters
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.parameters import Map, Parameter, Params, Role
@@ -84,7 +84,7 @@ class Coding:
                 genome[name], frame.slots[name] = row.gene(value.ravel()[places]), slots
         return genome, frame
 
-    def decode(self, genome: Mapping[str, Weights], frame: Frame) -> Params:
+    def decode(self, genome: Mapping[str, Array | LowRank], frame: Frame) -> Params:
         """All parameters, in float32. A matrix whose genes are `LowRank` stays so."""
         params: Params = dict(frame.frozen)
         for name in self.evolving:

@@ -86,8 +86,28 @@ def encoder_state(encoder: str, inputs: int, key: Array | None) -> EncoderState:
     return jnp.zeros(inputs, jnp.float32) if encoder == "delta" else None
 
 
-def encode_steps(encoder: str, ticks: int, state: EncoderState, x: Array, scale: Array) -> tuple[EncoderState, Array]:
-    """What the first layer gets, `[T, 1 or K, channels]`, for x `[T, I]`, which is centred or boolean."""
+class Sensed(NamedTuple):
+    """What became of some steps of input."""
+
+    x: Array  # [T, 1 or K, channels]: what the first layer gets
+    encoder: EncoderState
+    moments: Moments  # of these steps alone
+    events: Array  # [channels]: the spikes or analog values in these steps
+
+
+def sense(encoder: str, ticks: int, shift: Array, scale: Array, state: EncoderState, x: Array, valid: Array) -> Sensed:
+    """All that happens before the first layer to x `[T, I]`, float32 or boolean, whose `valid` `[T]` steps count."""
+    moments = observe(x, valid)
+    if x.dtype != bool:
+        x = jnp.where(jnp.isfinite(x), x - shift, 0.0)
+    state, x = _encode_steps(encoder, ticks, state, x, scale)
+    if encoder == "current" and x.dtype != bool:
+        return Sensed(x, state, moments, moments.samples)
+    fired = x if x.dtype == bool else x != 0
+    return Sensed(x, state, moments, (fired & valid[:, None, None]).astype(jnp.float32).sum((0, 1)))
+
+
+def _encode_steps(encoder: str, ticks: int, state: EncoderState, x: Array, scale: Array) -> tuple[EncoderState, Array]:
     if encoder == "current":  # its scale is in the weights, so that spikes stay boolean
         return state, x[:, None]
     if x.dtype == bool and encoder in ("rate", "latency"):

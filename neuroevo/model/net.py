@@ -102,14 +102,7 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     steps = len(x)
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
-    seen = front.observe(x, valid)
-    if x.dtype != bool:
-        x = jnp.where(jnp.isfinite(x), x - net._shift, 0.0)
-    encoder, x = front.encode_steps(net._encoder, net._ticks, state.encoder, x, net._scale)
-    if net._encoder == "current" and x.dtype != bool:
-        events = seen.samples
-    else:
-        events = ((x != 0) & valid[:, None, None]).sum((0, 1), dtype=jnp.float32)
+    x, encoder, seen, events = front.sense(net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid)
 
     states, traces = list[layer.State](), list[layer.Trace]()
     for index, (weights, before) in enumerate(zip(net._layers, state.layers, strict=True)):

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.kernels.layer import Weights
+from neuroevo.kernels.layer import LowRank
 from neuroevo.model.inputs import encoded_channels, spike_density
 from neuroevo.model.network import LayerSettings, Network, layers
 
-Params = dict[str, Weights]  # by name, in physical units
+Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
 
 USUAL_RATE = 0.1  # the firing rate that weight scales expect of a layer
