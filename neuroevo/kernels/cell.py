@@ -32,6 +32,7 @@ class Cell:
     rest: tuple[float, ...]  # the state at rest; the first entry is the voltage
     jaxpr: ClosedJaxpr = field(compare=False)  # scalars: (*coefficients, *state, current) -> (*state, output)
     early: Callable[[Values], list[Array]] = field(compare=False)
+    fuses: bool = True  # whether a product and a sum may become one multiply-add, here and in the rest of the layer
 
     @functools.cached_property
     def binary(self) -> bool:
@@ -43,7 +44,7 @@ class Cell:
         """This cell with each product rounded before it is added to. Compilers differ in which ones they would fuse."""
         with _plain_tracing():
             jaxpr = jax.make_jaxpr(functools.partial(_evaluate_unfused, self.jaxpr))(*self.jaxpr.in_avals)
-        return replace(self, source=f"{jaxpr}{jaxpr.consts}", jaxpr=jaxpr)
+        return replace(self, source=f"{jaxpr}{jaxpr.consts}", jaxpr=jaxpr, fuses=False)
 
     def coefficients(self, params: Values, size: int) -> tuple[Array, ...]:
         """What the update needs of the parameters, such as decays: `[N]` float32 each."""

@@ -36,17 +36,20 @@ _fired.defjvps(lambda tangent, _, output: tangent)  # lets a gradient method pen
 def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
     steps, held = extent(inputs)
 
+    def product(a: Array, b: Array) -> Array:
+        return a * b if spec.cell.fuses else rounded(a * b)
+
     def tick(state: State, drive: Array) -> tuple[State, tuple[Array | None, Array | None]]:
         current = drive if state.feedback is None else drive + state.feedback
         cell, output = spec.cell.update(layer.coefficients, state.cell, current)
         feedback = readout = None
         if isinstance(layer.recurrent, Array) and layer.recurrent.ndim == 1:
-            feedback = output * layer.recurrent
+            feedback = product(output, layer.recurrent)
         elif layer.recurrent is not None:
             feedback = project(output, layer.recurrent)
         if layer.readout is not None and state.readout is not None:
             weight, bias, decay = layer.readout
-            readout = decay * state.readout + (project(output, weight) + bias)
+            readout = product(decay, state.readout) + (project(output, weight) + bias)
         recorded = output if spec.spikes else None, cell[0] if spec.voltage else None
         return State(cell, feedback, state.counts + _fired(output), readout), recorded
 

@@ -95,9 +95,9 @@ class Code(ir.IRBuilder):
         if size > whole:
             body(whole, size - whole)
 
-    def vectors(self, start: Value, size: int) -> list[tuple[Value, int]]:
+    def vectors(self, start: Value, size: int, lanes: int | None = None) -> list[tuple[Value, int]]:
         """The offsets and widths of the vectors that cover `size` entries. The last may be short, never padded."""
-        lanes = machine().lanes
+        lanes = lanes or machine().lanes
         return [(self.plus(start, offset), min(lanes, size - offset)) for offset in range(0, size, lanes)]
 
     def address(self, buffer: Buffer, offset: Value) -> Value:
@@ -133,6 +133,10 @@ class Code(ir.IRBuilder):
     def splat(self, value: Value, width: int) -> Value:
         first = self.insert_element(ir.VectorType(value.type, 1)(ir.Undefined), value, I32(0))
         return self.shuffle_vector(first, first, constant(0, width, I32))
+
+    def part(self, vector: Value, start: int, width: int) -> Value:
+        """`vector[start : start + width]`."""
+        return self.shuffle_vector(vector, vector, ir.VectorType(I32, width)(list(range(start, start + width))))
 
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         """Calls `llvm.NAME`, overloaded on the type of its first argument, which is also its result's."""

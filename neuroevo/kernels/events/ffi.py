@@ -4,20 +4,21 @@ import ctypes
 import functools
 import hashlib
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
-from neuroevo.kernels.events.batch import GROUP, Group, groups
+from neuroevo.kernels.events.batch import GROUP, groups
 from neuroevo.kernels.events.code import (
     ELEMENTS,
     I8,
@@ -32,6 +33,8 @@ from neuroevo.kernels.events.code import (
     machine,
 )
 from neuroevo.kernels.layer import Unsupported
+
+Signature = tuple[tuple[tuple[int, ...], str], ...]  # the shapes and types of arrays
 
 API_VERSION = (0, 3)
 METADATA_EXTENSION, INTERNAL_ERROR = 1, 13
@@ -74,31 +77,54 @@ def check_abi() -> None:
             raise Unsupported(f"JAX {jax.__version__} has an unknown layout of XLA_FFI_{name}")
 
 
+class Whole(NamedTuple):
+    """A call's operands and results as trees of Buffers that keep their batch axes, of size 1 where one is shared."""
+
+    batch: tuple[int, ...]
+    operands: Any
+    results: Any
+    scratch: Buffer
+
+
+Emitter = Callable[[Code, Any, Any], None]  # takes the code, `static`, and a Group or a Whole
+
+
 @dataclass(frozen=True)
 class Kernel:
     """A function of one example. The call loops it over `batch`, and never copies an operand that examples share."""
 
-    emit: Callable[[Code, Any, Group], None]  # its second argument is `static`
-    static: Any
-    operands: Any  # tree structures
-    results: Any
-    shapes: tuple[tuple[int, ...], ...]  # of the results, which are float32
+    emit: Emitter
+    static: Hashable
+    operands: PyTreeDef
+    results: PyTreeDef
+    outputs: Signature  # the shape and type of each result, for one example
     updated: int  # this many leading operands are updated in place, as the leading results
     scratch: int  # 4-byte words for each example
     batch: tuple[int, ...] = ()
+    grouped: bool = True  # or else `emit` gets the Whole, and walks the batch itself
 
 
-def call(emit: Any, static: Any, operands: Any, results: Any, *, scratch: int, updated: int = 0) -> Any:
+def call(
+    emit: Emitter,
+    static: Hashable,
+    operands: Any,
+    results: Any,
+    *,
+    scratch: int,
+    updated: int = 0,
+    grouped: bool = True,
+) -> Any:
     """Runs `emit`'s code on a tree of arrays. `results` is a tree of `ShapeDtypeStruct`s or arrays."""
     check_abi()
     (arrays, operand_tree), (likes, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(results)
-    kernel = Kernel(emit, static, operand_tree, result_tree, tuple(like.shape for like in likes), updated, scratch)
+    outputs = tuple((like.shape, like.dtype.name) for like in likes)
+    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, grouped=grouped)
     return jax.tree.unflatten(result_tree, _primitive.bind(*arrays, kernel=kernel)[:-1])
 
 
 def _shapes(*operands: Any, kernel: Kernel) -> list[Any]:
-    results = [jax.core.ShapedArray(kernel.batch + shape, jnp.float32) for shape in kernel.shapes]
-    return [*results, jax.core.ShapedArray((GROUP, aligned(kernel.scratch)), jnp.int32)]
+    results = [jax.core.ShapedArray(kernel.batch + shape, jnp.dtype(dtype)) for shape, dtype in kernel.outputs]
+    return [*results, jax.core.ShapedArray((GROUP if kernel.grouped else 1, aligned(kernel.scratch)), jnp.int32)]
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, kernel: Kernel) -> tuple[Any, Any]:
@@ -106,7 +132,7 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, kernel: Kerne
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in zip(operands, axes, strict=True)]
     moved[: kernel.updated] = [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in moved[: kernel.updated]]
     results = _primitive.bind(*moved, kernel=replace(kernel, batch=(size, *kernel.batch)))
-    return results, [0] * len(kernel.shapes) + [None]
+    return results, [0] * len(kernel.outputs) + [None]
 
 
 def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
@@ -123,7 +149,6 @@ _primitive.def_abstract_eval(_shapes)
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, _lower, platform="cpu")
 
-Signature = tuple[tuple[tuple[int, ...], str], ...]
 _engines: dict[str, llvm.ExecutionEngine] = {}  # XLA keeps the function pointers for good, so their code must stay
 
 
@@ -201,7 +226,11 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
     operands = buffers(Frame.args.offset + Args.args.offset, signature)
     described = [(aval.shape, aval.dtype.name) for aval in _shapes(kernel=kernel)]
     *results, scratch = buffers(Frame.rets.offset + Rets.rets.offset, described)
-    with groups(code, kernel.batch, (kernel.operands, kernel.results), [*operands, *results], scratch) as group:
-        kernel.emit(code, kernel.static, group)
+    if kernel.grouped:
+        with groups(code, kernel.batch, (kernel.operands, kernel.results), [*operands, *results], scratch) as group:
+            kernel.emit(code, kernel.static, group)
+    else:
+        trees = jax.tree.unflatten(kernel.operands, operands), jax.tree.unflatten(kernel.results, results)
+        kernel.emit(code, kernel.static, Whole(kernel.batch, *trees, scratch))
     code.ret(POINTER(None))
     return module

@@ -115,7 +115,11 @@ class Example:
     def _leak(self, offset: Value, vector: Value) -> None:
         code, (_, bias, decay), readout = self.code, self.layer.readout, self.state.readout
         decay, bias, old = (code.read(x, offset, vector.type.count) for x in (decay, bias, readout))
-        code.write(readout, offset, code.multiply_add(decay, old, code.fadd(vector, bias)))
+        new = code.fadd(vector, bias)
+        if self.spec.cell.fuses:
+            code.write(readout, offset, code.multiply_add(decay, old, new))
+        else:
+            code.write(readout, offset, code.fadd(code.fmul(decay, old), new))
 
 
 def emit_layer(code: Code, spec: Spec, group: Group) -> None:

@@ -6,13 +6,15 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from llvmlite import ir
 
-from neuroevo.kernels.events.code import BIT, F32, I8, I32, I64, Buffer, Code, Value, constant, machine
+from neuroevo.kernels.events.code import BIT, F32, I8, I16, I32, I64, Buffer, Code, Value, constant, index, machine
 from neuroevo.kernels.layer import LowRank, Quantised
 
 WORD = 64
 BURST = 8  # a list is written this many entries at a time, so its buffer needs as many to spare
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
+SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
 
+Matrix = Any  # a Buffer, or a Quantised of Buffers
 Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
 
 
@@ -79,35 +81,43 @@ def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:
 class _Piece(NamedTuple):
     """One register's worth of columns."""
 
-    matrix: Buffer
+    matrix: Matrix
     offset: Value
     width: int
     finish: Finish
 
 
+def _lanes(matrix: Matrix) -> int:
+    """The columns that one register sums. Whole numbers are summed in 16 bits, so it holds twice as many."""
+    return machine().lanes * (2 if isinstance(matrix, Quantised) else 1)
+
+
 def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]], tally: Buffer | None = None) -> None:
-    """Multiplies the events by several matrices, plain or low-rank, in as few walks of the list as registers allow.
+    """Multiplies the events by several matrices of any kind, in as few walks of the list as registers allow.
 
     Each event also adds one to its entry of `tally`.
     """
-    lanes, registers = machine().lanes, machine().accumulators
-    block = lanes * registers
-    factors: list[_Piece] = []
-    plain = [_expand(code, w, finish, factors) if isinstance(w, LowRank) else (w, finish) for w, finish in products]
+    registers = machine().accumulators
+    loose: list[_Piece] = []  # what does not fill all registers, and so shares a walk
+    plain = [_expand(code, w, finish, loose) if isinstance(w, LowRank) else (w, finish) for w, finish in products]
 
-    def pieces(matrix: Buffer, finish: Finish, start: Value, size: int) -> list[_Piece]:
-        return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size)]
+    def pieces(matrix: Matrix, finish: Finish, start: Value, size: int) -> list[_Piece]:
+        return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size, _lanes(matrix))]
 
-    loose = factors + [p for m, f in plain for p in pieces(m, f, m.shape[1] // block * block, m.shape[1] % block)]
+    for matrix, finish in plain:
+        columns = matrix.shape[1]
+        rest = columns % (registers * _lanes(matrix))
+        loose += pieces(matrix, finish, columns - rest, rest)
     for first in range(0, max(len(loose), tally is not None), registers):
         _walk(code, events, loose[first : first + registers], None if first else tally)
     for matrix, finish in plain:
-        if matrix.shape[1] >= block:
-            with code.loop(matrix.shape[1] // block * block, step=block) as start:
+        columns, block = matrix.shape[1], registers * _lanes(matrix)
+        if columns >= block:
+            with code.loop(columns // block * block, step=block) as start:
                 _walk(code, events, pieces(matrix, finish, start, block))
 
 
-def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> tuple[Buffer, Finish]:
+def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> tuple[Matrix, Finish]:
     """Queues `events @ left` ahead of the base, and adds its product with `right` to each of the base's vectors."""
     base, left, right = weights
     sums: list[Value] = []
@@ -126,25 +136,52 @@ def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> 
 
 
 def _walk(code: Code, events: Events, pieces: Sequence[_Piece], tally: Buffer | None = None) -> None:
-    sums = [code.variable(constant(0, piece.width, F32)) for piece in pieces]
-    with code.loop(events.count) as k:
-        row = k if events.indices is None else code.zext(code.scalar(events.indices, k), I64)
-        value = None if events.values is None else code.scalar(events.values, row)
-        if tally is not None:
-            code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
-        for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
-            if isinstance(matrix, Quantised):
-                weights = code.sitofp(
-                    code.read(code.row(matrix.integers, row), offset, width), ir.VectorType(F32, width)
-                )
-            else:
-                weights = code.read(code.row(matrix, row), offset, width)
-            if value is None:
-                code.store(code.fadd(code.load(total), weights), total)
-            else:
-                code.store(code.multiply_add(code.splat(value, width), weights, code.load(total)), total)
-    for piece, total in zip(pieces, sums, strict=True):
-        vector = code.load(total)
-        if isinstance(piece.matrix, Quantised):
-            vector = code.fmul(vector, code.splat(code.scalar(piece.matrix.scale), piece.width))
-        piece.finish(piece.offset, vector)
+    """Sums each piece over the events, and hands the sums to its `finish` in float32."""
+    sums = [code.variable(constant(0, p.width, I16 if isinstance(p.matrix, Quantised) else F32)) for p in pieces]
+    whole = [k for k, piece in enumerate(pieces) if isinstance(piece.matrix, Quantised)]
+    if whole and pieces[whole[0]].matrix.shape[0] > SAFE_ROWS:
+        wide = {k: code.variable(constant(0, pieces[k].width, I32)) for k in whole}
+        with code.loop(events.count, step=SAFE_ROWS) as first:
+            stop = code.intrinsic("smin", code.plus(first, SAFE_ROWS), index(events.count))
+            with code.loop(stop, start=first) as position:
+                _add_row(code, events, position, pieces, sums, tally)
+            for k, total in wide.items():
+                code.store(code.add(code.load(total), _widen(code, code.load(sums[k]), I32)), total)
+                code.store(constant(0, pieces[k].width, I16), sums[k])
+        sums = [wide.get(k, total) for k, total in enumerate(sums)]
+    else:
+        with code.loop(events.count) as position:
+            _add_row(code, events, position, pieces, sums, tally)
+    for (matrix, offset, width, finish), total in zip(pieces, sums, strict=True):
+        if not isinstance(matrix, Quantised):
+            finish(offset, code.load(total))
+            continue
+        for start, lanes in code.vectors(0, width):
+            part = code.sitofp(code.part(code.load(total), start, lanes), ir.VectorType(F32, lanes))
+            finish(code.plus(offset, start), code.fmul(part, code.splat(code.scalar(matrix.scale), lanes)))
+
+
+def _widen(code: Code, vector: Value, element: ir.IntType) -> Value:
+    return code.sext(vector, ir.VectorType(element, vector.type.count))
+
+
+def _add_row(
+    code: Code, events: Events, position: Value, pieces: Sequence[_Piece], sums: Sequence[Value], tally: Buffer | None
+) -> None:
+    """Adds the row of the event at this position in the list to each piece's sum."""
+    row = position if events.indices is None else code.zext(code.scalar(events.indices, position), I64)
+    value = None if events.values is None else code.scalar(events.values, row)
+    if tally is not None:
+        code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
+    for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
+        if isinstance(matrix, Quantised):
+            weights = _widen(code, code.read(code.row(matrix.integers, row), offset, width), I16)
+            if events.indices is None:  # every row is read, whether it has a spike or not
+                weights = code.select(code.fcmp_unordered("!=", value, F32(0)), weights, constant(0, width, I16))
+            code.store(code.add(code.load(total), weights), total)
+            continue
+        weights = code.read(code.row(matrix, row), offset, width)
+        if value is None:
+            code.store(code.fadd(code.load(total), weights), total)
+        else:
+            code.store(code.multiply_add(code.splat(value, width), weights, code.load(total)), total)
