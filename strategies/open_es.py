@@ -11,6 +11,7 @@ def open_es(
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
     weight_decay: float = 0.03,
+    noise: str = "exact",
     horizon: int = 1000,
 ) -> ne.Strategy:
     """OpenAI's evolution strategy with Adam. The default.
@@ -22,6 +23,7 @@ def open_es(
         sigma_decay: the share of sigma that is left at the horizon.
         learning_rate_decay: the share of the step size that is left at the horizon.
         weight_decay: the pull towards zero, as in AdamW.
+        noise: quick (nearly normal) or exact (normal, and slower).
         horizon: the generations that the cosine schedules span (those of the run).
     """
     return ne.mirrored_es(
@@ -29,4 +31,5 @@ def open_es(
         sigma=ne.schedule(sigma, sigma_decay, horizon, name="sigma"),
         learning_rate=ne.schedule(learning_rate, learning_rate_decay, horizon, name="learning_rate"),
         weight_decay=weight_decay,
+        noise=noise,
     )

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+LINEAR, CUBIC = 6.48292e-3, 4.74831e-9  # see `quick_normal`
+
 
 def _mix(x: Array) -> Array:
     """MurmurHash3's 32-bit finaliser: a bijection in which each input bit flips half of the output bits."""
@@ -30,3 +32,18 @@ def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     for k in (4, 3, 2, 1):  # Taylor's sine on (-pi/2, pi/2), good to 4e-6; XLA's own is scalar on some versions
         series = 1 - angle * angle * (1 / (2 * k * (2 * k + 1))) * series  # type: ignore[assignment]
     return jnp.sqrt(-2 * jnp.log(uniform)) * angle * series
+
+
+def quick_normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
+    """Like `normal`, in a fraction of its time: nearly normal values, with tails that end at 3.9.
+
+    All keys read one stream of 2^32 values, each from an offset of its own. It is the shared noise table of Salimans
+    et al. 2017, computed and not stored. A value is the sum of a hash's four bytes, which is bell-shaped already. A
+    cubic term then gives it the variance and the kurtosis of the normal distribution.
+    """
+    words = jax.random.key_data(key)
+    offset = _mix(words[0]) + words[-1] + jnp.uint32(start)
+    bits = _mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + offset)
+    pairs = (bits & 0x00FF00FF) + ((bits >> 8) & 0x00FF00FF)
+    bell = ((pairs & 0xFFFF) + (pairs >> 16)).astype(jnp.int32).astype(jnp.float32) - 510
+    return bell * (LINEAR + CUBIC * bell * bell)

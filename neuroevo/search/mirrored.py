@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,12 +10,16 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.base.devices import population_sum
-from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.base.noise import normal
+from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
+from neuroevo.base.noise import normal, quick_normal
 from neuroevo.kernels.layer import LowRank
 from neuroevo.search.flat import Layout
 from neuroevo.search.strategy import Genome, Schedule, Strategy
 
+Noise = dict[str, Array | tuple[Array, Array]]  # for each parameter an array, or two factors of one
+Sampler = Callable[..., Array]  # like `normal`
+
+NOISES: dict[str, Sampler] = {"quick": quick_normal, "exact": normal}
 MAX_RANK = 64
 SUMMED_AT_ONCE = 2**18  # numbers of noise that a CPU draws and sums while they are in its cache
 
@@ -25,7 +30,13 @@ class MirroredState(NamedTuple):
 
 
 def mirrored_es(
-    *, population: int, sigma: Schedule, learning_rate: Schedule, weight_decay: float = 0.0, rank: int | None = None
+    *,
+    population: int,
+    sigma: Schedule,
+    learning_rate: Schedule,
+    weight_decay: float = 0.0,
+    rank: int | None = None,
+    noise: str = "exact",
 ) -> Strategy:
     """Open_ES with mirrored pairs and centred ranks.
 
@@ -35,6 +46,7 @@ def mirrored_es(
         learning_rate: Adam's step size, by generation.
         weight_decay: the pull towards zero, as in AdamW.
         rank: perturb each matrix by a product of two thin factors, which the kernels never multiply out.
+        noise: exact for `ne.normal`, or quick for nearly normal values that take a fraction of the time.
     """
     check_count("strategy.population", population, low=2, high=2**24)
     if population % 2:
@@ -44,11 +56,15 @@ def mirrored_es(
     check_number("strategy.weight_decay", weight_decay)
     if rank is not None:
         check_count("strategy.rank", rank, high=MAX_RANK)
+    check_choice("strategy.noise", noise, NOISES)
+    draw = functools.partial(_noise, NOISES[noise], rank)
 
     @functools.cache
     def algorithm(layout: Layout) -> Any:
         import optax
         from evosax.algorithms import Open_ES  # starts JAX's back end, so not before the devices are set up
+
+        weighted_sum = functools.partial(_weighted_noise, functools.partial(draw, layout), layout)
 
         class KeyedOpenES(Open_ES):
             def _ask(self, key: Array, state: Any, params: Any) -> Any:
@@ -56,13 +72,13 @@ def mirrored_es(
 
             def _tell(self, key: Array, keys: Array, fitness: Array, state: Any, params: Any) -> Any:
                 plus, minus = jnp.split(fitness, 2)
-                direction = population_sum(functools.partial(_weighted_noise, layout, rank), keys, plus - minus)
+                direction = population_sum(weighted_sum, keys, (plus - minus).astype(jnp.float32))
                 # evosax's update is linear in the noise, so one member that is the weighted sum stands for all.
                 member = state.mean + state.std * layout.flatten(direction)
-                return super()._tell(key, member[None], jnp.ones(1), state, params)
+                return super()._tell(key, member[None], jnp.ones(1, jnp.float32), state, params)
 
         optimizer = optax.adamw(learning_rate, weight_decay=weight_decay)
-        es = KeyedOpenES(population, jnp.zeros(1), optimizer=optimizer, std_schedule=sigma)
+        es = KeyedOpenES(population, jnp.zeros(1, jnp.float32), optimizer=optimizer, std_schedule=sigma)
         es.num_dims = layout.size
         return es
 
@@ -77,7 +93,7 @@ def mirrored_es(
 
     def decode(state: MirroredState, key: Array, sign: Array) -> Genome:
         genome, step = mean(state), sign * state.evosax.std
-        for name, z in _noise(state.layout, rank, key).items():
+        for name, z in draw(state.layout, key).items():
             genome[name] = LowRank(genome[name], z[0], step * z[1]) if isinstance(z, tuple) else genome[name] + step * z
         return genome
 
@@ -97,22 +113,22 @@ def mirrored_es(
     return Strategy(init, ask, tell, mean, decode=decode, mirrored=True, metrics=metrics)
 
 
-def _noise(layout: Layout, rank: int | None, key: Array) -> dict[str, Any]:
+def _noise(sample: Sampler, rank: int | None, layout: Layout, key: Array) -> Noise:
     """Unit noise for each parameter; for a matrix, if there is a rank, two factors whose product is."""
-    noise: dict[str, Any] = {}
+    noise: Noise = {}
     start = 0
     for name, shape in layout.shapes:
         if rank and len(shape) == 2 and min(shape) > rank:
-            left = normal(key, (shape[0], rank), start=start)
-            noise[name] = left, normal(key, (rank, shape[1]), start=start + left.size) / math.sqrt(rank)
+            left = sample(key, (shape[0], rank), start=start)
+            noise[name] = left, sample(key, (rank, shape[1]), start=start + left.size) / math.sqrt(rank)
         else:
-            noise[name] = normal(key, shape, start=start)
+            noise[name] = sample(key, shape, start=start)
         start += sum(part.size for part in jax.tree.leaves(noise[name]))
     return noise
 
 
-def _weighted_noise(layout: Layout, rank: int | None, keys: Array, weights: Array) -> Genome:
-    draw = functools.partial(_noise, layout, rank)
+def _weighted_noise(draw: Callable[[Array], Noise], layout: Layout, keys: Array, weights: Array) -> Genome:
+    """The sum of each key's noise times its weight, a few keys at a time."""
     each = sum(x.size for x in jax.tree.leaves(jax.eval_shape(draw, keys[0])))
     limit = max(1, SUMMED_AT_ONCE // each) if jax.default_backend() == "cpu" else max(1, 2**28 // each)
     size = next(size for size in range(min(limit, len(keys)), 0, -1) if len(keys) % size == 0)
