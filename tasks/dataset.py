@@ -1,7 +1,8 @@
 """Your own data files as a task. docs/data.md describes the formats."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import neuroevo as ne
 
@@ -11,31 +12,66 @@ def dataset(
     train: Path,
     test: Path | None = None,
     validation: Path | None = None,
+    label: str | int | None = None,
+    regression: bool | None = None,
+    example: str | int | None = None,
+    time: str | int | None = None,
+    group: str | int | None = None,
+    ignore: Sequence[str | int] | None = None,
+    decimal: Literal["point", "comma"] | None = None,
+    layout: Literal["channels_last", "channels_first", "series", "flat", "frames"] | None = None,
     batch: int = 32,
     readout: Literal["mean", "max", "last"] = "mean",
     noise: float | None = None,
     steps: int = 100,
     bin_width: float | None = None,
     channels: int | None = None,
+    start: Literal["zero", "first"] | None = None,
+    version: int = 2,
 ) -> ne.Task:
-    """Classify the examples of your own .npz, .ts or Spiking Heidelberg .h5 files.
+    """Learn the classes or targets in your own .csv, .tsv, .npz, .mat, .ts or Spiking Heidelberg .h5 files.
 
     Args:
         train: the file to train on.
-        test: the file for the final score. By default, 20% of `train` are split off.
-        validation: the file that picks the champion. By default, 15% of `train` are split off.
+        test: the file for the final score. By default, the test arrays of `train`, or 20% of it.
+        validation: the file that picks the champion. By default, the validation arrays of `train`, or 15% of it.
+        label: the column of labels or targets: its name, its number from 0, first or last.
+        regression: the labels are numbers to predict, not classes. By default, only if the file says so.
+        example: in a table with a row for each step, the column that names the example.
+        time: in such a table, the column that orders the steps.
+        group: the column of groups, such as subjects, that must not straddle the splits.
+        ignore: columns that are no inputs.
+        decimal: the decimal mark of a table whose numbers do not show it.
+        layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
         batch: examples that each candidate sees in a generation.
-        readout: how a class's output is reduced over time.
+        readout: how an output is reduced over time.
         noise: noise on analog training inputs, as a share of their deviation. By default, more for fewer examples.
         steps: for .h5 files, the number of bins.
         bin_width: for .h5 files, a bin's length in seconds. By default the bins span the events of `train`.
         channels: for .h5 files, the number of inputs. By default the highest unit plus one.
+        start: for .h5 files, whether a recording starts at time zero or at its first event. By default the times tell.
+        version: 1 reads files as the runs stored in format 1 did.
     """
-    examples = ne.read_examples(train, steps=steps, bin_width=bin_width, channels=channels)
-
-    def read(path: Path | None) -> Any:
-        return path and ne.read_examples(path, steps=steps, bin_width=examples.bin_width, channels=channels)
-
-    return ne.classification(
-        train=examples, test=read(test), validation=read(validation), batch=batch, readout=readout, noise=noise
+    examples = ne.read_examples(
+        train,
+        label=label,
+        example=example,
+        time=time,
+        group=group,
+        ignore=ignore or (),
+        decimal=decimal,
+        layout=layout,
+        steps=steps,
+        bin_width=bin_width,
+        channels=channels,
+        start=start,
+        version=version,
+    )
+    others = {
+        split: path and ne.read_examples(path, like=examples, split=split)
+        for split, path in (("test", test), ("validation", validation))
+    }
+    make = ne.regression if (examples.regression if regression is None else regression) else ne.classification
+    return make(
+        train=examples, test=others["test"], validation=others["validation"], batch=batch, readout=readout, noise=noise
     )

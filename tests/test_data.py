@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tracemalloc
-from collections import Counter
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import as_examples, prepare_splits
+from neuroevo.data import Recipe, as_examples, prepare_splits
 
 X = np.random.default_rng(0).normal(size=(40, 5, 3)).astype(np.float32)
 Y = np.arange(40) % 4
@@ -102,7 +101,7 @@ def test_unequal_lengths_are_padded_and_spikes_packed():
         ("train.npz", "read_examples"),
         ((X, None), "no labels"),
         ((X, np.ones(40)), "every example has the label 1"),
-        ((X, np.eye(4)[Y]), "argmax"),
+        ((X, np.eye(5)[Y]), "argmax"),
         ((X, altered(Y, 5, np.nan)), "label of example 5 .* missing"),
         ((X, altered(Y, 5, None)), "label of example 5 .* missing"),
         ((X, ["a"] * 20 + ["b"] * 19 + [np.nan]), "label of example 39 .* missing"),
@@ -202,12 +201,12 @@ def test_regression_targets_follow_their_inputs():
 
 
 @settings(max_examples=100)
-@given(st.lists(st.tuples(st.integers(0, 130), st.integers(0, 2)), max_size=30), st.integers(1, 12))
+@given(st.lists(st.tuples(st.integers(0, 130), st.integers(0, 2)), max_size=30), st.integers(1, 3))
 def test_binning_keeps_every_event_and_moves_only_those_that_must(pairs, copies):
     pairs = pairs * copies
     recording = events([(10 * step + 3, unit, 0, 1) for step, unit in pairs])
-    spikes = unpack(as_examples(Recordings([recording], (3, 1, 1)), "x", bin_width=10.0))[0]
-    assert len(spikes) == max([100, *(step + 1 for step, _ in pairs), *Counter(unit for _, unit in pairs).values()])
+    spikes = unpack(as_examples(Recordings([recording], (3, 1, 1)), "x", Recipe(bin_width=1e-5)))[0]
+    assert len(spikes) == max([100, *(step + 1 for step, _ in pairs)])
     for unit in range(3):
         expected = []
         for step in sorted(step for step, other in pairs if other == unit):

@@ -101,8 +101,7 @@ def test_ts_files_as_people_have_them(read, form):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("0.5", "?", r"line 10, channel 1, value 2: '\?' is a missing value"),
-        ("7,7:run", "NaN,7:run", "line 10, channel 2, value 1: 'NaN' is a missing value"),
+        ("4,0.5:7,7", "?,?:NaN,?", "line 10: every value is missing"),
         ("2.25", "", "line 9, channel 1, value 2: '' is a missing value"),
         ("1000", "1e99", "line 11, .* not a finite"),
         ("1000", "1_0", "line 11, .* not a finite"),
@@ -112,7 +111,7 @@ def test_ts_files_as_people_have_them(read, form):
         (":run", ":", "line 10: the label .* is missing"),
         (":run", ":7,7", "line 10: the line ends with a series"),
         ("@equalLength false", "@equalLength true\n@seriesLength 3", "line 11: .* @seriesLength is 3"),
-        ("@timeStamps false", "@timeStamps true", "line 3: series with time stamps"),
+        ("@timeStamps false", "@timeStamps true", "line 9, channel 1: with @timeStamps"),
         ("@dimensions 2", "@dimensions two", "line 5: .* whole number"),
         ("@data\n", "", "line 8: expected a header line or @data"),
         (TS[TS.index("1.5") :], "", "no examples"),
@@ -176,8 +175,8 @@ def test_npz_files_as_people_have_them(read):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"data": X, "y": LABELS}, "needs arrays named x and y, but has data, y"),
-        ({"x": X, "labels": LABELS}, "but has x, labels"),
+        ({"gait": X, "y": LABELS}, "needs arrays named x and y, but has gait, y"),
+        ({"x": X, "gait": LABELS}, "but has x, gait"),
         ({"x": X, "y": LABELS, "lengths": [3, 4, 1]}, r"lengths\[1\] must be a whole number from 1 to 3"),
         ({"x": X, "y": LABELS, "lengths": [3, 0, 1]}, r"lengths\[1\]"),
         ({"x": X, "y": LABELS, "lengths": [3, 1]}, "lengths has shape"),
@@ -264,7 +263,7 @@ def test_heidelberg_files_are_never_dense(read):
         (([[0.1, np.nan]], [[1, 2]], [0]), {}, "example 0, event 1 has time nan"),
         (([[0.1, 0.2]], [[1]], [0]), {}, "example 0 must have one unit for each time"),
         ((TIMES, UNITS, [0, 1, 0]), {"channels": 9}, "example 0, event 1 is on channel 9"),
-        ((TIMES, UNITS, [0, 1, 0]), {"bin_width": 1e-300}, "GiB"),
+        ((TIMES, UNITS, [0, 1, 0]), {"bin_width": 1e-300}, "GB"),
     ],
 )
 def test_heidelberg_errors(read, arrays, options, message):
@@ -296,7 +295,7 @@ def test_paths_that_cannot_be_read(read, tmp_path):
     for attempt, message in (
         (lambda: read_examples(tmp_path / "absent.ts"), "absent.ts: there is no such file"),
         (lambda: read_examples(tmp_path), "not a file"),
-        (lambda: read("a.csv", "1,2"), r"\.npz, \.ts or \.h5"),
+        (lambda: read("a.xlsx", "1,2"), r"\.npz, \.ts or \.h5"),
         (lambda: read("shd.h5.gz", ""), "Unpack it"),
         (lambda: read("a.npz", TS), "not an .npz file"),
         (lambda: read("a.h5", TS), "not an HDF5 file"),

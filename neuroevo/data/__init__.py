@@ -1,10 +1,11 @@
-"""Users' data, from files and arrays to checked, padded splits. NumPy only.
+"""Users' data, from files and arrays to checked, padded splits. It needs no JAX.
 
-Shapes: N examples, T steps, C channels, O targets.
+Shapes: N examples, T steps, C channels, O targets, K classes.
 """
 
 from neuroevo.data.examples import Examples
+from neuroevo.data.recipe import Recipe
 from neuroevo.data.sources import as_examples, read_examples
-from neuroevo.data.splits import prepare_splits
+from neuroevo.data.splits import prepare_inputs, prepare_splits, prepare_test
 
-__all__ = ["Examples", "as_examples", "prepare_splits", "read_examples"]
+__all__ = ["Examples", "Recipe", "as_examples", "prepare_inputs", "prepare_splits", "prepare_test", "read_examples"]

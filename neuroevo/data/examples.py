@@ -1,16 +1,19 @@
-"""The record that every source of data becomes, and how arrays become one."""
+"""The record that every source of data becomes, and the checks that all sources share."""
 
 import dataclasses
 import math
-import os
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError
+from neuroevo.base.machine import require_memory
+from neuroevo.data.recipe import Recipe
 
-SHAPES = "[examples, channels], [examples, steps, channels] or a list of [steps, channels]"
+COPIES = 3  # as read, as split, and on the device
+BLOCK = 2**16  # numbers that are worked on at once, so that no temporary array is large
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -19,10 +22,14 @@ class Examples:
 
     Attributes:
         x: float32 [N, T, C], or spikes as uint8 [N, T, ceil(C / 8)] from `np.packbits(bitorder="little")`.
+            A value that a text file lacks is NaN until the splits are made.
         lengths: int32 [N], each at least 1.
         y: labels or targets, one entry an example, or None.
         source: the name that messages use.
-        bin_width: the time that a step stands for, if the spikes were binned from events.
+        recipe: how x was made.
+        groups: [N]. Examples of one group stay in one split.
+        regression: whether the file says that y holds targets, not classes.
+        held_out: the "test" and "validation" examples that the same file has.
     """
 
     x: np.ndarray = dataclasses.field(repr=False)
@@ -31,43 +38,72 @@ class Examples:
     spikes: bool
     y: np.ndarray | None = dataclasses.field(repr=False)
     source: str
-    bin_width: float | None = None
+    recipe: Recipe = dataclasses.field(default=Recipe(), repr=False)
+    groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    regression: bool = dataclasses.field(default=False, repr=False)
+    held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
-    def take(self, indices: Any) -> "Examples":
+    @property
+    def bin_width(self) -> float | None:
+        """The seconds that a step stands for, if the spikes were binned from events."""
+        return self.recipe.bin_width
+
+    def take(self, indices: ArrayLike | slice) -> "Examples":
         """The chosen rows, in the order given."""
         rows = np.atleast_1d(np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)])
-        y = None if self.y is None else self.y[rows]
-        return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y)
+        y, groups = (None if array is None else array[rows] for array in (self.y, self.groups))
+        return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y, groups=groups)
 
 
-def check_fits(size: int, source: str, what: str) -> None:
-    """Refuses `size` bytes before they are allocated. Splitting makes a copy, so half of the memory is the limit."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**36
-    if size > memory // 2:
-        raise UsageError(
-            f"{source}: {what} would take {size / 2**30:,.1f} GiB, more than half of this machine's memory."
-        )
+def warn(source: str, doubt: str) -> None:
+    """Says what was assumed about the data, or what looks like a mistake in it."""
+    warnings.warn(f"{source}: {doubt}", stacklevel=2)
+
+
+def check_fits(kept: float, source: str, what: str) -> None:
+    """Refuses data of `kept` bytes, before they are allocated, if loading it would not fit in memory."""
+    require_memory(COPIES * kept, f"{source}: loading {what}", "Use fewer examples, steps or channels.")
+
+
+def row_blocks(shape: Sequence[int]) -> Iterator[slice]:
+    """Slices of the first axis with about `BLOCK` numbers in each."""
+    rows = max(1, BLOCK // max(1, math.prod(shape[1:])))
+    return (slice(first, min(first + rows, shape[0])) for first in range(0, shape[0], rows))
+
+
+def within(lengths: np.ndarray, steps: int) -> np.ndarray:
+    """bool [N, steps]: the steps that are not padding."""
+    return np.arange(steps) < lengths[:, None]
+
+
+def padded_shape(lengths: np.ndarray, width: int, itemsize: int, source: str) -> tuple[int, int, int]:
+    """[N, T, width] for examples of these lengths, if that fits in memory."""
+    shape = (len(lengths), int(lengths.max()), width)
+    what = f"{shape[0]:,} examples, padded to the {shape[1]:,} steps of example {lengths.argmax()},"
+    check_fits(math.prod(shape) * itemsize, source, what)
+    return shape
 
 
 def pad(rows: Sequence[np.ndarray], source: str) -> tuple[np.ndarray, np.ndarray]:
     """Stacks rows of [T_i, C] into [N, T, C], and gives their lengths."""
     lengths = np.array([len(row) for row in rows], np.int32)
-    shape = (len(rows), int(lengths.max()), rows[0].shape[1])
-    what = f"padding {shape[0]:,} examples to the {shape[1]:,} steps of example {lengths.argmax()}"
-    check_fits(math.prod(shape) * rows[0].itemsize, source, what)
-    padded = np.zeros(shape, rows[0].dtype)
+    padded = np.zeros(padded_shape(lengths, rows[0].shape[1], rows[0].itemsize, source), rows[0].dtype)
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded, lengths
 
 
-def numbers(value: Any, source: str, place: str) -> np.ndarray:
-    """`value` as a boolean or real array. None and masked entries become NaN, for `finite` to report."""
+def pack(spikes: np.ndarray) -> np.ndarray:
+    return np.packbits(spikes, axis=-1, bitorder="little")
+
+
+def numbers(value: object, source: str, place: str) -> np.ndarray:
+    """`value` as a boolean or real array. None and masked entries become NaN."""
     try:
-        if np.ma.is_masked(value):
+        if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
             return value.astype(np.float64).filled(np.nan)
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
@@ -79,96 +115,31 @@ def numbers(value: Any, source: str, place: str) -> np.ndarray:
     raise UsageError(f"{source}: {place} must hold real numbers or booleans, but holds {array.dtype.name}.")
 
 
-def finite(array: np.ndarray, source: str, place: str, axes: Sequence[str]) -> np.ndarray:
-    """`array` as float32, or an error that says where the first unusable value is."""
+def as_float32(array: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore", invalid="ignore"):
-        result = array.astype(np.float32) + np.float32(0)  # -0.0 becomes 0.0: rows are ordered by their bytes
-    if np.isfinite(result).all():
-        return result
-    at = np.argwhere(~np.isfinite(result))[0]
-    value = array[tuple(at)]
-    where = ", ".join(f"{axis} {index}" for axis, index in zip(axes, at, strict=True))
+        result = array.astype(np.float32)
+        result += np.float32(0)  # -0.0 becomes 0.0: rows are ordered by their bytes
+    return result
+
+
+def unusable(value: float, place: str) -> UsageError:
+    """The error for a value that is not finite in float32."""
     cause = "a missing value (NaN)" if np.isnan(value) else f"{value}, which is not finite in float32"
-    raise UsageError(f"{source}: {place}, {where} (counting from 0) is {cause}. Fill it in, or drop the example.")
+    return UsageError(f"{place} (counting from 0) is {cause}. Fill it in, or drop the example.")
 
 
-def pack(spikes: np.ndarray) -> np.ndarray:
-    return np.packbits(spikes, axis=-1, bitorder="little")
+def is_narrow(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Whether float32 has fewer than about 200 values between these bounds."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return high - low < 2.0**-16 * np.abs(low)
 
 
-def from_arrays(x: Any, y: Any, source: str, lengths: Any = None) -> Examples:
-    """Checks and pads x: [N, C], [N, T, C] (of which `lengths` [N] steps count), or N rows of [T_i, C]."""
-    rows = _rows(x, source)
-    if lengths is not None:
-        rows = _cut(rows, lengths, source)
-    channels, spikes = rows[0].shape[1], rows[0].dtype == bool
-    for i, row in enumerate(rows):
-        if row.size == 0:
-            raise UsageError(f"{source}: example {i} is empty, with {len(row)} steps and {row.shape[1]} channels.")
-        if row.shape[1] != channels:
-            raise UsageError(
-                f"{source}: example {i} has {row.shape[1]} channels, but example 0 has {channels}. "
-                "An example is [steps, channels]."
-            )
-        if (row.dtype == bool) != spikes:
-            raise UsageError(f"{source}: example {i} holds {row.dtype}, but example 0 {rows[0].dtype}. Use one type.")
-        rows[i] = pack(row) if spikes else finite(row, source, f"x of example {i}", ("step", "channel"))
-    return Examples(*pad(rows, source), channels, spikes, per_example(y, len(rows), source), source)
+def origin_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """What to subtract from each channel with these bounds so that float32 tells its values apart. As a rule, 0."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        varies = high - low > 2.0**-44 * np.abs(low)  # by more than float64's own rounding
+        return np.where(varies & is_narrow(low, high) & np.isfinite(as_float32(high)), (low + high) / 2, 0.0)
 
 
-def per_example(y: Any, count: int, source: str) -> np.ndarray | None:
-    """y as an array of `count` entries, which are objects if their shapes differ."""
-    if y is None:
-        return None
-    if np.ma.is_masked(y):
-        y = y.tolist()  # masked entries become None, which is reported as missing
-    try:
-        array = np.asarray(y)
-    except ValueError:
-        array = np.fromiter(y, object)
-    if array.ndim == 0 or len(array) != count:
-        found = f"{len(array):,} entries" if array.ndim else f"the single value {y!r:.60}"
-        raise UsageError(f"{source}: x has {count:,} examples, but y has {found}.")
-    return array
-
-
-def _rows(x: Any, source: str) -> list[np.ndarray]:
-    """One [T_i, C] array an example."""
-    boxed = isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1
-    if isinstance(x, list | tuple) or boxed:
-        rows = [numbers(row, source, f"x of example {i}") for i, row in enumerate(x)]
-    elif hasattr(x, "__array__"):
-        array = numbers(x, source, "x")
-        if array.ndim not in (2, 3):
-            raise UsageError(f"{source}: x must be {SHAPES}, but has shape {array.shape}.")
-        if array.size == 0:
-            raise UsageError(f"{source}: x is empty, with shape {array.shape}.")
-        rows = list(array)
-    else:
-        raise UsageError(f"{source}: x must be {SHAPES}, but is a {type(x).__name__}.")
-    if not rows:
-        raise UsageError(f"{source}: x has no examples.")
-    for i, row in enumerate(rows):
-        if row.ndim not in (1, 2) or row.ndim != rows[0].ndim:
-            raise UsageError(f"{source}: x must be {SHAPES}, but example {i} has shape {row.shape}.")
-    if rows[0].ndim == 2:
-        return rows
-    if len(odd := [i for i, row in enumerate(rows) if len(row) != len(rows[0])]):
-        raise UsageError(
-            f"{source}: example {odd[0]} has {len(rows[odd[0]])} channels, but example 0 has {len(rows[0])}. "
-            "If these are series of one channel, give each the shape [steps, 1]."
-        )
-    return [row[None] for row in rows]
-
-
-def _cut(rows: list[np.ndarray], lengths: Any, source: str) -> list[np.ndarray]:
-    lengths = numbers(lengths, source, "lengths")
-    if lengths.shape not in ((len(rows),), (len(rows), 1)):
-        raise UsageError(f"{source}: x has {len(rows):,} examples, but lengths has shape {lengths.shape}.")
-    for i, length in enumerate(lengths.ravel().tolist()):
-        if not 1 <= length <= len(rows[i]) or length % 1:
-            raise UsageError(
-                f"{source}: lengths[{i}] must be a whole number from 1 to {len(rows[i])}, but is {length}."
-            )
-        rows[i] = rows[i][: int(length)]
-    return rows
+def stored_origin(origin: np.ndarray) -> tuple[float, ...] | None:
+    return tuple(origin.tolist()) if origin.any() else None

@@ -13,11 +13,12 @@ import numpy as np
 from neuroevo.base.errors import UsageError, require
 from neuroevo.data.events import Events, bin_events
 from neuroevo.data.examples import Examples
+from neuroevo.data.recipe import Recipe
 
 PATIENCE = 5.0  # seconds of processor time for one example, which takes well under a millisecond
 
 
-def read_heidelberg(path: Path, *, steps: int, bin_width: float | None, channels: int | None) -> Examples:
+def read_heidelberg(path: Path, like: Recipe) -> Examples:
     require("h5py", "h5")
     command = [sys.executable, "-P", str(Path(__file__).with_name("hdf5_worker.py")), str(path), str(PATIENCE)]
     # The buffers of many BLAS threads would use up the worker's memory limit.
@@ -40,7 +41,7 @@ def read_heidelberg(path: Path, *, steps: int, bin_width: float | None, channels
 
         try:
             labels = receive()
-            examples = bin_events(read, len(labels), str(path), steps=steps, bin_width=bin_width, channels=channels)
+            examples = bin_events(read, len(labels), str(path), like)
         finally:
             worker.kill()
     return dataclasses.replace(examples, y=labels)

@@ -2,82 +2,160 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+import typing
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from neuroevo.base.errors import UsageError, check_count, check_number
+import numpy as np
+
+from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
+from neuroevo.data.arrays import from_arrays, per_example
 from neuroevo.data.events import MAX_CHANNELS
-from neuroevo.data.examples import Examples, from_arrays, per_example
+from neuroevo.data.examples import Examples
 from neuroevo.data.heidelberg import read_heidelberg
+from neuroevo.data.labels import as_label
+from neuroevo.data.mat import read_mat
 from neuroevo.data.npz import read_npz
+from neuroevo.data.recipe import Decimal, Layout, Recipe, Start
 from neuroevo.data.tonic import from_dataset
 from neuroevo.data.ts import read_ts
 
-STEPS = 100
+PLAIN = Recipe()
+TABLES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data")
 
 
 def read_examples(
-    path: str | os.PathLike[str], *, steps: int = STEPS, bin_width: float | None = None, channels: int | None = None
+    path: str | os.PathLike[str],
+    *,
+    like: object = None,
+    split: str = "train",
+    label: str | int | None = None,
+    example: str | int | None = None,
+    time: str | int | None = None,
+    group: str | int | None = None,
+    ignore: str | Sequence[str | int] = (),
+    decimal: Decimal | None = None,
+    layout: Layout | None = None,
+    steps: int | None = None,
+    bin_width: float | None = None,
+    channels: int | None = None,
+    start: Start | None = None,
+    version: int | None = None,
 ) -> Examples:
-    """Reads an .npz, a .ts or a Spiking Heidelberg .h5 file, to pass as a split or to `policy.predict`.
+    """Reads a table, or an .npz, .mat, .ts or Spiking Heidelberg .h5 file, to pass as a split or to `policy.predict`.
 
-    The options apply to the events of an .h5 file. No event is lost: one whose bin is taken moves to its channel's
-    next free bin, and an example grows beyond `steps` if that is what it takes.
+    A column is given by its name, by its number from 0, or as "first" or "last".
 
     Args:
-        steps: the number of bins.
-        bin_width: a bin's length in seconds. By default the file's last event falls in the last bin.
-            Read a test file with `bin_width=train.bin_width`.
-        channels: by default, the highest unit in the file plus one.
+        like: the training examples, or a policy. The file is read as theirs was, unless an option says otherwise.
+        split: which arrays to read from a file that has some for "train", "validation" and "test".
+        label: the column, or the array, of labels or targets.
+        example: in a table with a row for each step, the column that names the example.
+        time: in such a table, the column that orders the steps.
+        group: the column, or the array, of groups that must not straddle the splits.
+        ignore: columns that are no inputs.
+        decimal: "point" or "comma", for a table whose numbers do not show which it is.
+        layout: what an example's numbers are: "channels_last", "channels_first", a "series" of one channel,
+            one "flat" step, or "frames" with a step each.
+        steps: for events, the number of bins (100).
+        bin_width: for events, a bin's length in seconds. By default the last event falls in the last bin.
+        channels: for events, the number of inputs. By default, the highest unit plus one.
+        start: for events, whether a recording starts at time "zero" or at its "first" event. By default the times tell.
+        version: 1 reads a file as the runs stored in format 1 did.
     """
-    check_count("steps", steps)
-    if bin_width is not None:
-        check_number("bin_width", bin_width, strict=True)
-    if channels is not None:
-        check_count("channels", channels, high=MAX_CHANNELS)
+    columns = {"label": label, "example": example, "time": time, "group": group}
+    options: dict[str, typing.Any] = {name: str(value) for name, value in columns.items() if value is not None}
+    options["ignore"] = tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)) or None
+    options |= {"decimal": decimal, "layout": layout, "start": start, "version": version}
+    options |= {"steps": steps, "bin_width": bin_width, "channels": channels}
+    recipe = dataclasses.replace(_recipe_of(like), **{name: x for name, x in options.items() if x is not None})
+    _check_options(recipe)
+    check_choice("split", split, ("train", "validation", "test"))
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"path must name a file, but is {path!r:.60}.")
     file = Path(os.path.expanduser(path))
     try:
         if not file.is_file():
             raise UsageError(f"{file}: {'this is not a file' if file.exists() else 'there is no such file'}.")
-        match file.suffix.lower():
-            case ".npz":
-                return read_npz(file)
-            case ".ts":
-                return read_ts(file)
-            case ".h5" | ".hdf5" | ".hdf":
-                return read_heidelberg(file, steps=steps, bin_width=bin_width, channels=channels)
+        examples = _read(file, recipe, split)
     except OSError as error:
         raise UsageError(f"{file}: cannot be read ({error.strerror}).") from None
-    hint = " Unpack it first." if file.suffix.lower() in (".gz", ".zip") else ""
-    raise UsageError(f"{file}: a data file's name must end in .npz, .ts or .h5.{hint}")
+    if examples.recipe.columns is None and (example is not None or time is not None or ignore):
+        raise UsageError(f"{file}: example, time and ignore name the columns of a table, and this is none.")
+    if group is not None and examples.groups is None:
+        raise UsageError(f"{file}: this format has no groups.")
+    if layout is not None and examples.recipe.layout != layout:
+        raise UsageError(f"{file}: the layout {layout} does not apply to this file.")
+    if recipe.version == 1 and examples.y is not None and examples.y.dtype.kind in "OSU":
+        examples = dataclasses.replace(examples, y=np.frompyfunc(as_label, 1, 1)(examples.y), regression=False)
+    return examples
 
 
-def as_examples(split: Any, name: str, *, bin_width: float | None = None) -> Examples:
+def _recipe_of(like: object) -> Recipe:
+    if like is None:
+        return PLAIN
+    if isinstance(like, Examples):
+        return like.recipe
+    if (decoding := getattr(like, "decoding", None)) is None:
+        raise UsageError(f"like must be examples from read_examples, or a policy, but is a {type(like).__name__}.")
+    return decoding.recipe or Recipe(bin_width=decoding.bin_width)
+
+
+def _check_options(recipe: Recipe) -> None:
+    check_count("steps", recipe.steps)
+    check_count("version", recipe.version, high=PLAIN.version)
+    if recipe.bin_width is not None:
+        check_number("bin_width", recipe.bin_width, strict=True)
+    if recipe.channels is not None:
+        check_count("channels", recipe.channels, high=MAX_CHANNELS)
+    for name, choices in (("layout", Layout), ("start", Start), ("decimal", Decimal)):
+        if (value := getattr(recipe, name)) is not None:
+            check_choice(name, value, typing.get_args(choices))
+
+
+def _read(file: Path, recipe: Recipe, split: str) -> Examples:
+    packed = file.suffix.lower() == ".gz"
+    suffix = (Path(file.stem) if packed else file).suffix.lower()
+    if suffix == ".ts":
+        return read_ts(file, recipe)
+    if packed or suffix == ".zip":
+        raise UsageError(f"{file}: only tables and .ts files are read while packed, as .gz. Unpack it first.")
+    if suffix == ".npz":
+        return read_npz(file, recipe, split)
+    if suffix == ".mat":
+        return read_mat(file, recipe, split)
+    if suffix in (".h5", ".hdf5", ".hdf"):
+        return read_heidelberg(file, recipe)
+    hint = " Save the sheet as CSV." if suffix in (".xlsx", ".xls", ".ods") else ""
+    raise UsageError(f"{file}: a data file's name must end in .csv, .tsv, .mat, .npz, .ts or .h5.{hint}")
+
+
+def as_examples(split: object, name: str, like: Recipe = PLAIN, *, bin_width: float | None = None) -> Examples:
     """Checks a split and keeps its rows in order. `name` stands for it in messages.
 
     A split is an `Examples`, a tonic data set, or `(x, y)`, where x is [N, C], [N, T, C], a list of [T_i, C] or
-    either of the former, and y may be None. `bin_width` applies to a data set of raw events.
+    either of the former, and y may be None. `like` is the training set's recipe, and `bin_width` replaces its own.
     """
+    if bin_width is not None:
+        like = dataclasses.replace(like, bin_width=bin_width)
     if isinstance(split, Examples):
         if len(split) == 0:
             raise UsageError(f"{split.source}: there are no examples.")
         return split
     if _is_dataset(split):
-        return from_dataset(split, name, steps=STEPS, bin_width=bin_width)
+        return from_dataset(split, name, like)
     if not isinstance(split, tuple | list) or len(split) != 2:
         found = type(split).__name__ + (f" of {len(split)}" if isinstance(split, tuple | list) else "")
         hint = " Read a file with ne.read_examples(path)." if isinstance(split, str | os.PathLike) else ""
         raise UsageError(f"{name} must be a pair (x, y) or a tonic data set, but is a {found}.{hint}")
     x, y = split
     if isinstance(x, Examples) or _is_dataset(x):
-        examples = as_examples(x, name, bin_width=bin_width)
-        return dataclasses.replace(examples, y=per_example(y, len(examples), name))
-    return from_arrays(x, y, name)
+        examples = as_examples(x, name, like)
+        # The held-out splits' labels go with the ones that are replaced here.
+        return dataclasses.replace(examples, y=per_example(y, len(examples), name), held_out={})
+    return from_arrays(x, y, name, like)
 
 
-def _is_dataset(value: Any) -> bool:
+def _is_dataset(value: object) -> bool:
     plain = isinstance(value, tuple | list | str | bytes | range | Mapping) or hasattr(value, "__array__")
     return not plain and hasattr(value, "__getitem__") and hasattr(value, "__len__")

@@ -1,136 +1,152 @@
-"""Makes the train, validation and test sets: checked against each other, encoded, ordered and split."""
+"""Makes the train, validation and test sets, and prepares later data as the training set was."""
 
 import dataclasses
-import hashlib
+from collections.abc import Sequence
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.data.examples import Examples, finite, numbers, pad
-from neuroevo.data.labels import Label, as_label, listing, natural_order
+from neuroevo.data.examples import Examples, row_blocks, warn, within
+from neuroevo.data.holdout import canonical_order, hold_out
+from neuroevo.data.labels import Label, listing
+from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps
+from neuroevo.data.recipe import Recipe
 from neuroevo.data.sources import as_examples
+from neuroevo.data.targets import UNLABELLED, USE_REGRESSION, class_indices, classes_of, read_labels, read_targets
 
 SHARES = {"test": 0.2, "validation": 0.15}
 
+Splits = dict[str, Examples]
+
 
 def prepare_splits(
-    train: Any, validation: Any, test: Any, *, classes: bool, seed: int = 0
-) -> tuple[dict[str, Examples], tuple[Label, ...] | None]:
+    train: object, validation: object, test: object, *, classes: bool, seed: int = 0
+) -> tuple[Splits, tuple[Label, ...] | None]:
     """Gives the three splits, and the labels that their `y` indexes (None for regression).
 
-    `validation` and `test` may be shares of `train` to split off, or None for the default shares. With a
-    validation share of 0, the training set serves for validation too. With `classes`, y becomes int32 [N];
-    without, float32 [N, O] or [N, T, O]. The order of the rows given has no effect on the result.
+    Args:
+        train: what `as_examples` takes. The order of its rows has no effect on the result.
+        validation: likewise, or a share of `train` to split off. With 0, the training set serves for validation too.
+            None means the one in `train`'s file, or else the default share.
+        test: likewise, but not 0.
+        classes: y becomes int32 [N], or [N, T] with -1 for a step without a label. Otherwise, y becomes
+            float32 [N, O] or [N, T, O]; or float64, if float32 cannot tell the targets apart.
+        seed: picks the rows that are split off.
     """
     check_count("seed", seed, low=0, high=2**63)
     splits = {"train": as_examples(train, "train")}
     shares = {}
     for name, given in (("test", test), ("validation", validation)):
-        if given is None or isinstance(given, Real):
+        if given is None and name in splits["train"].held_out:
+            splits[name] = splits["train"].held_out[name]
+        elif given is None or isinstance(given, Real):
             shares[name] = SHARES[name] if given is None else float(given)
             check_number(f"the {name} share", given or shares[name], high=1.0, strict=name == "test")
         else:
-            splits[name] = as_examples(given, name, bin_width=splits["train"].bin_width)
+            splits[name] = as_examples(given, name, dataclasses.replace(splits["train"].recipe, layout=None))
     if sum(shares.values()) >= 1:
         raise UsageError(f"the shares to split off leave nothing to train on: {shares}.")
     for examples in splits.values():
-        if examples.y is None:
-            raise UsageError(f"{examples.source}: there are no {'labels' if classes else 'targets'} (y).")
+        _require_y(examples, classes)
     splits = _match_inputs(splits)
     splits, labels = _encode_labels(splits) if classes else (_encode_targets(splits), None)
 
-    rows = {name: _canonical_order(examples) for name, examples in splits.items()}
     whole = splits["train"]
-    groups = np.asarray(whole.y) if classes else np.zeros(len(whole), np.int32)
-    rng = np.random.RandomState([seed % 2**32, seed >> 32])  # the one generator whose stream NumPy never changes
-    for name, share in shares.items():
-        held = _hold_out(groups[rows["train"]], max(1, round(share * len(whole))) if share else 0, rng)
-        splits[name], rows[name], rows["train"] = whole, rows["train"][held], rows["train"][~held]
-        if held.any():
-            continue
-        if name == "test" or validation:
-            raise UsageError(
-                f"{whole.source}: its {len(whole):,} examples are too few to split off a {name} set"
-                + (
-                    f" and keep each of {len(labels):,} classes. For continuous targets, use regression"
-                    if labels
-                    else ""
-                )
-                + "."
-            )
-        rows[name] = rows["train"]
-    return {name: _trim(splits[name].take(rows[name])) for name in ("train", "validation", "test")}, labels
+    rows = {name: _labelled(examples, canonical_order(examples)) for name, examples in splits.items()}
+    rows |= _split_off(whole, rows["train"], shares, labels, seed, must_validate=validation is not None)
+    result = {name: _gather(splits.get(name, whole), rows[name]) for name in ("train", "test")}
+    if rows["validation"] is rows["train"]:
+        result["validation"] = result["train"]
+    else:
+        result["validation"] = _gather(splits.get("validation", whole), rows["validation"])
+
+    recipe, gaps = whole.recipe, [examples for examples in result.values() if has_gaps(examples)]
+    if gaps or recipe.columns is not None:
+        recipe = dataclasses.replace(recipe, fill=(means := channel_means(result["train"])))
+        for examples in gaps:
+            fill_gaps(examples.x, means)
+    return {name: dataclasses.replace(result[name], recipe=recipe) for name in ("train", "validation", "test")}, labels
 
 
-def _match_inputs(splits: dict[str, Examples]) -> dict[str, Examples]:
+def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
+    """The inputs for a policy with this recipe and these channels, in their own order.
+
+    x is an array, a list of arrays, a tonic data set or an `Examples`. An array is arranged by the recipe's layout
+    only if its last axis does not hold the channels already.
+    """
+    like = recipe
+    if isinstance(x, list | tuple) or hasattr(x, "__array__"):
+        shape = getattr(x, "shape", ())
+        if not shape or (len(shape) <= 3 and shape[-1] == channels):
+            like = dataclasses.replace(recipe, layout=None)
+        x = (x, None)
+    examples = conform(as_examples(x, "x", like), recipe, channels, "the policy")
+    if has_gaps(examples):
+        if recipe.fill is None:
+            example, _, channel = np.argwhere(np.isnan(examples.x))[0]
+            raise UsageError(f"{examples.source}: example {example} has no value in channel {channel}. Fill it in.")
+        examples = dataclasses.replace(examples, x=examples.x.copy())
+        fill_gaps(examples.x, recipe.fill)
+    return examples
+
+
+def prepare_test(examples: Examples, recipe: Recipe, channels: int, labels: Sequence[Label] | None) -> Examples:
+    """Examples to score a policy on, with y as `prepare_splits` gives it. `labels` is None for regression."""
+    _require_y(examples, labels is not None)
+    examples = prepare_inputs(examples, recipe, channels)
+    if labels is None:
+        y = read_targets(examples)
+    else:
+        y = class_indices(examples, read_labels(examples), labels, "the policy")
+    examples = dataclasses.replace(examples, y=y)
+    return _gather(examples, _labelled(examples, canonical_order(examples)))
+
+
+def _require_y(examples: Examples, classes: bool) -> None:
+    if examples.y is not None:
+        return
+    lacking = f"{examples.source}: there are no {'labels' if classes else 'targets'}"
+    if examples.recipe.columns is None:
+        raise UsageError(f"{lacking} (y).")
+    names = listing(column.name for column in examples.recipe.columns)
+    raise UsageError(f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.")
+
+
+def _match_inputs(splits: Splits) -> Splits:
     train = splits["train"]
-    channels = max(examples.channels for examples in splits.values())
-    for other in splits.values():
+    channels = train.channels
+    for name, other in splits.items():
         if other.spikes != train.spikes:
             spiking, analog = (other, train) if other.spikes else (train, other)
             raise UsageError(f"{spiking.source} holds spikes (booleans), but {analog.source} holds analog values.")
-        binned = train.bin_width is not None and other.bin_width is not None
-        if binned and other.bin_width != train.bin_width:
-            raise UsageError(
-                f"{other.source} has bins of {other.bin_width:g}, but {train.source} of {train.bin_width:g}. "
-                "Read it with bin_width=train.bin_width."
-            )
-        # An event file does not state its channels, and its top few may happen to be silent.
-        few, many = sorted((other.channels, train.channels))
-        if few != many and not (binned and few > many / 2):
-            hint = "If both come from one sensor, set channels." if binned else "Channels are the last axis of x."
-            raise UsageError(
-                f"{other.source} has {other.channels} channels, but {train.source} has {train.channels}. {hint}"
-            )
-
-    def widen(examples: Examples) -> Examples:
-        if examples.channels == channels:
-            return examples
-        x = np.pad(examples.x, ((0, 0), (0, 0), (0, -(-channels // 8) - examples.x.shape[2])))
-        return dataclasses.replace(examples, x=x, channels=channels)
-
-    return {name: widen(examples) for name, examples in splits.items()}
+        if train.bin_width and other.bin_width and other.channels < 2 * train.channels:
+            channels = max(channels, other.channels)
+        if name != "train" and train.groups is not None and other.groups is not None:
+            shared = set(train.groups.tolist()) & set(other.groups.tolist())
+            if shared:
+                warn(other.source, f"the groups {listing(shared)} are in the training set too, which flatters a score.")
+    return {name: conform(examples, train.recipe, channels, train.source) for name, examples in splits.items()}
 
 
-def _encode_labels(splits: dict[str, Examples]) -> tuple[dict[str, Examples], tuple[Label, ...]]:
-    found = {name: _labels(examples) for name, examples in splits.items()}
-    labels, train = natural_order(found["train"]), splits["train"].source
-    if len(labels) < 2:
-        raise UsageError(f"{train}: every example has the label {labels[0]!r}. Classification needs two classes.")
-    index = {label: i for i, label in enumerate(labels)}
+def _encode_labels(splits: Splits) -> tuple[Splits, tuple[Label, ...]]:
+    train, named = splits["train"], {name: read_labels(examples) for name, examples in splits.items()}
+    labels = classes_of(train, named["train"])
     encoded = {}
     for name, examples in splits.items():
-        for i, label in enumerate(found[name]):
-            if label not in index:
-                raise UsageError(
-                    f"{examples.source}: example {i} (counting from 0) has the class {label!r}, which {train} lacks. "
-                    f"The classes to train on are {listing(labels)}."
-                )
-        encoded[name] = dataclasses.replace(examples, y=np.array([index[label] for label in found[name]], np.int32))
+        y = class_indices(examples, named[name], labels, train.source)
+        if y.ndim == 1 and named["train"].codes.ndim == 2 and examples.recipe.example:
+            # In a long table, examples whose steps all have one class look like examples with one label.
+            y = np.where(within(examples.lengths, examples.x.shape[1]), y[:, None], np.int32(UNLABELLED))
+        if y.ndim != named["train"].codes.ndim:
+            stepwise, other = (examples, train) if y.ndim == 2 else (train, examples)
+            raise UsageError(f"{stepwise.source} has a label for each step, but {other.source} one for each example.")
+        encoded[name] = dataclasses.replace(examples, y=y)
     return encoded, labels
 
 
-def _labels(examples: Examples) -> list[Label]:
-    y = np.asarray(examples.y)
-    if y.size != len(y):
-        raise UsageError(
-            f"{examples.source}: y must hold one label an example, but has shape {y.shape}. "
-            "For one-hot rows, pass y.argmax(axis=1)."
-        )
-    labels = []
-    for i, value in enumerate(y.ravel()):
-        if not (value is None or np.isscalar(value)):
-            raise UsageError(f"{examples.source}: y[{i}] must be a number or a string, but is {value!r:.60}.")
-        if (label := as_label(value)) is None:
-            raise UsageError(f"{examples.source}: the label of example {i} (counting from 0) is missing.")
-        labels.append(label)
-    return labels
-
-
-def _encode_targets(splits: dict[str, Examples]) -> dict[str, Examples]:
-    targets = {name: _targets(examples) for name, examples in splits.items()}
+def _encode_targets(splits: Splits) -> Splits:
+    targets = {name: read_targets(examples) for name, examples in splits.items()}
     kinds = {name: f"{y.shape[-1]} targets {'a step' if y.ndim == 3 else 'an example'}" for name, y in targets.items()}
     for name, kind in kinds.items():
         if kind != kinds["train"]:
@@ -138,53 +154,52 @@ def _encode_targets(splits: dict[str, Examples]) -> dict[str, Examples]:
     return {name: dataclasses.replace(examples, y=targets[name]) for name, examples in splits.items()}
 
 
-def _targets(examples: Examples) -> np.ndarray:
-    source, y = examples.source, np.asarray(examples.y)
-    rows = [np.atleast_1d(numbers(row, source, f"y of example {i}")) for i, row in enumerate(y)]
-    for i, row in enumerate(rows):
-        if row.ndim != rows[0].ndim or row.ndim > 2 or row.shape[-1] != rows[0].shape[-1] or row.size == 0:
-            raise UsageError(
-                f"{source}: each example's y must be [targets] or [steps, targets], with the same targets in all, "
-                f"but example {i} has shape {row.shape}" + (f" and example 0 has {rows[0].shape}." if i else ".")
-            )
-    if rows[0].ndim == 1:
-        return finite(np.stack(rows), source, "y", ("example", "target"))
-    for i, length in enumerate(examples.lengths):
-        if len(rows[i]) < length or (len(rows[i]) > length and len(rows[i]) != examples.x.shape[1]):
-            raise UsageError(f"{source}: example {i} has {length} steps in x, but {len(rows[i])} in y.")
-        rows[i] = finite(rows[i][:length], source, f"y of example {i}", ("step", "target"))
-    return pad(rows, source)[0]
+def _labelled(examples: Examples, rows: np.ndarray) -> np.ndarray:
+    """Those of the rows that have a label or a target."""
+    y = np.asarray(examples.y).reshape(len(examples), -1)
+    known = y.max(1) > UNLABELLED if y.dtype.kind == "i" else ~np.isnan(y.max(1))
+    if known.all():
+        return rows
+    if not known.any():
+        raise UsageError(f"{examples.source}: no example has a label.")
+    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.")
+    return rows[known[rows]]
 
 
-def _canonical_order(examples: Examples) -> np.ndarray:
-    """Row numbers, ordered by a hash of x. That also mixes the classes. Only equal inputs are ordered by y."""
-    keys = [
-        (hashlib.blake2b(x[:length].tobytes(), digest_size=16).digest(), y.tobytes())
-        for x, length, y in zip(examples.x, examples.lengths, np.asarray(examples.y), strict=True)
-    ]
-    return np.array(sorted(range(len(keys)), key=keys.__getitem__))
+def _split_off(
+    whole: Examples,
+    rows: np.ndarray,
+    shares: dict[str, float],
+    labels: tuple[Label, ...] | None,
+    seed: int,
+    *,
+    must_validate: bool,
+) -> dict[str, np.ndarray]:
+    """The rows of each split that has a share, and under "train" those that remain."""
+    classes = np.asarray(whole.y) if labels else np.zeros(len(whole), np.int32)
+    total, unit = (len(rows), "examples") if whole.groups is None else (len(np.unique(whole.groups[rows])), "groups")
+    rng = np.random.RandomState([seed % 2**32, seed >> 32])  # the one generator whose stream NumPy never changes
+    result = {}
+    for name, share in shares.items():
+        held = hold_out(classes[rows], None if whole.groups is None else whole.groups[rows], share, total, rng)
+        if held.any():
+            result[name], rows = rows[held], rows[~held]
+        elif name == "test" or (share and must_validate):
+            aside = f" and keep each of {len(labels):,} classes. {USE_REGRESSION}" if labels else "."
+            raise UsageError(f"{whole.source}: its {total:,} {unit} are too few to split off a {name} set{aside}")
+        else:
+            result[name] = rows
+    return result | {"train": rows}
 
 
-def _hold_out(groups: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
-    """A mask of up to `count` random rows, shared out among the groups by size, that leaves a row in each.
-
-    The k-th row of a group of n has the priority (k + 1/2) / n, as in Sainte-Lague's apportionment. Ties fall by the
-    shuffle, so the groups' names play no part.
-    """
-    shuffle = rng.permutation(len(groups))
-    priority = np.empty(len(groups))
-    for group in np.unique(groups):
-        members = np.flatnonzero(groups[shuffle] == group)
-        priority[members] = (np.arange(len(members)) + 0.5) / len(members)
-        priority[members[-1]] = np.inf
-    chosen = np.argsort(priority, kind="stable")[:count]
-    held = np.zeros(len(groups), bool)
-    held[shuffle[chosen[priority[chosen] < np.inf]]] = True
-    return held
-
-
-def _trim(examples: Examples) -> Examples:
-    """Drops steps that are padding in every example."""
-    steps, y = int(examples.lengths.max()), np.asarray(examples.y)
-    x = np.ascontiguousarray(examples.x[:, :steps])
-    return dataclasses.replace(examples, x=x, y=np.ascontiguousarray(y[:, :steps]) if y.ndim == 3 else y)
+def _gather(examples: Examples, rows: np.ndarray) -> Examples:
+    """A copy of the rows, without the steps that are padding in all of them."""
+    lengths, y = examples.lengths[rows], np.asarray(examples.y)
+    steps = int(lengths.max())
+    x = np.empty((len(rows), steps, examples.x.shape[2]), examples.x.dtype)
+    for block in row_blocks(x.shape):
+        x[block] = examples.x[rows[block], :steps]
+    stepwise = y.ndim == (2 if y.dtype.kind == "i" else 3)
+    y = y[rows, :steps] if stepwise else y[rows]
+    groups = None if examples.groups is None else examples.groups[rows]
+    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, held_out={})

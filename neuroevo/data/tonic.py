@@ -8,11 +8,14 @@ from typing import Any
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.events import Events, bin_events
-from neuroevo.data.examples import Examples, from_arrays, numbers, pack, pad, per_example
+from neuroevo.data.arrays import from_arrays, per_example
+from neuroevo.data.events import MICROSECONDS, Events, bin_events
+from neuroevo.data.examples import Examples, numbers, pack, pad
+from neuroevo.data.recipe import Recipe
 
 
-def from_dataset(dataset: Any, source: str, *, steps: int, bin_width: float | None) -> Examples:
+def from_dataset(dataset: Any, source: str, like: Recipe) -> Examples:
+    """Raw events are binned, with times in microseconds as tonic has them. Frames are taken as they are."""
     count = len(dataset)
     if count == 0:
         raise UsageError(f"{source}: the data set has no examples.")
@@ -36,11 +39,12 @@ def from_dataset(dataset: Any, source: str, *, steps: int, bin_width: float | No
         def read() -> Iterator[Events]:
             return (_events(events, sensor, f"{source}: example {i}") for i, events in enumerate(items()))
 
-        examples = bin_events(read, count, source, steps=steps, bin_width=bin_width, channels=math.prod(sensor))
+        like = dataclasses.replace(like, channels=math.prod(sensor))
+        examples = bin_events(read, count, source, like, per_second=MICROSECONDS)
     elif first.dtype == bool or (sensor and first.dtype.kind in "iu"):
         examples = _from_frames(items(), source)
     else:
-        examples = from_arrays([_flat(frames) for frames in items()], None, source)
+        examples = from_arrays([_flat(frames) for frames in items()], None, source, Recipe(origin=like.origin))
     return dataclasses.replace(examples, y=per_example(labels, count, source))
 
 

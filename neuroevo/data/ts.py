@@ -1,31 +1,98 @@
 """Reads the .ts text format of the UCR and UEA time series archives."""
 
-import codecs
 import dataclasses
+import datetime
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.examples import Examples, from_arrays
-from neuroevo.data.labels import MISSING, Label, as_label, listing
+from neuroevo.data.arrays import from_arrays
+from neuroevo.data.examples import Examples, is_narrow, warn
+from neuroevo.data.labels import MISSING, as_label, from_text, listing
+from neuroevo.data.matching import interpolate
+from neuroevo.data.recipe import Recipe
+from neuroevo.data.text import open_text
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+COLON = re.compile(r":(?![^()]*\))")  # outside brackets: a time stamp has colons of its own
+PAIRS = re.compile(r"\s*(\([^(),]*,[^(),]*\)\s*(,\s*|$))*")
+
+Lines = Iterator[tuple[str, str]]  # the place for messages, and the text
 
 
 @dataclasses.dataclass(frozen=True)
 class Header:
     labelled: bool
-    classes: frozenset[Label]  # empty where the header lists none
+    targets: bool
+    stamped: bool
+    classes: frozenset[str]  # empty where the header lists none
     channels: int | None
     length: int | None
 
 
-def read_ts(path: Path) -> Examples:
-    numbered = enumerate((line.strip() for line in re.split(r"\r*\n|\r", _text(path))), start=1)
-    lines = ((f"{path}, line {number}", line) for number, line in numbered if line and line[0] not in "#%")
+def read_ts(path: Path, like: Recipe) -> Examples:
+    rows: list[np.ndarray] = []
+    labels, absent, gaps, interval = [], [], 0, None
+    with open_text(path) as file:
+        numbered = enumerate((line.strip() for line in file), start=1)
+        lines = ((f"{path}, line {number}", line) for number, line in numbered if line and line[0] not in "#%")
+        header = _header(lines, path)
+        for place, line in lines:
+            fields = COLON.split(line) if header.stamped else line.split(":")
+            channels = header.channels or (rows[0].shape[1] if rows else max(len(fields) - header.labelled, 1))
+            if len(fields) != channels + header.labelled:
+                raise UsageError(
+                    f"{place}: expected {channels} channel{'s' * (channels > 1)}{' and a label' * header.labelled}, "
+                    f"separated by colons, but found {len(fields)} field{'s' * (len(fields) > 1)}."
+                )
+            if header.labelled:
+                labels.append(_label(fields.pop(), header.classes, place))
+            if header.stamped:
+                words, interval = _without_stamps(fields, interval, place)
+            else:
+                words = [field.split(",") for field in fields]
+            series = _series(words, header.length, place)
+            gaps += int(np.isnan(series).sum())
+            interpolate(series)
+            absent += [(len(rows), channel) for channel in np.flatnonzero(np.isnan(series[0]))]
+            rows.append(series)
+            if not _needs_float64(series, like):
+                rows[-1] = series.astype(np.float32)
+    if not rows:
+        raise UsageError(f"{path}: there are no examples after @data.")
+    if gaps:
+        warn(str(path), f"{gaps:,} values are missing. They are interpolated within their series.")
+    examples = _with_absent_channels(rows, absent, str(path), like)
+    if not header.labelled:
+        return examples
+    return dataclasses.replace(examples, y=from_text(labels), regression=header.targets)
+
+
+def _needs_float64(series: np.ndarray, like: Recipe) -> bool:
+    """Whether a channel may turn out to need an origin, and rounding now would spoil it."""
+    rounded = (series.astype(np.float32) != series).any(0)
+    return like.origin is not None or bool((rounded & is_narrow(series.min(0), series.max(0))).any())
+
+
+def _with_absent_channels(rows: list[np.ndarray], absent: list[tuple[int, int]], source: str, like: Recipe) -> Examples:
+    """The rows as examples. A channel that an example lacks wholly stays NaN, for the training mean to fill."""
+    stand_ins = {}  # real values, which pass the checks and leave the channel's range as it is
+    for example, channel in absent:
+        if channel not in stand_ins:
+            stand_ins[channel] = next((row[0, channel] for row in rows if not np.isnan(row[0, channel])), 0.0)
+        rows[example][:, channel] = stand_ins[channel]
+    examples = from_arrays(rows, None, source, dataclasses.replace(like, layout=None))
+    for example, channel in absent:
+        examples.x[example, : examples.lengths[example], channel] = np.nan
+    return examples
+
+
+def _header(lines: Lines, path: Path) -> Header:
+    """Reads up to @data."""
     settings: dict[str, tuple[str, list[str]]] = {}
     for place, line in lines:
         if not line.startswith("@"):
@@ -36,38 +103,7 @@ def read_ts(path: Path) -> Examples:
         settings[keyword.lower()] = place, words
     else:
         raise UsageError(f"{path}: there is no @data line. It is not a .ts file, or it was cut short.")
-    header = _header(settings)
-    rows: list[np.ndarray] = []
-    labels = []
-    for place, line in lines:
-        fields = line.split(":")
-        label = fields.pop() if header.labelled else None
-        channels = header.channels or (rows[0].shape[1] if rows else max(len(fields), 1))
-        if len(fields) != channels:
-            raise UsageError(
-                f"{place}: expected {channels} channel{'s' * (channels > 1)}{' and a label' * header.labelled}, "
-                f"separated by colons, but found {line.count(':') + 1} field{'s' * (':' in line)}."
-            )
-        rows.append(_series(fields, header.length, place))
-        if label is not None:
-            labels.append(_label(label, header.classes, place))
-    if not rows:
-        raise UsageError(f"{path}: there are no examples after @data.")
-    return from_arrays(rows, np.array(labels, object) if header.labelled else None, str(path))
 
-
-def _text(path: Path) -> str:
-    data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return data.decode("utf-16", errors="replace")
-    data = data.removeprefix(codecs.BOM_UTF8)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
-
-
-def _header(settings: dict[str, tuple[str, list[str]]]) -> Header:
     def flag(keyword: str) -> bool | None:
         if keyword not in settings:
             return None
@@ -84,59 +120,98 @@ def _header(settings: dict[str, tuple[str, list[str]]]) -> Header:
             raise UsageError(f"{place}: {keyword} must be followed by a whole number.")
         return int(words[0]) or None
 
-    if flag("@timestamps"):
-        raise UsageError(
-            f"{settings['@timestamps'][0]}: series with time stamps are not supported. Resample them to even steps."
-        )
     classes, targets = flag("@classlabel"), flag("@targetlabel")
-    listed = map(as_label, settings["@classlabel"][1][1:]) if classes else ()
     return Header(
         labelled=bool(classes or targets) or (classes is None and targets is None),
-        classes=frozenset(label for label in listed if label is not None),
+        targets=bool(targets and not classes),
+        stamped=bool(flag("@timestamps")),
+        classes=frozenset(settings["@classlabel"][1][1:] if classes else ()),
         channels=count("@dimensions") or count("@dimension") or (1 if flag("@univariate") else None),
         length=count("@serieslength") if flag("@equallength") else None,
     )
 
 
-def _series(fields: list[str], length: int | None, place: str) -> np.ndarray:
-    """One example as [T, C]. Places count from 1, as an editor's lines do."""
-    series: list[list[float]] = []
+def _without_stamps(fields: list[str], interval: float | None, place: str) -> tuple[list[list[str]], float | None]:
+    """The values of channels written as (time,value),(time,value), and the even interval that all must keep."""
+    channels, starts = [], set()
     for channel, field in enumerate(fields, start=1):
-        values = []
-        for step, word in enumerate(field.split(","), start=1):
-            try:
-                value = float(word)
-            except ValueError:
-                value = math.nan
-            if not abs(value) <= FLOAT32_MAX or "_" in word:
-                word = word.strip()
-                cause = "a missing value" if word.lower() in MISSING else "not a finite float32 number"
+        if not PAIRS.fullmatch(field):
+            raise UsageError(f"{place}, channel {channel}: with @timeStamps true, write (time,value),(time,value).")
+        pairs = re.findall(r"\(([^(),]*),([^(),]*)\)", field)
+        times = np.array([_time(stamp.strip(), place) for stamp, _ in pairs])
+        starts.update(times[:1].tolist())
+        if len(times) > 1:
+            interval = interval or float(times[-1] - times[0]) / (len(times) - 1)
+            if (uneven := ~(np.abs(np.diff(times) - interval) < 0.11 * interval)).any():  # months pass
                 raise UsageError(
-                    f"{place}, channel {channel}, value {step}: {word[:40]!r} is {cause}. "
-                    "Fill it in, or drop the example."
+                    f"{place}, channel {channel}: the time stamps are uneven at {pairs[uneven.argmax() + 1][0]:.40}. "
+                    "Resample all series to one interval."
                 )
-            values.append(value)
-        if length and len(values) != length:
+        channels.append([value for _, value in pairs] or ["?"])
+    if len(starts) > 1:
+        raise UsageError(f"{place}: the channels start at different times. Resample them to the same time stamps.")
+    return channels, interval
+
+
+def _time(stamp: str, place: str) -> float:
+    if isinstance(number := as_label(stamp), int | float):
+        return number
+    try:
+        moment = datetime.datetime.fromisoformat(stamp)
+    except ValueError:
+        raise UsageError(f"{place}: the time stamp {stamp[:40]!r} is neither a number nor an ISO date.") from None
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
+
+
+def _series(channels: list[list[str]], length: int | None, place: str) -> np.ndarray:
+    """One example as float64 [T, C], with NaN for missing values, and without steps that only pad its end."""
+    values = [_values(words, f"{place}, channel {channel}") for channel, words in enumerate(channels, start=1)]
+    # A lone question mark stands for a whole channel.
+    present = [(i, own) for i, own in enumerate(values, start=1) if len(own) > 1 or not math.isnan(own[0])]
+    for channel, own in present:
+        if length and len(own) != length:
             raise UsageError(
-                f"{place}: channel {channel} has {len(values)} values, but @seriesLength is {length}. "
+                f"{place}: channel {channel} has {len(own)} values, but @seriesLength is {length}. "
                 "If lengths differ on purpose, write @equalLength false."
             )
-        if series and len(values) != len(series[0]):
-            raise UsageError(
-                f"{place}: channel {channel} has {len(values)} values, but channel 1 has {len(series[0])}."
-            )
-        series.append(values)
-    return np.array(series, np.float32).T
+        first, other = present[0]
+        if len(own) != len(other):
+            raise UsageError(f"{place}: channel {channel} has {len(own)} values, but channel {first} has {len(other)}.")
+    series = np.empty((max(map(len, values)), len(values)))
+    for channel, own in enumerate(values):
+        series[:, channel] = own
+    known = np.flatnonzero(~np.isnan(series).all(1))
+    if not len(known):
+        raise UsageError(f"{place}: every value is missing. Drop the example.")
+    return series[: known[-1] + 1]
 
 
-def _label(word: str, classes: frozenset[Label], place: str) -> Label:
-    label = as_label(word)
+def _values(words: list[str], place: str) -> list[float]:
+    """Places count from 1, as an editor's lines do."""
+    values = []
+    for step, word in enumerate(words, start=1):
+        try:
+            value = float(word)
+        except ValueError:
+            value = math.nan
+        if not abs(value) <= FLOAT32_MAX or "_" in word:
+            word = word.strip()
+            if not word:
+                raise UsageError(f"{place}, value {step}: '' is a missing value. Write it as ?, or fill it in.")
+            if word.lower() not in MISSING:
+                raise UsageError(f"{place}, value {step}: {word[:40]!r} is not a finite float32 number.")
+        values.append(value)
+    return values
+
+
+def _label(word: str, classes: frozenset[str], place: str) -> str:
+    word, label = word.strip(), as_label(word)
     if label is None:
         raise UsageError(f"{place}: the label after the last colon is missing.")
-    if label in classes or (not classes and "," not in word):
-        return label
+    if word in classes or (not classes and "," not in word):
+        return word
     # Tools that write this format often put the header's list, or the rows, in lower case.
-    alike = [known for known in classes if str(known).lower() == str(label).lower()]
+    alike = [known for known in classes if str(as_label(known)).lower() == str(label).lower()]
     if len(alike) == 1:
         return alike[0]
     if "," in word:

@@ -1,0 +1,111 @@
+"""Gives other examples the channels of the training set, and fills in missing values."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from neuroevo.base.errors import UsageError
+from neuroevo.data.events import MICROSECONDS
+from neuroevo.data.examples import Examples, as_float32, row_blocks, warn, within
+from neuroevo.data.labels import as_label, listing
+from neuroevo.data.recipe import Column, Recipe
+
+
+def conform(examples: Examples, recipe: Recipe, channels: int, owner: str) -> Examples:
+    """`examples` with the `channels` that `recipe` describes. `owner` is whose recipe it is, for messages."""
+    _check_bins(examples, recipe, owner)
+    if recipe.columns is not None and examples.recipe.columns not in (None, recipe.columns):
+        examples = _select_columns(examples, recipe.columns, owner)
+    binned = recipe.bin_width is not None and examples.bin_width is not None
+    # An event file does not state its channels, and its top few may happen to be silent.
+    if binned and channels / 2 < examples.channels < channels:
+        x = np.pad(examples.x, ((0, 0), (0, 0), (0, -(-channels // 8) - examples.x.shape[2])))
+        examples = dataclasses.replace(examples, x=x, channels=channels)
+    if examples.channels != channels:
+        hint = "If both come from one sensor, set channels." if binned else "Channels are the last axis of x."
+        if recipe.columns is not None or examples.recipe.columns is not None:
+            hint = "A table's column of text has a channel for each category. Read the file with like=."
+        raise UsageError(f"{examples.source} has {examples.channels} channels, but {owner} has {channels}. {hint}")
+    if not examples.spikes and examples.recipe.origin != recipe.origin:
+        examples = _move_origin(examples, recipe, owner)
+    return examples
+
+
+def _check_bins(examples: Examples, recipe: Recipe, owner: str) -> None:
+    if recipe.bin_width is None or examples.bin_width is None:
+        return
+    widths = [recipe.bin_width, recipe.bin_width / MICROSECONDS] if recipe.version == 1 else [recipe.bin_width]
+    if not any(math.isclose(examples.bin_width, width, rel_tol=1e-12) for width in widths):
+        raise UsageError(
+            f"{examples.source} has bins of {examples.bin_width:g}, but {owner} of {recipe.bin_width:g}. "
+            f"Read it with like=, or with bin_width={recipe.bin_width!r}."
+        )
+
+
+def _select_columns(examples: Examples, columns: tuple[Column, ...], owner: str) -> Examples:
+    """Finds each column by its name, and each category by its text."""
+    source, own = examples.source, examples.recipe
+    position = {channel: i for i, channel in enumerate(own.channel_names)}
+    present = {column.name: column for column in own.columns or ()}
+    if lacking := [column.name for column in columns if column.name not in present]:
+        raise UsageError(f"{source} lacks columns that {owner} has: {listing(lacking)}. It has {listing(present)}.")
+    wanted = [channel for column in columns for channel in column.channels]
+    x, origin = np.zeros((*examples.x.shape[:2], len(wanted)), np.float32), [0.0] * len(wanted)
+    valid = within(examples.lengths, x.shape[1])
+    for i, (name, category) in enumerate(wanted):
+        if (name, category) in position:
+            x[..., i] = examples.x[..., position[name, category]]
+            origin[i] = own.origin[position[name, category]] if own.origin else 0.0
+        elif category is None:
+            found = listing(present[name].categories or ())
+            raise UsageError(f"{source}: the column {name!r} holds text ({found}), but numbers in {owner}.")
+        elif (name, None) in position and isinstance(number := as_label(category), int | float):
+            x[..., i] = valid & (examples.x[..., position[name, None]] == np.float32(number))
+    for column in columns:
+        if new := set(present[column.name].categories or ()) - set(column.categories or ()):
+            warn(source, f"the column {column.name!r} has {listing(new)}, which {owner} lacks. They count as missing.")
+    recipe = dataclasses.replace(own, columns=columns, origin=tuple(origin) if any(origin) else None)
+    return dataclasses.replace(examples, x=x, channels=len(wanted), recipe=recipe)
+
+
+def _move_origin(examples: Examples, recipe: Recipe, owner: str) -> Examples:
+    old, new = (np.array(origin or [0.0] * examples.channels) for origin in (examples.recipe.origin, recipe.origin))
+    x, valid = examples.x.copy(), within(examples.lengths, examples.x.shape[1])
+    for channel in np.flatnonzero(old != new):
+        values = x[..., channel][valid].astype(np.float64)
+        if old[channel] == 0 and values.min() == values.max():
+            raise UsageError(
+                f"{examples.source}: channel {channel} was rounded to float32, which cannot tell the values of "
+                f"{owner} apart. Read the file with like=."
+            )
+        x[..., channel][valid] = as_float32(values + (old[channel] - new[channel]))
+    return dataclasses.replace(examples, x=x, recipe=dataclasses.replace(examples.recipe, origin=recipe.origin))
+
+
+def has_gaps(examples: Examples) -> bool:
+    return not examples.spikes and bool(np.isnan(examples.x.min()))
+
+
+def channel_means(examples: Examples) -> tuple[float, ...]:
+    """Of the values that are there. 0 for a channel with none."""
+    total, count = np.zeros(examples.channels), np.zeros(examples.channels)
+    for rows in row_blocks(examples.x.shape):
+        values = examples.x[rows][within(examples.lengths[rows], examples.x.shape[1])]
+        total += np.nansum(values, 0, dtype=np.float64)
+        count += (~np.isnan(values)).sum(0)
+    return tuple(as_float32(total / np.maximum(count, 1)).tolist())
+
+
+def fill_gaps(x: np.ndarray, means: tuple[float, ...]) -> None:
+    """Replaces each NaN in x [N, T, C], in place."""
+    for rows in row_blocks(x.shape):
+        np.copyto(x[rows], np.array(means, np.float32), where=np.isnan(x[rows]))
+
+
+def interpolate(series: np.ndarray) -> None:
+    """Bridges the gaps in each channel of one example [T, C] with straight lines, in place. The ends are held."""
+    missing = np.isnan(series)
+    for channel in np.flatnonzero(missing.any(0) & ~missing.all(0)):
+        gaps, known = np.flatnonzero(missing[:, channel]), np.flatnonzero(~missing[:, channel])
+        series[gaps, channel] = np.interp(gaps, known, series[known, channel])
