@@ -14,6 +14,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell, layer
 from neuroevo.kernels.layer import Layer, LowRank, Weights
 from neuroevo.model import inputs as front
+from neuroevo.model import precision
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.network import Network, layers
 
@@ -57,6 +58,7 @@ class Net:
     """One network, as a pytree. Use `jax.vmap` for several examples or episodes."""
 
     _layers: tuple[Layer, ...]
+    _spike_input: Weights | None  # in an integer network, the first layer's weights for an input that is boolean
     _shift: Array
     _scale: Array
     _offset: Array | None
@@ -97,6 +99,13 @@ class Net:
         return x if x.dtype == bool else x.astype(jnp.float32)
 
 
+def layers_for(net: Net, boolean: bool) -> tuple[Layer, ...]:
+    """The layers, for a first input that is boolean or is not."""
+    if not boolean or net._spike_input is None:
+        return net._layers
+    return net._layers[0]._replace(input=net._spike_input), *net._layers[1:]
+
+
 def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, record: bool) -> tuple[NetState, Output]:
     """Runs the first `length` steps of x `[T, inputs]`, float32 or boolean, from `state`."""
     steps = len(x)
@@ -105,7 +114,7 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     x, encoder, seen, events = front.sense(net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid)
 
     states, traces = list[layer.State](), list[layer.Trace]()
-    for index, (weights, before) in enumerate(zip(net._layers, state.layers, strict=True)):
+    for index, (weights, before) in enumerate(zip(layers_for(net, x.dtype == bool), state.layers, strict=True)):
         drive = None
         if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
             # Outside the time loop the base's projection depends on no candidate, so it is computed once for all.
@@ -146,26 +155,30 @@ def build(
     values = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
     shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
 
-    def matrix(name: str, rows: Array | float = 1.0) -> Weights:
-        weights = values[name]
-        if isinstance(weights, LowRank):
-            return LowRank((weights.base * rows).astype(network.precision), weights.left * rows, weights.right)
-        return (weights * rows).astype(network.precision) if weights.ndim == 2 else weights
+    cells = tuple(cell.trace(settings.neuron, network.dt) for settings in layers(network))
+    integer = precision.is_integer(network.precision)
+    if integer:
+        cells = tuple(traced.unfused for traced in cells)
+
+    def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
+        return precision.for_kernels(values[name], network.precision, spikes=spikes, rows=rows)
 
     tau = values["readout.tau"]
     decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)
-    readout = layer.Readout(matrix("readout.weight"), values["readout.bias"], decay)
-    cells, built = tuple(cell.trace(settings.neuron, network.dt) for settings in layers(network)), []
+    readout = layer.Readout(matrix("readout.weight", spikes=cells[-1].binary), values["readout.bias"], decay)
+    # The scale goes into the weights, so that spikes stay boolean.
+    rows = scale if network.encoder == "current" else None
+    first, built = matrix("layer0.input", spikes=False, rows=rows), []
     for i, settings in enumerate(layers(network)):
-        # The scale goes into the weights, so that spikes stay boolean.
-        rows = scale[:, None] if i == 0 and network.encoder == "current" else 1.0
         built.append(
             Layer(
-                matrix(f"layer{i}.input", rows),
-                None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent"),
+                matrix(f"layer{i}.input", spikes=cells[i - 1].binary) if i else first,
+                None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent", spikes=cells[i].binary),
                 values[f"layer{i}.bias"],
                 cells[i].coefficients({name: values[f"layer{i}.{name}"] for name in settings.params}, settings.size),
                 readout if i == len(cells) - 1 else None,
             )
         )
-    return Net(tuple(built), shift, scale, values.get("readout.offset"), cells, network.ticks, network.encoder, backend)
+    spike_input = matrix("layer0.input", spikes=True, rows=rows) if integer else None
+    offset = values.get("readout.offset")
+    return Net(tuple(built), spike_input, shift, scale, offset, cells, network.ticks, network.encoder, backend)

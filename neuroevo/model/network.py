@@ -14,6 +14,7 @@ import numpy as np
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.model.precision import PRECISIONS
 
 NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
 MAX_NEURONS, MAX_LAYERS, MAX_TICKS = 65_536, 32, 10_000
@@ -67,7 +68,7 @@ class Network:
         evolve: the parameters that evolve: weights, input, recurrent, bias, readout, tau, threshold, layer0.tau, ...
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
-        precision: float32 or bfloat16, for weight matrices.
+        precision: of the weights: float32, bfloat16, or int8, int7, ... int2 with one scale for each matrix.
     """
 
     hidden: Sequence[int] = (64,)
@@ -118,7 +119,7 @@ class Network:
         check_number("network.tau_spread", self.tau_spread, low=1, high=1e6)
         check_number("network.readout_tau", self.readout_tau)
         check_choice("network.encoder", self.encoder, ("current", "rate", "latency", "delta"))
-        check_choice("network.precision", self.precision, ("float32", "bfloat16"))
+        check_choice("network.precision", self.precision, PRECISIONS)
         if self.encoder == "latency" and self.ticks < 2:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
         for index in range(len(self.hidden)):

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.data.labels import Label
-from neuroevo.model import backends, observations, parameters, prediction
+from neuroevo.model import backends, observations, parameters, precision, prediction
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
 from neuroevo.model.net import Net, NetState, build
@@ -32,7 +32,8 @@ class Policy:
         network: the architecture.
         params: arrays named "layer0.input", "layer0.recurrent", "layer0.bias", "layer0.tau", ..., "readout.weight",
             "readout.bias", "readout.tau" and "readout.offset". Matrices are [pre, post] and required. Biases and the
-            offset default to zero, and the others to the network's settings.
+            offset default to zero, and the others to the network's settings. At an integer precision, the policy
+            holds its weights as rounded.
         shift: the network sees `(x - shift) * scale`.
         scale: see `shift`.
         decoding: what the inputs and the readout mean, such as `task.decoding`. Without it, `step` and `predict` give
@@ -55,6 +56,9 @@ class Policy:
             check_choice("parameter", name, table)
         values = {name: row.default for name, row in table.items() if row.role is not Role.WEIGHT} | dict(self.params)
         params = {name: _fit(name, values.get(name), row.shape) for name, row in table.items()}
+        if precision.is_integer(self.network.precision):
+            weights = [name for name, row in table.items() if row.role is Role.WEIGHT]
+            params |= {name: precision.round_weights(params[name], self.network.precision) for name in weights}
         object.__setattr__(self, "params", params)
         for name in ("shift", "scale"):
             object.__setattr__(self, name, _fit(name, getattr(self, name), (self.inputs,)))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from neuroevo.kernels.layer import Quantised
+from neuroevo.kernels.layer import LowRank, Quantised, Weights
 
 LARGEST = {f"int{bits}": 2 ** (bits - 1) - 1 for bits in range(8, 1, -1)}  # the whole numbers run from minus this
 PRECISIONS = ("float32", "bfloat16", *LARGEST)
@@ -42,14 +42,13 @@ def _nearest(x: Array) -> Array:
 _nearest.defjvps(lambda tangent, _, x: tangent)  # the straight-through estimator
 
 
-def quantise(weights: Array, precision: str) -> Quantised:
-    """float32 weights as a kernel takes them. Gradients pass as if nothing were rounded."""
+def _quantise(weights: Array, precision: str) -> Quantised:
     scale = _scale(jnp.abs(jax.lax.stop_gradient(weights)).max(), precision)
     whole = _nearest(weights * (1 / scale))
     return Quantised(whole.astype(jnp.int8), whole, scale)
 
 
-def with_input_scale(weights: Quantised, scale: Array) -> Quantised:
+def _with_row_scales(weights: Quantised, scale: Array) -> Quantised:
     """`weights * scale[:, None]`, for spike inputs. Channels of spikes share one scale, and then this is exact.
 
     Scales that differ, which only a policy made by hand has, move the weights to the nearest point of their grid.
@@ -59,7 +58,31 @@ def with_input_scale(weights: Quantised, scale: Array) -> Quantised:
     return Quantised(whole.astype(jnp.int8), whole, weights.scale * largest)
 
 
+def for_kernels(weights: Array | LowRank, precision: str, *, spikes: bool, rows: Array | None = None) -> Weights:
+    """Weights at a precision, in the form that kernels take. Gradients pass as if nothing were rounded.
+
+    Args:
+        weights: float32, in physical units. Of a `LowRank` only the base is rounded.
+        precision: a name in PRECISIONS.
+        spikes: whether all that these weights multiply is 0 or 1. Only then can rows be summed as whole numbers.
+        rows: a factor for each row, such as the inputs' normalisation. It does not move an integer matrix's grid.
+    """
+    factor = 1.0 if rows is None else rows[:, None]
+    if isinstance(weights, LowRank):
+        base = for_kernels(weights.base, precision, spikes=spikes, rows=rows)
+        assert not isinstance(base, LowRank)
+        return LowRank(base, weights.left * factor, weights.right)
+    if not is_integer(precision):
+        return (weights * factor).astype(precision) if weights.ndim == 2 else weights
+    quantised = _quantise(weights, precision)
+    if not spikes or weights.ndim == 1:
+        return quantised.floats * quantised.scale * factor
+    return quantised if rows is None else _with_row_scales(quantised, rows)
+
+
 def round_weights(weights: np.ndarray, precision: str) -> np.ndarray:
-    """The float32 values that an integer network computes with: `quantise`, in physical units and in NumPy."""
+    """The float32 values that an integer network computes with: the same rounding, in physical units."""
+    if not np.isfinite(weights).all():
+        return weights  # there is no grid, and the fault should stay where it can be found
     scale = _scale(np.abs(weights).max(keepdims=True), precision)
     return np.round(weights * (1 / scale)) * scale + np.float32(0)  # adding zero turns -0.0 into 0.0
