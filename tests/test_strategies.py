@@ -29,13 +29,6 @@ TARGET = START + np.float32([1, -1, 1, -1, 1, 1, -1, 1, -1]) / 2
 TINY = ne.Network(hidden=(4,), ticks=1)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def quick_compilation():
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
-
-
 def flat(genome):
     def dense(x):
         return x.base + x.left @ x.right if isinstance(x, ne.LowRank) else x
@@ -303,14 +296,12 @@ def test_connectivity_continues_from_its_own_networks_and_refuses_sparse_ones():
 
 
 @pytest.mark.slow
-def test_connectivity_solves_cartpole():
-    jax.config.update("jax_disable_most_optimizations", False)
+def test_connectivity_solves_cartpole(optimised):
     task = ne.task("cartpole")
     evolution = ne.evolution(task, strategy=ne.strategy("connectivity", horizon=60))
     policy = evolution.policy(history(evolution, 60)[0])
     assert ne.evaluate(policy, task, episodes=100) >= 475
     assert_one_bit_under_dales_law(policy.params)
-    jax.config.update("jax_disable_most_optimizations", True)
 
 
 FUNCTIONS = """
