@@ -13,6 +13,7 @@ from neuroevo.base.errors import UsageError, check_choice, check_count
 from neuroevo.base.settings import Origin
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
+from neuroevo.model.network import Network
 
 SPLITS = ("train", "validation", "test")
 
@@ -34,6 +35,8 @@ class Task:
             If it takes `limit`, TensorBoard asks for at most that many steps.
         calibrate: for a fitness that ignores the readout's level. `calibrate(net, train)` gives the factor and the
             offsets `[outputs]` that are folded into the readout of each policy taken from the search.
+        why_stepwise: set by `ne.control`. `why_stepwise(network, backend)` gives None where each episode runs whole in
+            one kernel, and else the reason why it runs step by step.
     """
 
     fitness: Callable[..., Any]
@@ -47,6 +50,7 @@ class Task:
     decoding: Decoding = field(default_factory=Decoding)
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None
+    why_stepwise: Callable[[Network, str], str | None] | None = None
     _origin: Origin | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:

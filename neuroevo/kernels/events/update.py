@@ -1,137 +1,125 @@
-"""Translates a neuron's scalar jaxpr into vector instructions."""
+"""Emits a scalar program, such as a neuron's update or an environment's step, as vector instructions."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import hashlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
-from jax.extend.core import Literal
+from jax.extend.core import ClosedJaxpr
 from llvmlite import ir
 
+from neuroevo.kernels import scalar
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
+from neuroevo.kernels.events.code import BIT, F32, I8, I32, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
-CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
-
-
-def _like(x: Value, value: float) -> Value:
-    return constant(value, x.type.count)
-
-
-def _exp(code: Code, x: Value) -> Value:
-    """2^n e^r, with a Taylor series in r. LLVM's own exp calls the C library once for each lane."""
-    x = code.intrinsic("minimum", code.intrinsic("maximum", x, _like(x, -88.0)), _like(x, 89.0))
-    n = code.intrinsic("roundeven", code.fmul(x, _like(x, 1 / math.log(2))))
-    high = 355 / 512  # the leading bits of log 2, whose product with n is exact
-    r = code.multiply_add(n, _like(x, high - math.log(2)), code.multiply_add(n, _like(x, -high), x))
-    series = _like(x, 1 / math.factorial(7))
-    for k in reversed(range(7)):
-        series = code.multiply_add(series, r, _like(x, 1 / math.factorial(k)))
-    width = x.type.count
-    whole = code.fptosi(code.select(code.fcmp_ordered("==", n, n), n, _like(x, 0)), ir.VectorType(I32, width))
-    power = code.shl(code.add(whole, constant(127, width, I32)), constant(23, width, I32))
-    return code.fmul(series, code.bitcast(power, x.type))
+ELEMENTS = {FLOAT: F32, INT: I32, UNSIGNED: I32, BOOL: BIT}
+SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+INTRINSICS = {"abs": "fabs", "floor": "floor", "round": "roundeven", "sqrt": "sqrt", "fence": "arithmetic.fence"}
+# The builder's method for each operation on integers and bools, where its name is another.
+METHODS = {"and": "and_", "or": "or_", "not": "not_", "div": "sdiv", "rem": "srem", "shr": "ashr"}
+UNSIGNED_METHODS = METHODS | {"div": "udiv", "rem": "urem", "shr": "lshr"}
 
 
-def _power(code: Code, x: Value, y: int) -> Value:
-    product = functools.reduce(code.fmul, [x] * abs(y), _like(x, 1))
-    return product if y >= 0 else code.fdiv(_like(x, 1), product)
-
-
-def _number(code: Code, x: Value) -> Value:
-    return code.select(x, _like(x, 1), _like(x, 0)) if x.type.element is BIT else x
-
-
-def _convert(code: Code, x: Value, dtype: Any) -> Value:
-    x = _number(code, x)
-    if dtype == np.bool_:
-        return code.fcmp_unordered("!=", x, _like(x, 0))
-    return code.intrinsic("trunc", x) if dtype == np.int32 else x  # integers are held as floats, exact to 2^24
-
-
-def _compare(operator: str) -> Callable[..., Value]:
-    test = Code.fcmp_unordered if operator == "!=" else Code.fcmp_ordered
-    return lambda code, a, b, **_: test(code, operator, _number(code, a), _number(code, b))
-
-
-def _intrinsic(name: str) -> Callable[..., Value]:
-    return lambda code, *x, **_: code.intrinsic(name, *x)
-
-
-def _arithmetic(name: str) -> Callable[..., Value]:
-    return lambda code, a, b, **_: getattr(code, name)(a, b, flags=["contract"])
-
-
-def _sign(code: Code, x: Value, **_: Any) -> Value:
-    return code.select(code.fcmp_ordered("!=", x, _like(x, 0)), code.intrinsic("copysign", _like(x, 1), x), x)
-
-
-ON_INTEGERS: dict[str, Callable[..., Value]] = {
-    **{name: _arithmetic("f" + name) for name in ("add", "sub", "mul")},
-    **{name: _compare(sign) for name, sign in dict(gt=">", ge=">=", lt="<", le="<=", eq="==", ne="!=").items()},
-    **{name: _intrinsic(llvm) for name, llvm in dict(max="maximum", min="minimum", abs="fabs").items()},
-    **dict.fromkeys(("copy", "stop_gradient"), lambda code, x, **_: x),
-    "neg": lambda code, x, **_: code.fneg(x),
-    "sign": _sign,
-    "square": lambda code, x, **_: _power(code, x, 2),
-    "integer_pow": lambda code, x, y: _power(code, x, y),
-    "clamp": lambda code, low, x, high: code.intrinsic("minimum", code.intrinsic("maximum", x, low), high),
-    "select_n": lambda code, which, a, b: code.select(_convert(code, which, np.bool_), b, a),
-    "convert_element_type": lambda code, x, new_dtype, **_: _convert(code, x, new_dtype),
-}
-RULES: dict[str, Callable[..., Value]] = {
-    **ON_INTEGERS,
-    **{name: _intrinsic(name) for name in ("sqrt", "floor", "ceil", "log", "tanh", "sin", "cos", "pow")},
-    "div": _arithmetic("fdiv"),
-    "exp": lambda code, x, **_: _exp(code, x),
-    "logistic": lambda code, x, **_: _power(code, code.fadd(_like(x, 1), _exp(code, code.fneg(x))), -1),
-    "rsqrt": lambda code, x, **_: _power(code, code.intrinsic("sqrt", x), -1),
-    "and": Code.and_,
-    "or": Code.or_,
-    "xor": Code.xor,
-    "not": Code.not_,
-}
-ON_BOOLS = {"and", "or", "xor", "not", "eq", "ne", "select_n", "convert_element_type", "copy", "stop_gradient"}
-
-
-def _equations(closed: Any) -> Iterator[Any]:
-    for equation in closed.jaxpr.eqns:
-        name = equation.primitive.name
-        yield from _equations(equation.params[CALLS[name]]) if name in CALLS else [equation]
+@functools.lru_cache(maxsize=128)
+def _program(closed: ClosedJaxpr) -> Program:
+    try:
+        return scalar.translate(closed)[0]
+    except Unsupported as reason:
+        raise Unsupported(f"the neuron's step {reason}") from None
 
 
 def check(cell: Cell) -> None:
-    """Raises Unsupported if the neuron needs more than RULES."""
-    allowed: dict[str, Any] = {"float32": RULES, "int32": ON_INTEGERS, "bool": ON_BOOLS}
-    for equation in _equations(cell.jaxpr):
-        name = equation.primitive.name
-        if name not in RULES or len(equation.invars) > 3:
-            raise Unsupported(f"the neuron's step uses `{name}`")
-        for aval in (v.aval for v in equation.invars):
-            if aval.shape or name not in allowed.get(aval.dtype.name, ()):
-                raise Unsupported(f"the neuron's step uses `{name}` on {aval.str_short()}")
+    """Raises Unsupported if the neuron has no scalar program."""
+    _program(cell.jaxpr)
 
 
-def emit(code: Code, closed: Any, arguments: Sequence[Value], width: int) -> list[Value]:
-    def literal(value: Any) -> Value:
-        return (
-            constant(int(value), width, BIT)
-            if np.result_type(value) == np.bool_
-            else constant(float(value), width, F32)
-        )
+def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int) -> list[Value]:
+    """The results of a cell's jaxpr, for vectors of `width` neurons."""
+    return emit_program(code, _program(closed), arguments.__getitem__, width)
 
-    def read(variable: Any) -> Value:
-        return literal(variable.val) if isinstance(variable, Literal) else values[variable]
 
-    jaxpr = closed.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*map(literal, closed.consts), *arguments], strict=True))
-    for equation in jaxpr.eqns:
-        name, inputs = equation.primitive.name, [read(v) for v in equation.invars]
-        if name in CALLS:
-            outputs = emit(code, equation.params[CALLS[name]], inputs, width)
-        else:
-            outputs = [RULES[name](code, *inputs, **equation.params)]
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [read(v) for v in jaxpr.outvars]
+def emit_program(code: Code, program: Program, read: Callable[[int], Value], width: int) -> list[Value]:
+    """The program's outputs. `read(position)` gives an input, as a vector of its type."""
+
+    def perform(step: Instruction, args: list[Value]) -> Value:
+        kind = ir.VectorType(ELEMENTS[step.dtype], width)
+        if step.op == "constant":
+            return constant(float(step.value) if step.dtype == FLOAT else int(step.value), width, kind.element)
+        if step.op == "select":
+            return code.select(*args)
+        if step.op == "bitcast":
+            return code.bitcast(args[0], kind)
+        if step.op == "lookup":
+            return _lookup(code, step.value, args[0], kind)
+        source = program.instructions[step.args[0]].dtype
+        if step.op == "convert":
+            return _convert(code, args[0], source, step.dtype, kind)
+        return _on_floats(code, step.op, args) if source == FLOAT else _on_integers(code, step.op, args, source)
+
+    return program.run(perform, read)
+
+
+def from_word(code: Code, words: Value, dtype: np.dtype) -> Value:
+    width = words.type.count
+    if dtype == BOOL:
+        return code.icmp_unsigned("!=", words, constant(0, width, I32))
+    return code.bitcast(words, ir.VectorType(ELEMENTS[dtype], width))
+
+
+def to_word(code: Code, value: Value) -> Value:
+    kind = ir.VectorType(I32, value.type.count)
+    return code.zext(value, kind) if value.type.element == BIT else code.bitcast(value, kind)
+
+
+def _on_floats(code: Code, op: str, args: list[Value]) -> Value:
+    if op in SIGNS:
+        return (code.fcmp_unordered if op == "ne" else code.fcmp_ordered)(SIGNS[op], *args)
+    if op in INTRINSICS:
+        return code.intrinsic(INTRINSICS[op], *args)
+    if op == "rem":
+        return _remainder(code, *args)
+    return getattr(code, f"f{op}")(*args, flags=["contract"])
+
+
+def _on_integers(code: Code, op: str, args: list[Value], dtype: np.dtype) -> Value:
+    if op in SIGNS:
+        return (code.icmp_signed if dtype == INT else code.icmp_unsigned)(SIGNS[op], *args)
+    if op == "neg":
+        return code.sub(constant(0, args[0].type.count, I32), args[0])
+    return getattr(code, (METHODS if dtype == INT else UNSIGNED_METHODS).get(op, op))(*args)
+
+
+def _remainder(code: Code, x: Value, y: Value) -> Value:
+    """In float64, where it is exact for quotients up to 2^29. LLVM's own calls the C library for each lane."""
+    wide = ir.VectorType(ir.DoubleType(), x.type.count)
+    name = f"llvm.trunc.v{wide.count}f64"
+    truncate = code.module.globals.get(name) or ir.Function(code.module, ir.FunctionType(wide, [wide]), name)
+    a, b = code.fpext(x, wide), code.fpext(y, wide)
+    rest = code.fptrunc(code.fsub(a, code.fmul(code.call(truncate, [code.fdiv(a, b)]), b)), x.type)
+    return code.select(code.fcmp_ordered("<", code.intrinsic("fabs", x), code.intrinsic("fabs", y)), x, rest)
+
+
+def _convert(code: Code, x: Value, source: np.dtype, target: np.dtype, kind: ir.VectorType) -> Value:
+    if target == FLOAT:
+        return (code.sitofp if source == INT else code.uitofp)(x, kind)
+    whole = (code.fptosi if target == INT else code.fptoui)(x, kind)
+    # Out of range the result is poison, which would spread to all that uses it. Frozen, it is just some number.
+    frozen = ir.Instruction(code.block, kind, "freeze", [whole])
+    code._insert(frozen)
+    return frozen
+
+
+def _lookup(code: Code, table: bytes, indices: Value, kind: ir.VectorType) -> Value:
+    name = "table_" + hashlib.sha256(table).hexdigest()[:16]
+    if name not in code.module.globals:
+        stored = ir.GlobalVariable(code.module, ir.ArrayType(I8, len(table)), name)
+        stored.initializer = stored.value_type(bytearray(table))
+        stored.global_constant, stored.linkage, stored.align = True, "private", 4
+    result = kind(ir.Undefined)
+    for lane in map(I32, range(kind.count)):
+        index = code.extract_element(indices, lane)
+        address = code.gep(code.module.globals[name], [index], source_etype=kind.element)
+        result = code.insert_element(result, code.load(address, typ=kind.element), lane)
+    return result

@@ -1,0 +1,182 @@
+"""The episode op on a CPU. Several episodes advance together, one in each lane of a vector.
+
+The environment's programs run across the lanes, and the network takes them in turn. When an episode ends its lane
+takes up the next, so the time follows the steps that are really taken.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+
+from neuroevo.kernels import events
+from neuroevo.kernels.episode import Inputs, Spec, State
+from neuroevo.kernels.events import ffi, sparse, update
+from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
+from neuroevo.kernels.events.lanes import Batch, Layout, Tree, carve, each_bit, integers, leaves, repeat, words
+from neuroevo.kernels.events.narrow import Narrow
+from neuroevo.kernels.events.wide import Wide
+from neuroevo.kernels.layer import Layer
+from neuroevo.kernels.scalar import Program
+
+CACHE_BYTES = 2**17  # of weights, that all lanes together may keep going through
+
+
+class _Static(NamedTuple):
+    spec: Spec
+    network: type[Narrow] | type[Wide]
+    most: int  # lanes that there is memory for
+
+
+def check(spec: Spec) -> None:
+    for cell in spec.cells:
+        events.check(cell)
+
+
+def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:
+    layers = sparse.operands(layers)
+    static = _Static(spec, Narrow if Narrow.fits(spec) else Wide, machine().lanes)
+    scratch = words(_layout(spec, static.most)) + static.most * static.network.words(spec, layers)
+    operands, updated = (state, layers, inputs), len(jax.tree.leaves(state))
+    return ffi.call(_emit, static, operands, state, scratch=scratch, updated=updated, grouped=False)
+
+
+def _layout(spec: Spec, lanes: int) -> Layout:
+    """Each row is one value, with a column for each lane."""
+    given = len(spec.act.inputs) - len(spec.world)  # the readout, then the noise
+    rows = {"world": len(spec.world), "x": math.prod(spec.x.shape), "given": given, "steps left": 1}
+    return {name: (count, lanes) for name, count in rows.items()} | {"episode": (2 * lanes,), "noise": (2 * lanes,)}
+
+
+def _lanes(batch: Batch, layers: Tree, most: int) -> int:
+    """As many as keep their weights in the cache. With large matrices the environment's time counts for little."""
+    rank = len(batch.shape)
+    own = sum(math.prod(x.shape[rank:]) * (1 if x.element is I8 else 4) for x in leaves(layers) if _varies(x, rank))
+    lanes = min(most, batch.size, batch.sharing * max(1, CACHE_BYTES // max(own, 1)))
+    return 1 << (max(lanes, 1) - 1).bit_length()
+
+
+def _varies(buffer: Buffer, rank: int) -> bool:
+    return math.prod(buffer.shape[:rank]) > 1
+
+
+def _emit(code: Code, static: _Static, whole: ffi.Whole) -> None:
+    _Loop(code, static, whole).emit()
+
+
+class _Loop:
+    def __init__(self, code: Code, static: _Static, whole: ffi.Whole) -> None:
+        self.code, self.spec = code, static.spec
+        (_, self.layers, self.inputs), self.state = whole.operands, whole.results
+        self.batch = Batch(code, whole, self.layers)
+        self.lanes = _lanes(self.batch, self.layers, static.most)
+        layout = _layout(self.spec, self.lanes)
+        scratch = Buffer(whole.scratch.pointer, F32, (words(layout),))
+        code.clear(scratch)
+        memory = carve(code, scratch, layout)
+        self.x, self.given = memory["x"], memory["given"]
+        self.world, self.steps_left = integers(memory["world"]), integers(memory["steps left"])
+        self.episodes, self.noise = integers(memory["episode"], I64), integers(memory["noise"], POINTER)
+        rest = Buffer(code.address(scratch, words(layout)), F32, ())
+        self.network = static.network(code, self.spec, self.batch, self.layers, self.state.layers, rest, self.lanes)
+        self.occupied, self.waiting = code.variable(I64(0)), code.variable(I64(0))  # a mask, and the next episode
+
+    def emit(self) -> None:
+        code = self.code
+        ended = code.variable(I64(2**self.lanes - 1))
+        refill, step, end = (code.append_basic_block() for _ in range(3))
+        code.branch(refill)
+
+        code.position_at_end(refill)
+        with each_bit(code, code.load(ended)) as lane:
+            self._replace(lane)
+        occupied = code.load(self.occupied)
+        code.cbranch(code.icmp_unsigned("!=", occupied, I64(0)), step, end)
+
+        code.position_at_end(step)
+        finished = code.and_(self._step(occupied), occupied)
+        code.store(finished, ended)
+        code.cbranch(code.icmp_unsigned("!=", finished, I64(0)), refill, step).set_weights([1, 50])
+        code.position_at_end(end)
+
+    def _replace(self, lane: Value) -> None:
+        """Stores the lane's episode, if it has one, and takes up the next one that has steps to take."""
+        code, bit = self.code, self.code.shl(I64(1), lane)
+        occupied = code.load(self.occupied)
+        others = code.and_(occupied, code.not_(bit))
+        code.store(others, self.occupied)
+        with code.if_then(code.icmp_unsigned("!=", occupied, others)):
+            episode = code.scalar(self.episodes, lane)
+            stored = self.batch.pick(self.state.world, episode)
+            with code.loop(len(self.spec.world)) as i:
+                code.write(stored, i, code.scalar(code.row(self.world, i), lane))
+            self.network.leave(lane, episode)
+
+        search, found, end = (code.append_basic_block() for _ in range(3))
+        code.branch(search)
+        code.position_at_end(search)
+        episode = code.load(self.waiting)
+        with code.if_then(code.icmp_signed(">=", episode, I64(self.batch.size))):
+            code.branch(end)
+        code.store(code.add(episode, I64(1)), self.waiting)
+        world, (noise, length) = self.batch.pick((self.state.world, self.inputs), episode)
+        steps = code.scalar(length)
+        if noise is not None:
+            steps = code.intrinsic("smin", steps, I32(noise.shape[0]))
+        alive = code.icmp_unsigned("!=", code.scalar(world), I32(0))
+        code.cbranch(code.and_(alive, code.icmp_signed(">", steps, I32(0))), found, search)
+
+        code.position_at_end(found)
+        code.store(code.or_(others, bit), self.occupied)
+        code.write(self.episodes, lane, episode)
+        code.write(self.steps_left, lane, steps)
+        if noise is not None:
+            code.write(self.noise, lane, noise.pointer)
+        with code.loop(len(self.spec.world)) as i:
+            code.write(code.row(self.world, i), lane, code.scalar(world, i))
+        self.network.enter(lane, episode, others)
+        code.branch(end)
+        code.position_at_end(end)
+
+    def _step(self, occupied: Value) -> Value:
+        """One step of all lanes. Gives a mask of those that have no more to take."""
+        code, lanes = self.code, self.lanes
+        for i, value in enumerate(self._perform(self.spec.sense)):
+            if value.type.element != F32:
+                value = code.select(value, constant(1, lanes), constant(0, lanes))
+            code.write(code.row(self.x, i), 0, value)
+        self.network.step(occupied, self.x, self._collect)
+        self._perform(self.spec.act)
+        left = code.sub(code.read(self.steps_left, 0, lanes), constant(1, lanes, I32))
+        code.write(self.steps_left, 0, left)
+        last, dead = (
+            code.icmp_signed("==", x, constant(0, lanes, I32)) for x in (left, code.read(self.world, 0, lanes))
+        )
+        return code.mask([code.or_(last, dead)])
+
+    def _collect(self, lane: Value, readout: Buffer) -> None:
+        """Puts a lane's readout and this step's noise where `act` reads them."""
+        code, outputs = self.code, self.spec.outputs
+        with repeat(code, outputs) as i:
+            code.write(code.row(self.given, i), lane, code.scalar(readout, i))
+        if self.inputs.noise is not None:
+            size = self.inputs.noise.shape[-1]
+            row = Buffer(code.scalar(self.noise, lane), I32, (size,))
+            with repeat(code, size) as i:
+                code.write(code.row(self.given, code.plus(outputs, i)), lane, code.scalar(row, i))
+            code.write(self.noise, lane, code.address(row, size))
+
+    def _perform(self, program: Program) -> Sequence[Value]:
+        """Runs a program on the world, and gives the outputs that follow the new world."""
+        code, size = self.code, len(self.spec.world)
+
+        def read(i: int) -> Value:
+            row = code.row(self.world, i) if i < size else code.row(integers(self.given), i - size)
+            return update.from_word(code, code.read(row, 0, self.lanes), program.inputs[i])
+
+        outputs = update.emit_program(code, program, read, self.lanes)
+        for i in range(size):
+            if not program.keeps(i):
+                code.write(code.row(self.world, i), 0, update.to_word(code, outputs[i]))
+        return outputs[size:]

@@ -1,0 +1,87 @@
+"""What the episode kernel's parts share: the lanes of a vector, their memory, and the episode that each one has."""
+
+import contextlib
+import math
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from neuroevo.kernels.events import ffi
+from neuroevo.kernels.events.code import BIT, F32, I32, I64, Buffer, Code, Value, aligned, machine
+
+Layout = Mapping[Hashable, tuple[int, ...]]  # the shape of each array in a block of memory, in 4-byte words
+Tree = Any  # with a Buffer in place of each array
+
+
+def words(layout: Layout) -> int:
+    return sum(aligned(math.prod(shape)) for shape in layout.values())
+
+
+def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> dict[Hashable, Buffer]:
+    """The float arrays of one of several blocks that lie end to end."""
+    start = code.row(Buffer(memory.pointer, F32, (0, words(layout))), block)
+    buffers, offset = {}, 0
+    for name, shape in layout.items():
+        buffers[name] = Buffer(code.address(start, offset), F32, shape)
+        offset += aligned(math.prod(shape))
+    return buffers
+
+
+def integers(buffer: Buffer, element: Any = I32) -> Buffer:
+    return buffer._replace(element=element)
+
+
+def copy(code: Code, source: Buffer, target: Buffer, size: int) -> None:
+    code.blocks(size, machine().lanes, lambda at, width: code.write(target, at, code.read(source, at, width)))
+
+
+@contextlib.contextmanager
+def repeat(code: Code, count: int) -> Iterator[Value]:
+    """A loop, unless it would run once."""
+    with code.loop(count) if count != 1 else contextlib.nullcontext(0) as i:
+        yield i
+
+
+@contextlib.contextmanager
+def each_bit(code: Code, mask: Value) -> Iterator[Value]:
+    """A loop over the positions of the set bits of an int64, which has at least one."""
+    remaining = code.variable(mask)
+    body, end = code.append_basic_block(), code.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+    bits = code.load(remaining)
+    yield code.intrinsic("cttz", bits, BIT(1))
+    bits = code.and_(bits, code.sub(bits, I64(1)))
+    code.store(bits, remaining)
+    code.cbranch(code.icmp_unsigned("!=", bits, I64(0)), body, end)
+    code.position_at_end(end)
+
+
+class Batch:
+    """The episodes of a call in one order, in which those with the same weights follow each other."""
+
+    def __init__(self, code: Code, whole: ffi.Whole, weights: Tree) -> None:
+        self.code, self.shape = code, whole.batch
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        varying = [axis for axis in axes if any(x.shape[axis] > 1 for x in leaves(weights))]
+        self.order = varying + [axis for axis in axes if axis not in varying]
+        self.size = math.prod(self.shape)
+        self.sharing = self.size // math.prod(self.shape[axis] for axis in varying)  # episodes of one candidate
+
+    def pick(self, tree: Tree, episode: Value) -> Tree:
+        """That episode's part of each buffer."""
+        code, position = self.code, {}
+        for axis in reversed(self.order):
+            position[axis] = code.urem(episode, I64(self.shape[axis]))
+            episode = code.udiv(episode, I64(self.shape[axis]))
+        indices = [position.get(axis, 0) for axis in range(len(self.shape))]
+        return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=_is_buffer)
+
+
+def leaves(tree: Tree) -> list[Buffer]:
+    return jax.tree.leaves(tree, is_leaf=_is_buffer)
+
+
+def _is_buffer(node: object) -> bool:
+    return isinstance(node, Buffer)

@@ -1,0 +1,168 @@
+"""JAX's primitives on whole arrays. An array is a NumPy array of `Scalar`s, so that moving entries costs nothing."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuroevo.kernels.scalar import elementwise
+from neuroevo.kernels.scalar.elementwise import PLAIN, cast, compare, held_as
+from neuroevo.kernels.scalar.functions import is_nan
+from neuroevo.kernels.scalar.program import BOOL, INT, Scalar, constant, select
+
+Scalars = np.ndarray  # of dtype object
+
+
+def each(function: Callable[..., Any], *arrays: Any) -> Scalars:
+    """`function` of each entry, with broadcasting."""
+    arrays = np.broadcast_arrays(*(np.asarray(x, object) for x in arrays))
+    result = np.empty(arrays[0].size, object)
+    result[:] = list(map(function, *(x.flat for x in arrays)))
+    return result.reshape(arrays[0].shape)
+
+
+def constants(values: Any, dtype: Any) -> Scalars:
+    values = np.asarray(values).astype(held_as(dtype))
+    result = np.empty(values.size, object)
+    result[:] = [Scalar("constant", values.dtype, value=value) for value in values.flat]
+    return result.reshape(values.shape)
+
+
+def _along(function: Callable[[list[Scalar]], Any], x: Scalars, axes: Sequence[int]) -> Scalars:
+    """Reduces the axes by a function of their entries."""
+    x = np.moveaxis(x, axes, range(-len(axes), 0))
+    result = np.empty(x.shape[: x.ndim - len(axes)], object)
+    for index in np.ndindex(result.shape):
+        result[index] = function(list(x[(*index, ...)].flat))
+    return result
+
+
+def _reduce(name: str, empty: int, x: Scalars, *, axes: Sequence[int], result: Any, **_: Any) -> Scalars:
+    nothing = constant(empty, held_as(result.dtype))
+    return _along(lambda entries: functools.reduce(PLAIN[name], entries or [nothing]), x, axes)
+
+
+def _accumulate(name: str, x: Scalars, *, axis: int, reverse: bool, **_: Any) -> Scalars:
+    rows = list(np.moveaxis(x[..., None], axis, 0))[:: -1 if reverse else 1]
+    totals = list(itertools.accumulate(rows, functools.partial(each, PLAIN[name])))
+    return np.stack(totals[:: -1 if reverse else 1], axis)[..., 0] if totals else x
+
+
+def _best(better: str, x: Scalars, *, axes: Sequence[int], index_dtype: Any, **_: Any) -> Scalars:
+    def position(entries: list[Scalar]) -> Scalar:
+        best, place = entries[0], constant(0, held_as(index_dtype))
+        for i, entry in enumerate(entries[1:], 1):
+            wins = PLAIN[better](entry, best)
+            if entry.dtype.kind == "f":  # the first NaN wins
+                wins |= is_nan(entry) & ~is_nan(best)
+            best, place = select(wins, entry, best), select(wins, i, place)
+        return place
+
+    return _along(position, x, axes)
+
+
+def _dot(a: Scalars, b: Scalars, *, dimension_numbers: Any, result: Any, **_: Any) -> Scalars:
+    def arranged(x: Scalars, summed: Sequence[int], batch: Sequence[int]) -> Scalars:
+        x = np.moveaxis(each(lambda entry: cast(entry, result.dtype), x), batch + summed, range(len(batch + summed)))
+        sizes = np.split(x.shape, [len(batch), len(batch + summed)])
+        return x.reshape([int(part.prod()) for part in sizes])
+
+    left, right = (arranged(x, tuple(s), tuple(n)) for x, s, n in zip((a, b), *dimension_numbers, strict=True))
+    times, plus = ("and", "or") if result.dtype == BOOL else ("mul", "add")
+    products = each(PLAIN[times], left[..., None], right[:, :, None])
+    return _reduce(plus, 0, products, axes=[1], result=result).reshape(result.shape)
+
+
+def _sorted(columns: Sequence[Scalars], axis: int, before: Callable[..., Scalar]) -> list[Scalars]:
+    """Sorts arrays together by swapping neighbours, which keeps equal entries in their order."""
+    table = np.moveaxis(np.stack(columns, -1), axis % columns[0].ndim, -2).copy()
+    for index in np.ndindex(table.shape[:-2]):
+        rows = table[index]
+        for end in range(1, len(rows)):
+            for i in range(end, 0, -1):
+                swap = before(rows[i], rows[i - 1])
+                rows[[i - 1, i]] = each(select, swap, rows[[i, i - 1]], rows[[i - 1, i]])
+    return [np.moveaxis(table[..., k], -1, axis) for k in range(len(columns))]
+
+
+def _sort(*operands: Scalars, dimension: int, num_keys: int, **_: Any) -> list[Scalars]:
+    def less(a: Scalar, b: Scalar) -> Scalar:  # NaN goes last
+        return (a < b) | (is_nan(b) & ~is_nan(a)) if a.dtype.kind == "f" else compare("lt", a, b)
+
+    def before(first: Scalars, second: Scalars) -> Scalar:
+        answer = constant(False, BOOL)
+        for k in reversed(range(num_keys)):
+            answer = less(first[k], second[k]) | (~less(second[k], first[k]) & answer)
+        return answer
+
+    return _sorted(operands, dimension, before)
+
+
+def _top(x: Scalars, *, k: int, axis: int = -1, **_: Any) -> list[Scalars]:
+    places = constants(np.indices(x.shape)[axis], INT)
+    ordered = _sorted([x, places], axis, lambda a, b: elementwise.PLAIN["lt_to"](b[0], a[0]))
+    return [np.take(column, range(k), axis) for column in ordered]
+
+
+def _broadcast(x: Scalars, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Scalars:
+    sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
+    x = x.transpose(np.argsort(broadcast_dimensions))
+    return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
+
+
+def _reshape(x: Scalars, *, result: Any, dimensions: Sequence[int] | None = None, **_: Any) -> Scalars:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(result.shape)
+
+
+def _slice(x: Scalars, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Scalars:
+    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+
+
+def _pad(x: Scalars, filling: Scalars, *, padding_config: Any, result: Any, **_: Any) -> Scalars:
+    padded = np.full(result.shape, filling.item(), object)
+    for index in np.ndindex(x.shape):
+        place = tuple(low + i * (between + 1) for i, (low, _, between) in zip(index, padding_config, strict=True))
+        if all(0 <= i < size for i, size in zip(place, result.shape, strict=True)):
+            padded[place] = x[index]
+    return padded
+
+
+def _platform(*, platforms: Sequence[Any], **_: Any) -> Scalars:
+    """The branches of `lax.platform_dependent` all mean the same. This takes the general one."""
+    return constants(platforms.index(None) if None in platforms else 0, INT)
+
+
+# Each takes arrays, the primitive's parameters, and `result`, which has the shape and dtype of the first result.
+RULES: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(("copy", "stop_gradient", "name", "sharding_constraint", "pvary"), lambda x, **_: x),
+    **dict.fromkeys(("optimization_barrier", "device_put"), lambda *x, **_: list(x)),
+    "squeeze": lambda x, result, **_: x.reshape(result.shape),
+    "reshape": _reshape,
+    "broadcast_in_dim": _broadcast,
+    "slice": _slice,
+    "pad": _pad,
+    "transpose": lambda x, permutation, **_: x.transpose(permutation),
+    "rev": lambda x, dimensions, **_: np.flip(x, tuple(dimensions)),
+    "tile": lambda x, reps, **_: np.tile(x, reps),
+    "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
+    "stack": lambda *x, axis, **_: np.stack(x, axis),
+    "unstack": lambda x, axis, **_: [np.take(x, i, axis) for i in range(x.shape[axis])],
+    "split": lambda x, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "iota": lambda dimension, result, **_: constants(np.indices(result.shape)[dimension], result.dtype),
+    "empty": lambda result, **_: constants(np.zeros(result.shape), result.dtype),
+    "platform_index": _platform,
+    "reduce_sum": functools.partial(_reduce, "add", 0),
+    "reduce_prod": functools.partial(_reduce, "mul", 1),
+    "reduce_and": functools.partial(_reduce, "and", -1),
+    **{f"reduce_{name}": functools.partial(_reduce, name, 0) for name in ("or", "xor", "max", "min")},
+    "cumsum": functools.partial(_accumulate, "add"),
+    "cumprod": functools.partial(_accumulate, "mul"),
+    **{f"cum{name}": functools.partial(_accumulate, name) for name in ("max", "min")},
+    "argmax": functools.partial(_best, "gt"),
+    "argmin": functools.partial(_best, "lt"),
+    "dot_general": _dot,
+    "sort": _sort,
+    "top_k": _top,
+}

@@ -1,0 +1,268 @@
+"""Walks a jaxpr, with a `Scalar` for each entry of each array. Calls and loops are written out in full."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Literal
+
+from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.scalar import arrays, elementwise, hoisted, indexing, keys, linalg
+from neuroevo.kernels.scalar.arrays import Scalars, constants, each
+from neuroevo.kernels.scalar.elementwise import held_as
+from neuroevo.kernels.scalar.hoisted import Call, Hoisted, Noise
+from neuroevo.kernels.scalar.program import DTYPES, UNSIGNED, Program, Scalar, apply, assemble, reachable
+
+MAX_ENTRIES, MAX_TABLE = 1024, 2**16  # of an array that varies, and of a constant one
+MAX_INSTRUCTIONS = 8000  # a longer program takes seconds to compile
+MAX_WORK = 10 * MAX_INSTRUCTIONS  # expressions that may be made on the way, and so a bound on this module's time
+MAX_PAIRS = 2**18  # entries of an operand times entries of the result, where a rule may meet each with each
+
+CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+RULES = arrays.RULES | indexing.RULES | linalg.RULES | keys.RULES
+QUADRATIC = {*indexing.RULES, *linalg.RULES, "dot_general", "sort", "top_k"}
+WIRING = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "concatenate", "copy")
+
+Value = Scalars | Hoisted
+
+
+class _Located(Unsupported):
+    """Its message ends with the line of the user's source."""
+
+
+def translate(closed: Any, *, keyed: bool = False) -> tuple[Program, Noise]:
+    """The scalar program of a closed jaxpr.
+
+    Its inputs are the entries of the arguments, in row-major order, and then the entries of the noise. Its outputs
+    are the entries of the results. A key counts as two uint32.
+
+    Args:
+        closed: a function of small arrays.
+        keyed: whether the first argument is a key that is no input. What depends on it alone is then the noise.
+
+    Raises:
+        Unsupported: with a clause that wants a subject, such as "uses `eigh` (task.py:12)".
+    """
+    walk = _Walk()
+    given: list[Value] = [Hoisted(Call(None), 0, closed.in_avals[0])] if keyed else []
+    inputs: list[Scalar] = []
+    for aval in closed.in_avals[keyed:]:
+        value, entries = _fresh(aval)
+        given.append(value)
+        inputs += entries
+    outputs = [x for result in walk.call(closed, given) for x in _entries(walk.scalars(result))]
+
+    used, drawn = set(reachable(outputs)), []
+    for source, (_, entries) in walk.noise.items():
+        if places := [i for i, x in enumerate(entries) if x in used]:
+            drawn.append((source, places))
+            inputs += [entries[i] for i in places]
+    program, noise = assemble(inputs, outputs), Noise(drawn)
+    if drawn and not keyed:
+        raise Unsupported(noise.cause)
+    if len(program.instructions) > MAX_INSTRUCTIONS:
+        raise Unsupported(f"needs {len(program.instructions)} operations, and {MAX_INSTRUCTIONS} is the limit")
+    return program, noise
+
+
+def _fits(aval: Any) -> bool:
+    return keys.supported(aval.dtype) if keys.is_key(aval.dtype) else held_as(aval.dtype) in DTYPES
+
+
+def _check(aval: Any, limit: int = MAX_ENTRIES) -> None:
+    if not hasattr(aval, "dtype") or not _fits(aval):
+        raise Unsupported(f"computes with {getattr(aval, 'dtype', aval)}")
+    if aval.size > limit:
+        raise Unsupported(f"computes with an array of {aval.size} numbers, and {limit} is the limit")
+
+
+def _fresh(aval: Any) -> tuple[Scalars, list[Scalar]]:
+    """An array of new inputs, and its words."""
+    _check(aval)
+    key = keys.is_key(aval.dtype)
+    shape, dtype = ((*aval.shape, 2), UNSIGNED) if key else (aval.shape, held_as(aval.dtype))
+    entries = each(lambda _: Scalar("input", dtype), np.empty(shape, object))
+    return keys.wrap(entries) if key else entries, list(entries.flat)
+
+
+def _entries(value: Scalars) -> list[Scalar]:
+    return [word for x in value.flat for word in ((x.high, x.low) if isinstance(x, keys.Key) else (x,))]
+
+
+def _known(value: Value) -> bool:
+    return not isinstance(value, Hoisted) and all(isinstance(x, Scalar) and x.known for x in value.flat)
+
+
+def _constant(value: Any, aval: Any) -> Value:
+    if isinstance(value, jax.core.Tracer) or keys.is_key(aval.dtype) or aval.size > MAX_TABLE:
+        return Hoisted(Call(lambda: [value], cause=f"uses a constant {aval.str_short()}"), 0, aval)
+    return constants(value, aval.dtype)
+
+
+def _place(equation: Any) -> str:
+    """The file and line that made an equation, unless that was JAX or this package."""
+    found = re.match(r"(.+?):(\d+)", source_info_util.summarize(equation.source_info))
+    if not found or Path(__file__).parents[2] in Path(found[1]).parents:
+        return ""
+    return f"{Path(found[1]).name}:{found[2]}"
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.noise: dict[Hoisted, tuple[Scalars, list[Scalar]]] = {}
+        self.work = 0
+
+    def scalars(self, value: Value) -> Scalars:
+        if not isinstance(value, Hoisted):
+            return value
+        if value not in self.noise:
+            self.noise[value] = _fresh(value.aval)
+        return self.noise[value][0]
+
+    def call(self, closed: Any, arguments: Sequence[Value]) -> list[Value]:
+        jaxpr, consts = (closed.jaxpr, closed.consts) if hasattr(closed, "consts") else (closed, [])
+        values = {v: _constant(x, v.aval) for v, x in zip(jaxpr.constvars, consts, strict=True)}
+        values.update(zip(jaxpr.invars, arguments, strict=True))
+
+        def read(variable: Any) -> Value:
+            return _constant(variable.val, variable.aval) if isinstance(variable, Literal) else values[variable]
+
+        needed = {v for v in jaxpr.outvars if not isinstance(v, Literal)}
+        equations = []
+        for equation in reversed(jaxpr.eqns):
+            if equation.effects or not needed.isdisjoint(equation.outvars):
+                needed.update(v for v in equation.invars if not isinstance(v, Literal))
+                equations.append(equation)
+        for equation in reversed(equations):
+            try:
+                results = self._equation(jaxpr, equation, [read(v) for v in equation.invars])
+            except Unsupported as reason:
+                if isinstance(reason, _Located) or not _place(equation):
+                    raise
+                raise _Located(f"{reason} ({_place(equation)})") from None
+            values.update(zip(equation.outvars, results, strict=True))
+        return [read(v) for v in jaxpr.outvars]
+
+    def _equation(self, jaxpr: Any, equation: Any, operands: list[Value]) -> Sequence[Value]:
+        if equation.effects or not all(isinstance(x, Hoisted) or _known(x) for x in operands):
+            return self._expand(equation, operands)
+        cause, work = "", self.work
+        if not any(isinstance(x, Hoisted) for x in operands):
+            try:
+                return self._expand(equation, operands)
+            except Unsupported as reason:
+                cause, self.work = str(reason), work
+        given = {
+            v: x if isinstance(x, Hoisted) else each(lambda entry: entry.value, x).astype(v.aval.dtype)
+            for v, x in zip(equation.invars, operands, strict=True)
+            if not isinstance(v, Literal)
+        }
+        call = Call(hoisted.evaluator(jaxpr, equation, list(given)), list(given.values()), cause)
+        return [Hoisted(call, i, v.aval) for i, v in enumerate(equation.outvars)]
+
+    def _expand(self, equation: Any, operands: list[Value]) -> Sequence[Value]:
+        name, params = equation.primitive.name, equation.params
+        self._spend(1)
+        if name == "jit" and params["name"] == "rounded" and equation.outvars[0].aval.dtype == np.float32:
+            return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]  # see `cell.rounded`
+        if name in CALLS:
+            return self.call(params.get("jaxpr", params.get("call_jaxpr")), operands)
+        if name == "custom_linear_solve":
+            skipped, own = sum(params["const_lengths"][:2]), params["const_lengths"].solve
+            arguments = operands[skipped : skipped + own] + operands[sum(params["const_lengths"]) :]
+            return self.call(params["jaxprs"].solve, arguments)
+        if name == "cond":
+            return self._cond(params["branches"], operands[0], operands[1:])
+        if name == "scan":
+            return self._scan(equation, operands)
+        if name == "while":
+            return self._while(params, operands)
+        return self._primitive(equation, operands)
+
+    def _spend(self, work: int) -> None:
+        self.work += work
+        if self.work > MAX_WORK:
+            raise Unsupported(f"needs more than {MAX_INSTRUCTIONS} operations, which is the limit")
+
+    def _primitive(self, equation: Any, operands: list[Value]) -> list[Value]:
+        name, params = equation.primitive.name.replace("scatter_", "scatter-"), equation.params
+        function = elementwise.rule(name, params)
+        if function is None and name not in RULES:
+            raise Unsupported(f"uses `{name}`")
+        avals, result = [v.aval for v in equation.invars], equation.outvars[0].aval
+        tables = [_known(x) for x in operands]
+        if not (all(tables) and name in WIRING):  # which also serves constants of any type and size
+            for aval, table in zip(avals, tables, strict=True):
+                _check(aval, MAX_TABLE if table and function is None else MAX_ENTRIES)
+            _check(result)
+        if name in QUADRATIC and max(aval.size for aval in avals) * result.size > MAX_PAIRS:
+            raise Unsupported(f"uses `{name}` on an array of {max(aval.size for aval in avals)} numbers")
+        if name in elementwise.ON_WORDS_ALONE and held_as(avals[0].dtype) != avals[0].dtype:
+            raise Unsupported(f"uses `{name}` on {avals[0].dtype}")
+        if name in QUADRATIC and keys.is_key(result.dtype):
+            raise Unsupported(f"uses `{name}` on keys")
+        if result.size > MAX_TABLE:
+            _check(result, MAX_TABLE)
+
+        first, entries = Scalar.made(), [self.scalars(x) for x in operands]
+        if function is None:
+            results = RULES[name](*entries, result=result, **params)
+        else:
+            results = each(keys.select if keys.is_key(result.dtype) else function, *entries)
+        results = [np.asarray(x, object) for x in (results if isinstance(results, list) else [results])]
+        if not keys.is_key(result.dtype) and held_as(result.dtype) != result.dtype:
+            results[0] = each(lambda x: elementwise.wrap(x, result.dtype), results[0])
+        if not (all(tables) and name in WIRING):
+            self._spend(Scalar.made() - first)
+        return list(results)
+
+    def _cond(self, branches: Sequence[Any], index: Value, operands: list[Value]) -> list[Value]:
+        which = self.scalars(index).item()
+        if which.known:
+            return self.call(branches[int(which.value)], operands)
+        results: list[Value] = []
+        outcomes = zip(*(self.call(branch, operands) for branch in branches), strict=True)
+        for aval, cases in zip(branches[0].out_avals, outcomes, strict=True):
+            choose: Callable[..., Any] = keys.select if keys.is_key(aval.dtype) else elementwise.PLAIN["select_n"]
+            results.append(each(choose, which, *map(self.scalars, cases)))
+        return results
+
+    def _scan(self, equation: Any, operands: list[Value]) -> list[Value]:
+        params = equation.params
+        fixed, carried = params["num_consts"], params["num_carry"]
+        consts, carry, sequences = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+        rows: dict[int, list[Value]] = {}
+        for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+            self._spend(1)
+            results = self.call(params["jaxpr"], [*consts, *carry, *(_row(x, i) for x in sequences)])
+            carry, rows[i] = results[:carried], results[carried:]
+        stacked = [np.empty(v.aval.shape, object) for v in equation.outvars[carried:]]
+        for i, row in rows.items():
+            for whole, value in zip(stacked, row, strict=True):
+                whole[i, ...] = self.scalars(value)
+        return [*carry, *stacked]
+
+    def _while(self, params: dict[str, Any], operands: list[Value]) -> list[Value]:
+        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        carry = operands[second:]
+        while True:
+            self._spend(1)
+            (more,) = self.call(params["cond_jaxpr"], operands[:first] + carry)
+            if not _known(more) or self.scalars(more).shape:
+                raise Unsupported("has a `while` loop whose length is not fixed")
+            if not self.scalars(more).item().value:
+                return carry
+            carry = self.call(params["body_jaxpr"], operands[first:second] + carry)
+
+
+def _row(sequence: Value, i: int) -> Value:
+    if not isinstance(sequence, Hoisted):
+        return sequence[i, ...]
+    aval = jax.core.ShapedArray(sequence.aval.shape[1:], sequence.aval.dtype)
+    return Hoisted(Call(lambda x: [jnp.asarray(x)[i]], [sequence]), 0, aval)

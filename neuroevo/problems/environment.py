@@ -1,0 +1,100 @@
+"""A user's `reset` and `step`, checked and brought into one form."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuroevo.base.errors import UsageError
+from neuroevo.model.decoding import Continuous, Decoding, Discrete
+from neuroevo.model.net import Activity
+from neuroevo.problems.task import number, same_structure
+
+Tree = Any  # any pytree of arrays
+Report = tuple[Array, dict[str, Array | Activity]]  # an episode's return, and its metrics
+
+
+class Transition(NamedTuple):
+    state: Tree
+    observation: Tree
+    reward: Array  # float32
+    done: Array  # bool
+    metrics: dict[str, Array]  # float32
+
+
+class Environment(NamedTuple):
+    reset: Callable[[Array], tuple[Tree, Tree]]  # key -> state, observation
+    step: Callable[[Array, Tree, Tree, Array], Transition]  # takes key, state, observation, action
+    decoding: Decoding
+    steps: int  # the longest episode
+    inputs: int
+    outputs: int
+    start: tuple[Tree, Tree]  # the shapes and types of what `reset` gives
+    metrics: tuple[str, ...]
+
+
+def checked(
+    reset: Callable[[Array], Any], step: Callable[[Array, Any, Array], Any], actions: Continuous | Discrete, steps: int
+) -> Environment:
+    """Traces both functions once, so that a mistake in them shows at once."""
+    reset, take = jax.jit(functools.partial(_reset, reset)), jax.jit(functools.partial(_step, step))
+    key = jax.eval_shape(jax.random.key, 0)
+    start = jax.eval_shape(reset, key)
+    decoding = Decoding.for_control(actions, start[1])
+    x = jax.eval_shape(decoding.flatten, start[1])
+    action = jax.eval_shape(decoding.act, jax.ShapeDtypeStruct((actions.outputs,), jnp.float32))
+    metrics = tuple(jax.eval_shape(take, key, *start, action).metrics)
+    return Environment(reset, take, decoding, steps, x.size, actions.outputs, start, metrics)
+
+
+def report(reward: Array, metrics: Mapping[str, Array], activity: Activity) -> Report:
+    return reward, {"episode_length": activity.steps, **metrics, "activity": activity}
+
+
+def _reset(reset: Callable[[Array], Any], key: Array) -> tuple[Tree, Tree]:
+    result = reset(key)
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        raise UsageError(f"reset must return (state, observation), but returns {_describe(result)}.")
+    state, observation = jax.tree.map(jnp.asarray, result)
+    return state, observation
+
+
+def _step(step: Callable[..., Any], key: Array, state: Tree, observation: Tree, action: Array) -> Transition:
+    result = step(key, jax.tree.map(lambda x: x, state), action)  # a copy, as some steps write into their dict
+    if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+        raise UsageError(f"step must return (state, observation, reward, done), but returns {_describe(result)}.")
+    metrics = result[4] if len(result) == 5 else {}
+    if not isinstance(metrics, Mapping):
+        raise UsageError("step's fifth value must be a dict of metrics. For `done`, return terminated | truncated.")
+    return Transition(
+        _like("state", result[0], state),
+        _like("observation", result[1], observation),
+        number("step's reward", result[2]),
+        number("step's done", result[3]) != 0,
+        {str(name): number(f"step's metric {name!r}", value) for name, value in metrics.items()},
+    )
+
+
+def _like(what: str, new: Tree, old: Tree) -> Tree:
+    """`new`, checked to have the form of what reset gave."""
+    new = jax.tree.map(jnp.asarray, new)
+    same = same_structure(new, old) and all(
+        a.shape == b.shape and (a.dtype == b.dtype or b.weak_type or jnp.issubdtype(b.dtype, jnp.floating))
+        for a, b in zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
+    )
+    if not same:
+        first, second = (str(jax.tree.map(lambda x: f"{x.dtype}{list(x.shape)}", t))[:300] for t in (old, new))
+        raise UsageError(
+            f"reset gives the {what} {first}, but step gives {second}. Make them alike. "
+            "(A continuous action is a vector: action[0] is a scalar.)"
+        )
+    return jax.tree.map(lambda a, b: a if a.dtype == b.dtype or b.weak_type else a.astype(b.dtype), new, old)
+
+
+def _describe(result: object) -> str:
+    if isinstance(result, tuple | list):
+        return f"{len(result)} values"
+    return "nothing" if result is None else "one value"
