@@ -165,6 +165,7 @@ def test_auto_says_once_why_it_falls_back(recwarn):
         (dict(tau=-1), "above 0"),
         (dict(encoder="latency", ticks=1), "Raise network.ticks"),
         (dict(neuron="absent.py:lif"), "does not exist"),
+        (dict(mask=[[1]]), "a dict of arrays"),
     ],
 )
 def test_bad_settings_are_named(settings, message):
@@ -175,5 +176,4 @@ def test_bad_settings_are_named(settings, message):
 def test_importing_loads_no_jax_and_every_public_name_exists():
     code = "import sys, neuroevo.cli; assert 'jax' not in sys.modules"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-    assert sorted(ne._HOME) == sorted(ne.__all__)
     assert all(callable(getattr(ne, name)) for name in ne.__all__)

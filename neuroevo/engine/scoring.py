@@ -3,20 +3,27 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count
-from neuroevo.model import backends
-from neuroevo.model.inputs import spike_density
-from neuroevo.model.net import build
-from neuroevo.model.network import Network, layers
+from neuroevo.model import backends, effort, matching
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.effort import Tally
+from neuroevo.model.net import Net, build
+from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import SPLITS, Episode, Task, judge
+
+Data = Any  # one split of a task's data, as any pytree, or None
+# A policy as a program's argument: params, shift and scale, and its decoding if that is not the task's.
+Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, *tuple[Decoding, ...]]
 
 KEYS_A_CALL = 128  # fixed, so that validation and test share one compiled program
 STREAMS = {"train": 2**32 - 3, "validation": 2**32 - 2, "test": 2**32 - 1}  # generations take the low numbers
@@ -34,7 +41,16 @@ class Score(float):
     count: int  # episodes or examples
     firing_rate: float | None  # spikes per neuron per tick; None if the task returns no activity
     synaptic_operations: float | None  # a step
+    balanced_accuracy: float | None  # a classifier's mean recall, over the classes that occur
     metrics: Mapping[str, np.ndarray]  # the task's own, for each episode or example
+
+
+class Scored(NamedTuple):
+    """For each example or key. The examples' tally is summed already."""
+
+    scores: Array
+    metrics: dict[str, Array]
+    tally: Tally | None
 
 
 class Scorer:
@@ -44,96 +60,119 @@ class Scorer:
         self.task, self.network, self.backend = task, network, backend
         self.mesh = devices.mesh(devices.local())
         self.program = jax.jit(self._scores)
+        self.fitness_program = jax.jit(self._fitness_tally)
         self.data = functools.cache(lambda split: task.data and jax.device_put(task.data[split]))
 
-    def _scores(self, words: Array, first: Array, weights: Any, data: Any) -> Any:
-        def one(fixed: Any, key: Array) -> Any:
-            weights, data = fixed
-            score, metrics, activity = judge(
-                self.task, build(self.network, *weights, backend=self.backend), key, data, final=True
-            )
-            if activity is None:
-                return score, metrics, None
-            seen = activity.inputs
-            counts = tuple(c.reshape(-1, c.shape[-1]).sum(0) for c in activity.counts)
-            used = jax.numpy.where(seen.spikes[..., None] > 0, seen.samples * seen.mean, seen.samples)
-            return score, metrics, (activity.steps.sum(), used.reshape(-1, used.shape[-1]).sum(0), counts)
-
-        key = jax.random.wrap_key_data(words)
-        if self.task.data is not None and self.task.score is not None:
-            whole = one((weights, data), key)
-            if whole[0].ndim:  # a score for each example: the split is the sample, and one key is enough
-                return {"examples": whole}
-        keys = jax.vmap(functools.partial(jax.random.fold_in, key))(first + np.arange(KEYS_A_CALL))
-        return {"keys": devices.spread(one, (weights, data), keys, self.mesh)}
-
-    def check(self, weights: Any) -> None:
-        """Traces the score on each split, so that a mistake in it shows before the run and not after."""
-        for split in ("validation", "test") if self.task.data else ("test",):
-            self.program.trace(stream(0, 0), 0, weights, self.task.data and self.task.data[split])
-
     def __call__(self, policy: Policy, split: str, seed: int, episodes: int) -> Score:
-        def part(first: int) -> Any:
-            weights = policy.params, policy.shift, policy.scale
-            return jax.device_get(self.program(stream(seed, STREAMS[split]), first, weights, self.data(split)))
+        """The score over the split's examples if the task gives one for each, and else over `episodes` keys."""
+        words, operands = stream(seed, STREAMS[split]), _operands(policy, self.task)
+
+        def part(first: int) -> dict[str, Scored]:
+            return jax.device_get(self.program(words, np.int32(first), operands, self.data(split)))
 
         first = part(0)
         by_example = "examples" in first
         if by_example:
-            scores, metrics, activity = first["examples"]
+            scores, metrics, tally = first["examples"]
         else:
             parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
-            scores, metrics, activity = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
-            activity = jax.tree.map(lambda x: x.sum(0, dtype=float), activity)
+            scores, metrics, tally = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
+            tally = jax.tree.map(lambda x: x.sum(0, dtype=float), tally)
+        if tally is None and self.task.score is not None:
+            tally = self._measure_fitness(words, operands, split)
 
         score = Score(scores.mean(dtype=float))
         varies = len(scores) > 1 and (by_example or self.task.data is None or np.ptp(scores) > 0)
         score.stderr = float(scores.std(ddof=1, dtype=float)) / math.sqrt(len(scores)) if varies else None
-        score.count, score.metrics = len(scores), metrics
-        score.firing_rate, score.synaptic_operations = (None, None) if activity is None else _effort(policy, *activity)
+        score.count, score.metrics, score.balanced_accuracy = len(scores), metrics, None
+        if self.task.decoding.labels and {"label", "prediction"} <= set(metrics):
+            labelled = metrics["label"] >= 0
+            label, prediction = metrics["label"][labelled], metrics["prediction"][labelled]
+            score.metrics = metrics | {"label": label, "prediction": prediction}
+            score.balanced_accuracy = _mean_recall(label.astype(int), prediction.astype(int))
+        score.firing_rate = None if tally is None else effort.firing_rate(policy, tally)
+        score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
         return score
 
+    def check(self, operands: Operands) -> None:
+        """Traces the score on each split, so that a mistake in it shows before the run and not after."""
+        for split in ("validation", "test") if self.task.data else ("test",):
+            self.program.trace(stream(0, 0), np.int32(0), operands, self.task.data and self.task.data[split])
 
-def _effort(policy: Policy, steps: float, inputs: np.ndarray, counts: tuple[np.ndarray, ...]) -> tuple[float, float]:
-    """The firing rate, and the synaptic operations a step: one for each event and each nonzero weight that it meets."""
-    network, steps = policy.network, max(float(steps), 1.0)
+    def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
+        one = functools.partial(self._one, final=True)
+        if self.task.data is not None and self.task.score is not None:
+            whole = one((operands, data), jax.random.wrap_key_data(words))
+            if whole.scores.ndim:  # a score for each example: the split is the sample, and one key is enough
+                return {"examples": whole}
+        return {"keys": devices.spread(one, (operands, data), _keys(words, first), self.mesh)}
 
-    def fan_out(name: str) -> np.ndarray:
-        weights = policy.params[name]
-        return np.count_nonzero(weights.reshape(len(weights), -1), axis=1)
+    def _one(self, fixed: tuple[Operands, Data], key: Array, *, final: bool) -> Scored:
+        operands, data = fixed
+        score, metrics, activity = judge(self.task, _net(self.network, self.backend, operands), key, data, final=final)
+        return Scored(score, metrics, None if activity is None else effort.tally(activity))
 
-    if network.encoder == "current":
-        operations = float(inputs @ fan_out("layer0.input"))
-    else:  # encoders keep no count, so theirs is the usual one
-        operations = (
-            steps * network.ticks * spike_density(network.encoder, network.ticks) * fan_out("layer0.input").sum()
-        )
-    for i, (layer, spikes) in enumerate(zip(layers(network), counts, strict=True)):
-        targets = [f"layer{i + 1}.input" if i + 1 < len(counts) else "readout.weight"]
-        targets += [f"layer{i}.recurrent"] * (layer.recurrence != "none")
-        operations += sum(float(spikes @ fan_out(name)) for name in targets)
-    return float(sum(c.sum() for c in counts)) / (steps * network.ticks * sum(network.hidden)), float(
-        operations / steps
-    )
+    def _fitness_tally(self, words: Array, operands: Operands, data: Data) -> Tally | None:
+        one = functools.partial(self._one, final=False)
+        tallies = devices.spread(one, (operands, data), _keys(words, 0), self.mesh).tally
+        return jax.tree.map(lambda x: x.sum(0), tallies)
+
+    def _measure_fitness(self, words: np.ndarray, operands: Operands, split: str) -> Tally | None:
+        """What the net does in the task's fitness, for a score that returns no activity."""
+        for name in (split, "train"):
+            try:
+                return jax.device_get(self.fitness_program(words, operands, self.data(name)))
+            except (TypeError, ValueError, LookupError, AttributeError, AssertionError):
+                continue  # a fitness has to suit the training split alone, and only in a run
+        return None
+
+
+def _keys(words: Array, first: Array | int) -> Array:
+    key = jax.random.wrap_key_data(words)
+    return jax.vmap(functools.partial(jax.random.fold_in, key))(first + np.arange(KEYS_A_CALL))
+
+
+def _mean_recall(label: np.ndarray, prediction: np.ndarray) -> float:
+    counts, correct = np.bincount(label), np.bincount(label, label == prediction)
+    return float(np.mean(correct[counts > 0] / counts[counts > 0]))
+
+
+def _operands(policy: Policy, task: Task) -> Operands:
+    decoding = matching.decoding_on(task.decoding, policy.decoding)
+    shift = matching.shift_on(task.decoding, policy.decoding, policy.shift)
+    if decoding == task.decoding:
+        return policy.params, shift, policy.scale
+    return policy.params, shift, policy.scale, decoding
+
+
+def _net(network: Network, backend: str, operands: Operands) -> Net:
+    params, shift, scale, *decoding = operands
+    net = build(network, params, shift, scale, backend=backend)
+    return replace(net, _decoding=decoding[0]) if decoding else net
 
 
 def _check_fit(policy: Policy, task: Task) -> None:
     if not isinstance(policy, Policy) or not isinstance(task, Task):
         raise UsageError("pass a policy and then a task, as in (run.policy, ne.task('cartpole')).")
-    if (policy.inputs, policy.outputs) != (task.inputs, task.outputs):
+    by_label = policy.labels and task.decoding.labels  # the task may then have fewer classes
+    if policy.inputs != task.inputs or (policy.outputs != task.outputs and not by_label):
         raise UsageError(
             f"the policy has {policy.inputs} inputs and {policy.outputs} outputs, but the task has {task.inputs} and "
             f"{task.outputs}. Use the task that it evolved on, or one of the same sizes."
         )
-    if policy.labels and task.decoding.labels and policy.labels != task.decoding.labels:
-        raise UsageError(f"the policy knows the labels {policy.labels}, but the task has {task.decoding.labels}.")
 
 
 def evaluate(
     policy: Policy, task: Task, *, episodes: int = 1000, seed: int = 0, split: str = "test", backend: str = "auto"
 ) -> Score:
-    """The task's score over `episodes` keys, or over the split's examples. It is a float with more attributes:
-    `stderr`, `count`, `firing_rate`, `synaptic_operations` and `metrics`."""
+    """The task's score over `episodes` keys, or over the split's examples.
+
+    What is scored is what `policy.step` or `policy.predict` gives: the policy's own bounds, pooling, labels and units.
+
+    Returns:
+        A float that also has `stderr`, `count`, `firing_rate`, `synaptic_operations`, `balanced_accuracy` and
+        `metrics`.
+    """
     _check_fit(policy, task)
     check_count("episodes", episodes, high=10**7)
     check_count("seed", seed, low=0, high=2**32 - 1)
@@ -143,8 +182,12 @@ def evaluate(
 
 
 @functools.lru_cache(maxsize=4)
-def _recorder(task: Task, network: Network, backend: str) -> Any:
-    return jax.jit(lambda weights, *rest: task.record(build(network, *weights, backend=backend), *rest))  # type: ignore[misc]
+def _recorder(task: Task, network: Network, backend: str) -> jax.stages.Wrapped:
+    def record(operands: Operands, key: Array, *data: Data) -> Episode:
+        assert task.record is not None
+        return task.record(_net(network, backend, operands), key, *data)
+
+    return jax.jit(record)
 
 
 def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto") -> Episode:
@@ -156,8 +199,9 @@ def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = 
     if task.record is None:
         raise UsageError("this task has no episodes to record. Call policy.net()(x, record=True) on an input instead.")
     backend = backends.choose(backend, policy.network, policy.inputs, policy.outputs)
-    rest = [jax.random.key(key) if isinstance(key, int) else key] + ([task.data["validation"]] if task.data else [])
-    whole = _recorder(task, policy.network, backend)((policy.params, policy.shift, policy.scale), *rest)
+    key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+    data = [task.data["validation"]] if task.data else []
+    whole = _recorder(task, policy.network, backend)(_operands(policy, task), key, *data)
     length, spikes, voltage, *steps = jax.device_get(whole)
     length = int(length)
     spikes, voltage = jax.tree.map(lambda x: x[: length * policy.network.ticks], (spikes, voltage))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError
 
@@ -55,7 +56,7 @@ def check_format(path: Path, content: Any) -> dict[str, Any]:
     return content
 
 
-def archive(kind: str, meta: Mapping[str, Any], arrays: Mapping[str, Any]) -> bytes:
+def archive(kind: str, meta: Mapping[str, Any], arrays: Mapping[str, ArrayLike]) -> bytes:
     """An .npz file with a JSON entry named "meta". Equal content gives equal bytes."""
     text = json.dumps({"format": FORMAT, "kind": kind, "arrays": list(arrays), **meta})
     buffer = io.BytesIO()

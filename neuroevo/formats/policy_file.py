@@ -1,45 +1,50 @@
 """policy.npz. Loading one never runs stored code."""
 
 import dataclasses
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
-from neuroevo.kernels.neurons import MODELS
+from neuroevo.kernels.neurons import MODELS, Neuron
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network
+from neuroevo.model.network import Network, as_dict
 from neuroevo.model.parameters import read_masks
 from neuroevo.model.policy import Policy
 
+Neurons = str | Neuron | Sequence[str | Neuron]  # as `Network.neuron` takes them
+
 OWN = "<own>"  # stands for a user's neuron
+SHIFT, SCALE, MASK = "input.shift", "input.scale", "mask."  # the archive's entries that are not parameters
 
 
 def arrays_of(policy: Policy) -> dict[str, np.ndarray]:
-    return {**policy.params, "input.shift": policy.shift, "input.scale": policy.scale}
+    return {**policy.params, SHIFT: policy.shift, SCALE: policy.scale}
 
 
 def from_arrays(network: Network, decoding: Decoding, arrays: Mapping[str, np.ndarray]) -> Policy:
-    params = {name: value for name, value in arrays.items() if not name.startswith(("input.", "mask."))}
-    return Policy(network, params, shift=arrays["input.shift"], scale=arrays["input.scale"], decoding=decoding)
+    """The inverse of `arrays_of`."""
+    params = dict(arrays)
+    shift, scale = params.pop(SHIFT), params.pop(SCALE)
+    return Policy(network, params, shift=shift, scale=scale, decoding=decoding)
 
 
-def _each(neuron: Any) -> tuple[Any, ...]:
-    return tuple(neuron) if isinstance(neuron, tuple | list) else (neuron,)
+def _each(neuron: Neurons) -> tuple[str | Neuron, ...]:
+    return tuple(neuron) if isinstance(neuron, tuple | list) else (neuron,)  # type: ignore[return-value]
 
 
 def save(policy: Policy, path: Path) -> None:
-    network = {field.name: getattr(policy.network, field.name) for field in dataclasses.fields(Network)}
+    network = as_dict(policy.network)
     names = [neuron if neuron in MODELS["zero"] else OWN for neuron in _each(network["neuron"])]
     network["neuron"] = names if isinstance(network["neuron"], tuple) else names[0]
     del network["mask"]
     masks = read_masks(policy.network, policy.inputs, policy.outputs)
     meta = {"network": network, "decoding": dataclasses.asdict(policy.decoding)}
-    arrays = arrays_of(policy) | {f"mask.{name}": mask for name, mask in masks.items()}
+    arrays = arrays_of(policy) | {MASK + name: mask for name, mask in masks.items()}
     files.write(path, files.archive("policy", meta, arrays))
 
 
@@ -48,7 +53,7 @@ def save_policy(policy: Policy, path: str | Path) -> None:
     save(policy, Path(path))
 
 
-def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
+def load_policy(path: str | Path, *, neuron: Neurons | None = None) -> Policy:
     """Reads a policy.npz. One with your own neuron needs it again: a `ne.Neuron`, "file.py:name", or one a layer."""
     path = Path(path) / "policy.npz" if Path(path).is_dir() else Path(path)
     meta, arrays = files.read_archive(path, "policy")
@@ -62,7 +67,7 @@ def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
         if OWN in stored:
             several = isinstance(neuron, tuple | list) or len(stored) == 1
             network["neuron"] = neuron if several else [neuron if name == OWN else name for name in stored]
-        masks = {name.removeprefix("mask."): value for name, value in arrays.items() if name.startswith("mask.")}
+        masks = {entry.removeprefix(MASK): arrays.pop(entry) for entry in list(arrays) if entry.startswith(MASK)}
         if "actions" not in decoding:
             raise KeyError("actions")
         policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays)
@@ -72,4 +77,16 @@ def load_policy(path: str | Path, *, neuron: Any = None) -> Policy:
         raise UsageError(f"cannot load {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+    if meta["format"] == 1 and _encodes_spikes(policy):
+        warnings.warn(
+            f"{path} seems to have evolved on boolean input when the {policy.network.encoder} encoder still fired for "
+            "False. Give it the input as 0.0 and 1.0 for the same results, or evolve it again.",
+            stacklevel=2,
+        )
     return policy
+
+
+def _encodes_spikes(policy: Policy) -> bool:
+    """Only boolean input leaves a run with one scale for all channels, and no shift."""
+    from_booleans = not policy.shift.any() and np.ptp(policy.scale) == 0 and policy.scale[0] > 1
+    return policy.network.encoder in ("rate", "latency") and bool(from_booleans)

@@ -1,8 +1,9 @@
 """From a readout to what a task means by it: an action, a label or a value."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -11,10 +12,12 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.data import Recipe
 from neuroevo.data.labels import Label
 from neuroevo.model.observations import Layout, Leaf, Observation, arrange, flatten, layout
 
 FLOAT32 = np.finfo(np.float32)
+FAR = 2**13  # spreads from zero, beyond which float32 rounds a value by about a thousandth of the spread
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,7 @@ def _largest(readout: Array) -> Array:
     return jax.lax.argmax(readout, readout.ndim - 1, jnp.int32)
 
 
+@jax.tree_util.register_static
 @dataclass(frozen=True, kw_only=True)
 class Decoding:
     """What a network's inputs and readout mean. It is stored with a policy, which then works without its task.
@@ -107,6 +111,7 @@ class Decoding:
         bin_width: the time that a step stands for, where the inputs were binned from events.
         observation: the names and shapes of a control task's observation. None if they are not known.
         spikes: whether the inputs are boolean. None if that is not known.
+        recipe: how a data task's inputs were made from raw data.
     """
 
     actions: Continuous | Discrete | None = None
@@ -117,6 +122,7 @@ class Decoding:
     bin_width: float | None = None
     observation: Layout | None = None
     spikes: bool | None = None
+    recipe: Recipe | None = None
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, ("mean", "max", "last", "steps"))
@@ -139,7 +145,22 @@ class Decoding:
         fields = dict(stored)
         if actions := fields.get("actions"):
             fields["actions"] = (Discrete if "count" in actions else Continuous)(**actions)
-        return cls(**fields)
+        if fields.get("recipe") is not None:
+            fields["recipe"] = Recipe.from_json(fields["recipe"])
+        decoding = cls(**fields)
+        if "recipe" not in stored and not actions and decoding != cls():  # a data task's, in format 1
+            return replace(decoding, recipe=Recipe(version=1, bin_width=decoding.bin_width))
+        return decoding
+
+    @property
+    def origin(self) -> tuple[float, ...] | None:
+        """What is taken off each input in float64, before the network's own `shift`."""
+        return self.recipe.origin if self.recipe else None
+
+    @functools.cached_property
+    def needs_float64(self) -> bool:
+        """Whether a regression's targets lie too far from zero for float32."""
+        return bool(np.any(np.abs(self.offset) > FAR * np.abs(self.spread)))
 
     def flatten(self, observation: Observation) -> Array:
         """The network's input `[inputs]` for an observation, whose names and shapes are checked where known."""
@@ -157,7 +178,8 @@ class Decoding:
 
     def value(self, readout: Array | np.ndarray) -> Any:
         """A readout in the units of a regression's targets, as the same kind of array."""
-        return np.asarray(self.offset, np.float32) + np.asarray(self.spread, np.float32) * readout
+        dtype = np.float64 if self.needs_float64 and isinstance(readout, np.ndarray) else np.float32
+        return np.asarray(self.offset, dtype) + np.asarray(self.spread, dtype) * readout
 
     def pool(self, readout: Array, length: Array) -> Array:
         """From `[T, O]`, zero from `length` on, to `[O]`."""

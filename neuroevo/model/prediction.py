@@ -9,43 +9,62 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import Examples, as_examples
+from neuroevo.data import Examples, Recipe, prepare_inputs
 from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Net, NetState
 from neuroevo.model.observations import Observation
 
-Inputs = ArrayLike | Sequence[ArrayLike] | Examples  # or any other source that `as_examples` reads
+Inputs = ArrayLike | Sequence[ArrayLike] | Examples  # or anything else that `prepare_inputs` reads
+
+
+def step(net: Net, decoding: Decoding, state: NetState, observation: Observation) -> tuple[NetState, Array]:
+    """The next state and the action. What float32 cannot hold is computed on the host."""
+    if decoding.origin is not None:
+        observation = _from_origin(observation, decoding.origin)
+    state, result = _step(net, decoding, state, observation)
+    if decoding.needs_float64:
+        return state, decoding.value(result if isinstance(result, jax.core.Tracer) else np.asarray(result))
+    return state, result
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def step(net: Net, decoding: Decoding, state: NetState, observation: Observation) -> tuple[NetState, Array]:
-    x, size = decoding.flatten(observation), net._shift.size
-    if x.size != size:
-        raise UsageError(
-            f"the policy takes one observation of {size} numbers, but got {x.size}. Use jax.vmap for more."
-        )
+def _step(net: Net, decoding: Decoding, state: NetState, observation: Observation) -> tuple[NetState, Array]:
+    x = decoding.flatten(observation)
+    _check_size(net._shift.size, x.size)
     state, readout = net.step(state, x)
-    return state, decoding.act(readout)
+    return state, readout if decoding.needs_float64 else decoding.act(readout)
+
+
+def _check_size(size: int, given: int) -> None:
+    if given != size:
+        raise UsageError(f"the policy takes one observation of {size} numbers, but got {given}. Use jax.vmap for more.")
+
+
+def _from_origin(observation: Observation, origin: tuple[float, ...]) -> np.ndarray:
+    leaves = jax.tree.leaves(observation)
+    if any(isinstance(leaf, jax.core.Tracer) or np.asarray(leaf).dtype == np.float32 for leaf in leaves):
+        raise UsageError(
+            "this policy evolved on inputs that float32 cannot tell apart. Pass NumPy's float64, outside jax.jit."
+        )
+    x = np.concatenate([np.ravel(leaf) for leaf in leaves], dtype=float)
+    _check_size(len(origin), x.size)
+    return (x - origin).astype(np.float32)
 
 
 def predict(net: Net, decoding: Decoding, x: Inputs) -> np.ndarray:
-    """Labels `[N]` or values `[N, O]`. Where the readout is not pooled, `[N, T]` or `[N, T, O]`."""
-    is_arrays = isinstance(x, list | tuple | np.ndarray | Array)
-    examples = as_examples((x, None) if is_arrays else x, "x", bin_width=decoding.bin_width)
-    check_bins(decoding, examples.bin_width)
-    if examples.channels != net._shift.size:
-        raise UsageError(f"the policy takes {net._shift.size} channels, but x has {examples.channels}.")
+    """Labels `[N]` or values `[N, O]`. Where the readout is not pooled, `[N, T]` or `[N, T, O]`.
+
+    The labels of sequences of several lengths are N arrays, each as long as its sequence.
+    """
+    examples = prepare_inputs(x, decoding.recipe or Recipe(bin_width=decoding.bin_width), net._shift.size)
     outputs = np.asarray(_outputs(net, decoding, as_split(examples)._replace(y=None)))
     if decoding.labels is None:
         return decoding.value(outputs)
-    return np.asarray(decoding.labels)[outputs.argmax(-1)]
-
-
-def check_bins(decoding: Decoding, bin_width: float | None) -> None:
-    """Refuses events in bins of another width than the policy evolved on."""
-    if decoding.bin_width and bin_width not in (None, decoding.bin_width):
-        raise UsageError(f"the policy evolved on other bins. Read the file with bin_width={decoding.bin_width!r}.")
+    labels = np.asarray(decoding.labels)[outputs.argmax(-1)]
+    if labels.ndim == 2 and examples.lengths.min() < labels.shape[1]:  # padding gets no label
+        return np.fromiter((row[:length] for row, length in zip(labels, examples.lengths, strict=True)), object)
+    return labels
 
 
 @functools.partial(jax.jit, static_argnums=1)

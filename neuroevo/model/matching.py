@@ -1,0 +1,95 @@
+"""Whether a policy fits a task, and how the task must read it to score what `step` and `predict` give."""
+
+import math
+import warnings
+from dataclasses import replace
+
+import numpy as np
+
+from neuroevo.base.errors import UsageError
+from neuroevo.data.events import MICROSECONDS
+from neuroevo.model import observations
+from neuroevo.model.decoding import Continuous, Decoding, Discrete
+
+BARE = Decoding()
+MEND = "Use a task like the one that it evolved on."
+
+
+def decoding_on(task: Decoding, own: Decoding) -> Decoding:
+    """The decoding by which a task reads a policy: the policy's `own`, and the task's where that says nothing."""
+    if task in (BARE, own):  # a free-form task reads the readout itself
+        return task
+    if own == BARE:
+        return _without_decoding(task)
+    if _purpose(own) != _purpose(task):
+        raise UsageError(f"the policy gives {_purpose(own)}, but the task needs {_purpose(task)}. {MEND}")
+    if unknown := [label for label in task.labels or () if label not in (own.labels or ())]:
+        raise UsageError(f"the policy knows the labels {own.labels}, but the task has {unknown[0]!r}. {MEND}")
+    _check_bins(task, own)
+    _check_columns(task, own)
+    if own.observation is not None and task.observation is not None:
+        observations.check(task.observation, own.observation)
+    return replace(
+        own,
+        observation=task.observation if own.observation is None else own.observation,
+        spikes=task.spikes if own.spikes is None else own.spikes,
+        bin_width=task.bin_width,
+        recipe=task.recipe,
+    )
+
+
+def shift_on(task: Decoding, own: Decoding, shift: np.ndarray) -> np.ndarray:
+    """A policy's `shift`, for inputs that are counted from the task's origin."""
+    if task.origin == own.origin:
+        return shift
+    return (shift + np.subtract(own.origin or 0.0, task.origin or 0.0)).astype(np.float32)
+
+
+def _check_bins(task: Decoding, own: Decoding) -> None:
+    if task.bin_width is None or own.bin_width is None:
+        return
+    widths = [own.bin_width]
+    if own.recipe and own.recipe.version == 1:
+        widths.append(own.bin_width / MICROSECONDS)
+    if not any(math.isclose(task.bin_width, width, rel_tol=1e-12) for width in widths):
+        raise UsageError(
+            f"the task has bins of {task.bin_width:g}, but the policy evolved on others. "
+            f"Read the task's files with like=policy, or with bin_width={own.bin_width!r}."
+        )
+
+
+def _check_columns(task: Decoding, own: Decoding) -> None:
+    if not (task.recipe and task.recipe.columns and own.recipe and own.recipe.columns):
+        return
+    for theirs, ours in zip(task.recipe.channel_names, own.recipe.channel_names, strict=True):
+        if theirs != ours:
+            found, wanted = (name if category is None else f"{name}={category}" for name, category in (theirs, ours))
+            raise UsageError(
+                f"the task has the column {found!r} where the policy has {wanted!r}. "
+                "Read the task's files with like=policy."
+            )
+
+
+def _without_decoding(task: Decoding) -> Decoding:
+    """A bare readout can pass for a continuous action or a value, and is scored as one. A choice is its largest."""
+    if task.labels or isinstance(task.actions, Discrete):
+        scored, decoding = "the largest output is scored as its choice", task
+    else:
+        scored = "that is what is scored, with no bounds and in no units"
+        decoding = replace(task, actions=None, offset=BARE.offset, spread=BARE.spread)
+    warnings.warn(
+        f"this policy has no decoding, so step and predict give its bare readout, and {scored}. "
+        "Build it with decoding=task.decoding, or change one with dataclasses.replace(policy, params=...).",
+        stacklevel=1,
+    )
+    return decoding
+
+
+def _purpose(decoding: Decoding) -> str:
+    if isinstance(decoding.actions, Continuous):
+        return f"{decoding.actions.size} continuous actions"
+    if isinstance(decoding.actions, Discrete):
+        return f"a choice among {decoding.actions.count} actions"
+    return (
+        f"{'a label' if decoding.labels else 'values'} for each {'step' if decoding.readout == 'steps' else 'example'}"
+    )
