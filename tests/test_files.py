@@ -1,12 +1,16 @@
 """A truncated or altered config or policy gives a clear error, or else is read as it was written."""
 
+import contextlib
+import io
 import json
+import math
+import tomllib
 from unittest import mock
 
 import numpy as np
 import pytest
 import tomli_w
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from run_helpers import FIXTURES, TINY, neuroevo
 
@@ -17,6 +21,7 @@ from neuroevo.formats import files
 from neuroevo.runs import start
 
 STORED = FIXTURES / "format1" / "control"
+CONFIG = (STORED / "config.toml").read_bytes()
 POLICY = (STORED / "policy.npz").read_bytes()
 PLAIN = st.one_of(
     st.booleans(),
@@ -45,27 +50,101 @@ def scratch(tmp_path_factory):
     return tmp_path_factory.mktemp("files")
 
 
-def status_of_config(scratch, content):
-    """All the checks that come before a run. A traceback would be raised from here."""
+def outcome_of_config(scratch, content):
+    """The experiment that would begin, or else the message of the refusal. A traceback would be raised from here."""
     (scratch / "run.toml").write_bytes(content)
-    with mock.patch.object(start, "begin"):
-        return neuroevo("run", scratch / "run.toml")
+    with mock.patch.object(start, "begin") as begin, contextlib.redirect_stderr(io.StringIO()) as printed:
+        status = neuroevo("run", scratch / "run.toml")
+    assert (status, begin.called) in ((0, True), (2, False))
+    return begin.call_args.args[0] if begin.called else printed.getvalue()
+
+
+def same_setting(used, stated):
+    """A config has no tuples and no None, and one value may stand for a list of one."""
+    used, stated = (list(x) if isinstance(x, list | tuple) else [x] for x in (used, stated))
+    return [(x, isinstance(x, bool)) for x in used] == [
+        (None if x == "none" else x, isinstance(x, bool)) for x in stated
+    ]
+
+
+def assert_used_as_stated(experiment, stated):
+    options = {name: value for name, value in stated.items() if name not in ("format", "task", "network", "strategy")}
+    for record, table in ((experiment.options, options), (experiment.network, stated.get("network", {}))):
+        for name, value in table.items():
+            assert same_setting(getattr(record, name), value) or (name, value) == ("backend", "auto"), name
 
 
 @settings(max_examples=60)
-@given(content=damaged((STORED / "config.toml").read_bytes()))
-def test_a_damaged_config(scratch, content):
-    assert status_of_config(scratch, content) in (0, 2)
+@example(content=CONFIG)
+@example(content=CONFIG.replace(b"ticks = 4", b"ticks = 41"))
+@example(content=CONFIG.replace(b"ticks = 4", b"tics = 4"))
+@given(content=damaged(CONFIG))
+def test_a_damaged_config_is_refused_or_used_as_it_stands(scratch, content):
+    outcome = outcome_of_config(scratch, content)
+    try:
+        stated = tomllib.loads(content.decode())
+    except ValueError:
+        assert "run.toml is not valid TOML" in outcome
+        return
+    if isinstance(outcome, str):
+        assert stated != tomllib.loads(CONFIG.decode())
+    else:
+        assert_used_as_stated(outcome, stated)
+
+
+def whole(low, high):
+    return lambda x: type(x) is int and low <= x <= high
+
+
+def real(accepts):
+    return lambda x: type(x) in (int, float) and abs(x) < 1e300 and accepts(x)
+
+
+# From the manual's table of limits, and from what a setting means.
+ALLOWED = {
+    "generations": whole(1, 10**9),
+    "validate_every": whole(1, 10**9),
+    "validation_episodes": whole(1, 10**7),
+    "test_episodes": whole(1, 10**7),
+    "seed": whole(0, 2**32 - 1),
+    "spike_cost": real(lambda x: x >= 0),
+    "checkpoint_seconds": real(lambda x: x >= 0),
+    "network.ticks": whole(1, 10_000),
+    "network.dt": real(lambda x: x > 0),
+    "network.gain": real(lambda x: x > 0),
+    "network.readout_tau": real(lambda x: x >= 0),
+    "strategy.population": lambda x: whole(2, 2**24)(x) and x % 2 == 0,
+    "strategy.sigma": real(lambda x: x > 0),
+    "strategy.sigma_decay": real(lambda x: x > 0),
+}
+
+
+def config_with(key, value):
+    content = {"task": {"name": str(TINY)}, "network": {}, "strategy": {}}
+    section, _, name = key.rpartition(".")
+    (content[section] if section else content)[name] = value
+    return content
+
+
+@pytest.mark.parametrize("key", ALLOWED)
+def test_a_number_is_accepted_exactly_where_it_is_allowed(scratch, key):
+    for value in (-1, 0, 1, 2, 0.5, -0.5, 10**400, math.nan, math.inf, True, "2", [2, 2]):
+        outcome = outcome_of_config(scratch, tomli_w.dumps(config_with(key, value)).encode())
+        assert isinstance(outcome, str) != ALLOWED[key](value), (value, outcome)
 
 
 @pytest.mark.parametrize("key", KEYS)
 @settings(max_examples=10)
 @given(value=VALUES)
-def test_any_value_in_a_config(scratch, key, value):
-    content = {"task": {"name": str(TINY)}, "network": {}, "strategy": {}}
-    section, _, name = key.rpartition(".")
-    (content[section] if section else content)[name] = value
-    assert status_of_config(scratch, tomli_w.dumps(content).encode()) in (0, 2)
+def test_any_value_in_a_config_is_used_or_refused_by_name(scratch, key, value):
+    content = config_with(key, value)
+    outcome = outcome_of_config(scratch, tomli_w.dumps(content).encode())
+    if isinstance(outcome, str):
+        # A value that names a file is refused with that file's path.
+        name = key.removesuffix(".name").rpartition(".")[2]
+        assert name in outcome.replace("back end", "backend") or str(scratch) in outcome, outcome
+    else:
+        assert_used_as_stated(outcome, content)
 
 
 @settings(max_examples=200)
