@@ -62,9 +62,8 @@ def outcome_of_config(scratch, content):
 def same_setting(used, stated):
     """A config has no tuples and no None, and one value may stand for a list of one."""
     used, stated = (list(x) if isinstance(x, list | tuple) else [x] for x in (used, stated))
-    return [(x, isinstance(x, bool)) for x in used] == [
-        (None if x == "none" else x, isinstance(x, bool)) for x in stated
-    ]
+    used = ["none" if x is None else x for x in used]
+    return used == stated and all(isinstance(a, bool) == isinstance(b, bool) for a, b in zip(used, stated, strict=True))
 
 
 def assert_used_as_stated(experiment, stated):
