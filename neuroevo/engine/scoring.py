@@ -48,8 +48,8 @@ class Score(float):
 class Scored(NamedTuple):
     """For each example or key. The examples' tally is summed already."""
 
-    scores: Array
-    metrics: dict[str, Array]
+    scores: Array | np.ndarray
+    metrics: Mapping[str, Array | np.ndarray]
     tally: Tally | None
 
 
@@ -73,14 +73,16 @@ class Scorer:
         first = part(0)
         by_example = "examples" in first
         if by_example:
-            scores, metrics, tally = first["examples"]
+            scored = first["examples"]
         else:
             parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
-            scores, metrics, tally = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
-            tally = jax.tree.map(lambda x: x.sum(0, dtype=float), tally)
+            scored = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
+            scored = scored._replace(tally=jax.tree.map(lambda x: x.sum(0, dtype=float), scored.tally))
+        tally = scored.tally
         if tally is None and self.task.score is not None:
             tally = self._measure_fitness(words, operands, split)
 
+        scores, metrics = np.asarray(scored.scores), {name: np.asarray(x) for name, x in scored.metrics.items()}
         score = Score(scores.mean(dtype=float))
         varies = len(scores) > 1 and (by_example or self.task.data is None or np.ptp(scores) > 0)
         score.stderr = float(scores.std(ddof=1, dtype=float)) / math.sqrt(len(scores)) if varies else None

@@ -90,6 +90,7 @@ class Coding:
         for name in self.evolving:
             row, genes = self.genes[name], jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), genome[name])
             if isinstance(genes, LowRank):
+                assert isinstance(genes.base, Array)  # only `build` rounds
                 params[name] = LowRank(genes.base * row.scale, genes.left, genes.right * row.scale)
             elif name in frame.slots:
                 params[name] = row.value(jnp.append(genes, 0.0)[frame.slots[name]])

@@ -109,7 +109,7 @@ def _measure_values(loss: Loss, task: Decoding, outputs: Array, split: Split, us
     if (used.offset, used.spread) != (task.offset, task.spread):
         factor = np.divide(used.spread, task.spread)
         gap = np.subtract(used.offset, task.offset) / task.spread
-        outputs = factor.astype(np.float32) * outputs + gap.astype(np.float32)
+        outputs = outputs * factor.astype(np.float32) + gap.astype(np.float32)
 
     def average(function: Loss) -> Array:
         if task.readout != "steps":

@@ -57,7 +57,7 @@ def classification(
     check_choice("readout", readout, ("mean", "max", "last"))
     splits, labels = prepare_splits(train, validation, test, classes=True)
     assert labels is not None
-    if np.ndim(splits["train"].y) == 2:
+    if np.asarray(splits["train"].y).ndim == 2:
         readout = "steps"
     decoding = Decoding(labels=tuple(labels), readout=readout)
     objective = objectives.for_classes(loss, decoding, calibrate)
