@@ -26,6 +26,9 @@ class Backend(Protocol):
     def check(self, cell: Cell) -> None:
         """Raises Unsupported if this neuron cannot run, or nothing can in this installation."""
 
+    def prepare(self, inputs: Inputs) -> Inputs:
+        """Any work on the inputs alone. It is apart from `run` so that candidates can share it."""
+
     def run(self, spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
         """The op of `layer.py`. `options` is what follows the colon in a name such as "pallas:rows=16"."""
 
@@ -53,7 +56,7 @@ def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) ->
         return xla.run(spec, layer, state, inputs)
     try:
         check_shapes(spec, layer, state, inputs)
-        return _kernel(backend, spec, layer, state, inputs)
+        return _kernel(backend, spec, layer, state, load(backend).prepare(inputs))
     except Unsupported as reason:
         raise refusal(backend, reason) from reason
 

@@ -80,10 +80,18 @@ class Layer(NamedTuple):
     readout: Readout | None
 
 
+class SpikeList(NamedTuple):
+    """Boolean x as a list of its spikes, in the order of time."""
+
+    starts: Array  # [T * H + 1] int32: where in `channels` each row of x begins
+    channels: Array  # uint16, with room for every entry of x
+
+
 class Inputs(NamedTuple):
     x: Array | None  # [T, H, I], float32 or bool
     drive: Array | None  # [T, H, N]: current that is projected already. At least one of x and drive is given.
     length: Array  # int32; any value is safe, and counts as clipped to 0..T
+    listed: SpikeList | None = None  # for a back end's `prepare` to fill in
 
 
 class State(NamedTuple):

@@ -16,6 +16,10 @@ def check(cell: Cell) -> None:
     """Whatever JAX can trace runs here."""
 
 
+def prepare(inputs: Inputs) -> Inputs:
+    return inputs
+
+
 def project(x: Array, weights: Weights) -> Array:
     """`x @ weights` in full float32, which adds whole numbers exactly."""
     if isinstance(weights, Quantised):

@@ -12,12 +12,26 @@ from jax.typing import ArrayLike
 from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events import ffi, loop, sparse, update
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State, Trace, Unsupported, Weights, extent
+from neuroevo.kernels.events.batch import GROUP, Traversal
+from neuroevo.kernels.layer import (
+    Inputs,
+    Layer,
+    LowRank,
+    Quantised,
+    Spec,
+    SpikeList,
+    State,
+    Trace,
+    Unsupported,
+    Weights,
+    extent,
+)
 from neuroevo.kernels.outside import outside_transforms
 
 PLATFORMS = ("cpu",)
 INTERPRETS = False
 NEEDS_TRIAL = False
+NARROW = 64  # neurons. In a wider layer, examples that took turns would push the weights out of the cache
 
 
 def check(cell: Cell) -> None:
@@ -43,6 +57,18 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
+def prepare(inputs: Inputs) -> Inputs:
+    """Lists a sequence's input spikes, which would otherwise take each candidate a quarter of its time."""
+    x = inputs.x
+    if x is None or x.dtype != bool or len(x) < 2 or x.shape[-1] > 2**16 or not 0 < x.size < 2**31:
+        return inputs
+    _check_installation()
+    rows = x.reshape(-1, x.shape[-1])
+    starts = jax.ShapeDtypeStruct((len(rows) + 1,), jnp.int32)
+    channels = jax.ShapeDtypeStruct((x.size + sparse.BURST,), jnp.uint16)
+    return inputs._replace(listed=ffi.call(loop.emit_listing, None, rows, SpikeList(starts, channels), scratch=1))
+
+
 def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
     inputs = inputs._replace(length=jnp.asarray(inputs.length, jnp.int32))
     check(spec.cell)
@@ -54,7 +80,12 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     scratch = loop.scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1])
     updated = len(jax.tree.leaves(state))
     operands = state, sparse.operands(layer), inputs
-    return ffi.call(loop.emit_layer, spec, operands, (state, trace), scratch=scratch, updated=updated)
+    unread = () if inputs.listed is None else (inputs.x, *inputs.listed)
+    skimmed = tuple(k for k, leaf in enumerate(jax.tree.leaves(operands)) if any(leaf is x for x in unread))
+    traversal = Traversal(GROUP if size <= NARROW else 1, skimmed)
+    return ffi.call(
+        loop.emit_layer, spec, operands, (state, trace), scratch=scratch, updated=updated, traversal=traversal
+    )
 
 
 def project(x: Array, weights: Weights) -> Array:

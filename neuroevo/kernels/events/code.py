@@ -14,7 +14,7 @@ Value = Any  # an LLVM value; a Python int serves wherever an index is meant
 
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F32, POINTER = ir.FloatType(), ir.PointerType()
-ELEMENTS = {"float32": F32, "bfloat16": I16, "int32": I32, "bool": I8, "int8": I8}
+ELEMENTS = {"float32": F32, "bfloat16": I16, "int32": I32, "bool": I8, "int8": I8, "uint16": I16}
 LLVM_LOCK = threading.RLock()  # LLVM's state is global, so one thread at a time may use `llvmlite.binding`
 
 

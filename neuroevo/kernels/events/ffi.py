@@ -18,7 +18,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
-from neuroevo.kernels.events.batch import GROUP, groups
+from neuroevo.kernels.events.batch import GROUP, Traversal, groups
 from neuroevo.kernels.events.code import (
     ELEMENTS,
     I8,
@@ -100,6 +100,7 @@ class Kernel:
     outputs: Signature  # the shape and type of each result, for one example
     updated: int  # this many leading operands are updated in place, as the leading results
     scratch: int  # 4-byte words for each example
+    traversal: Traversal
     batch: tuple[int, ...] = ()
     grouped: bool = True  # or else `emit` gets the Whole, and walks the batch itself
 
@@ -113,12 +114,13 @@ def call(
     scratch: int,
     updated: int = 0,
     grouped: bool = True,
+    traversal: Traversal = Traversal(),  # noqa: B008 (it is immutable)
 ) -> Any:
     """Runs `emit`'s code on a tree of arrays. `results` is a tree of `ShapeDtypeStruct`s or arrays."""
     check_abi()
     (arrays, operand_tree), (likes, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(results)
     outputs = tuple((like.shape, like.dtype.name) for like in likes)
-    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, grouped=grouped)
+    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, traversal, grouped=grouped)
     return jax.tree.unflatten(result_tree, _primitive.bind(*arrays, kernel=kernel)[:-1])
 
 
@@ -227,7 +229,8 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
     described = [(aval.shape, aval.dtype.name) for aval in _shapes(kernel=kernel)]
     *results, scratch = buffers(Frame.rets.offset + Rets.rets.offset, described)
     if kernel.grouped:
-        with groups(code, kernel.batch, (kernel.operands, kernel.results), [*operands, *results], scratch) as group:
+        structure = kernel.operands, kernel.results
+        with groups(code, kernel.batch, kernel.traversal, structure, [*operands, *results], scratch) as group:
             kernel.emit(code, kernel.static, group)
     else:
         trees = jax.tree.unflatten(kernel.operands, operands), jax.tree.unflatten(kernel.results, results)

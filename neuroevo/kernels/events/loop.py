@@ -48,8 +48,16 @@ class Example:
         if self.inputs.x is None:
             code.blocks(self.size, machine().lanes, lambda offset, width: finish(offset, constant(-0.0, width)))
         else:
-            events = sparse.nonzero(code, code.row(self.inputs.x, step, tick), self.indices)
-            sparse.multiply(code, events, [(self.layer.input, finish)])
+            sparse.multiply(code, self._input_events(step, tick), [(self.layer.input, finish)])
+
+    def _input_events(self, step: Value, tick: Value) -> sparse.Events:
+        code = self.code
+        if self.inputs.listed is None:
+            return sparse.nonzero(code, code.row(self.inputs.x, step, tick), self.indices)
+        starts, channels = self.inputs.listed
+        row = code.plus(code.mul(step, I64(self.held)), tick)
+        start, stop = (code.zext(code.scalar(starts, code.plus(row, k)), I64) for k in (0, 1))
+        return sparse.Events(code.sub(stop, start), channels._replace(pointer=code.address(channels, start)), None)
 
     def fire(self, step: Value, tick: Value) -> None:
         """Updates the neurons, and lists those that fired."""
@@ -69,7 +77,7 @@ class Example:
         def word(first: Value, width: int) -> None:
             fired = [self._neurons(step, tick, at, drive(at, lanes)) for at, lanes in code.vectors(first, width)]
             if self.products:
-                sparse.append(code, self.indices, count, code.mask(fired), first)
+                sparse.append(code, self.indices, count, fired, first)
 
         code.blocks(self.size, sparse.WORD, word)
         code.write(self.count, 0, code.trunc(code.load(count), I32))
@@ -145,6 +153,17 @@ def emit_layer(code: Code, spec: Spec, group: Group) -> None:
             each(Example.fire, step, tick)
             each(Example.deliver, step, tick)
         each(Example.read_out, step)
+
+
+def emit_listing(code: Code, _: None, group: Group) -> None:
+    """Makes the SpikeList of the rows x."""
+    with group() as (x, (starts, channels), _):
+        total = code.variable(I64(0))
+        code.write(starts, 0, I32(0))
+        with code.loop(x.shape[0]) as row:
+            rest = channels._replace(pointer=code.address(channels, code.load(total)))
+            code.store(code.add(code.load(total), sparse.nonzero(code, code.row(x, row), rest).count), total)
+            code.write(starts, code.plus(row, 1), code.trunc(code.load(total), I32))
 
 
 def emit_projection(code: Code, _: None, group: Group) -> None:

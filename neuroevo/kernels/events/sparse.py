@@ -6,10 +6,23 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from llvmlite import ir
 
-from neuroevo.kernels.events.code import BIT, F32, I8, I16, I32, I64, Buffer, Code, Value, constant, index, machine
+from neuroevo.kernels.events.code import (
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    Buffer,
+    Code,
+    Value,
+    constant,
+    index,
+    machine,
+)
 from neuroevo.kernels.layer import LowRank, Quantised
 
-WORD = 64
+WORD = 64  # neurons or inputs that one turn of a loop lists
 BURST = 8  # a list is written this many entries at a time, so its buffer needs as many to spare
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
 SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
@@ -36,28 +49,36 @@ class Events(NamedTuple):
     values: Buffer | None  # by row; None: all ones
 
 
-def append(code: Code, indices: Buffer, count: Value, word: Value, first: Value) -> None:
-    """Appends `first` plus the position of each set bit of `word`. `count` is a variable.
+def append(code: Code, indices: Buffer, count: Value, flags: Sequence[Value], first: Value) -> None:
+    """Appends `first` plus the position of each set bit in `flags`, which are vectors of bits. `count` is a variable.
 
-    A branch for each spike would be mispredicted, so a burst of entries is always written, and the count says how
-    many of them are real.
+    A branch for each spike would be mispredicted. So a table gives the entries for eight bits, all eight are written,
+    and the count says how many of them are real.
     """
-    start = code.load(count)
-    code.store(code.add(start, code.intrinsic("ctpop", word)), count)
-    remaining, position = code.variable(word), code.variable(start)
-    burst, end = code.append_basic_block(), code.append_basic_block()
-    code.branch(burst)
-    code.position_at_end(burst)
-    word, start = code.load(remaining), code.load(position)
-    for k in range(BURST):
-        code.write(
-            indices, code.plus(start, k), code.trunc(code.plus(code.intrinsic("cttz", word, BIT(0)), first), I32)
-        )
-        word = code.and_(word, code.sub(word, I64(1)))
-    code.store(word, remaining)
-    code.store(code.plus(start, BURST), position)
-    code.cbranch(code.icmp_unsigned("!=", word, I64(0)), burst, end)
-    code.position_at_end(end)
+    table, position, kind = _positions(code), code.load(count), indices.element
+    offsets = code.splat(code.trunc(index(first), kind), BURST)
+    together = max(1, BURST // flags[0].type.count)
+    for k in range(0, len(flags), together):
+        vectors = flags[k : k + together]
+        word = code.mask(vectors)
+        for shift in range(0, sum(vector.type.count for vector in vectors), BURST):
+            byte = code.and_(code.lshr(word, I64(shift)), I64(255))
+            entries = code.zext(code.read(code.row(table, byte), 0, BURST), ir.VectorType(kind, BURST))
+            code.write(indices, position, code.add(entries, offsets))
+            position = code.add(position, code.intrinsic("ctpop", byte))
+            offsets = code.add(offsets, constant(BURST, BURST, kind))
+    code.store(position, count)
+
+
+def _positions(code: Code) -> Buffer:
+    """For each byte, the positions of its set bits, padded to eight."""
+    name = "positions"
+    if name not in code.module.globals:
+        rows = (bytes(k for k in range(8) if byte >> k & 1).ljust(8, b"\0") for byte in range(256))
+        table = ir.GlobalVariable(code.module, ir.ArrayType(I8, 256 * 8), name)
+        table.initializer = table.value_type(bytearray(b"".join(rows)))
+        table.global_constant, table.linkage, table.align = True, "private", 64
+    return Buffer(code.bitcast(code.module.globals[name], POINTER), I8, (256, 8))
 
 
 def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:
@@ -72,7 +93,7 @@ def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:
             flags = [code.icmp_unsigned("!=", code.read(x, first, width), constant(0, width, I8))]
         else:
             flags = [code.fcmp_unordered("!=", code.read(x, *v), constant(0, v[1])) for v in code.vectors(first, width)]
-        append(code, indices, count, code.mask(flags), first)
+        append(code, indices, count, flags, first)
 
     code.blocks(size, WORD, word)
     return Events(code.load(count), indices, None if spikes else x)
@@ -152,13 +173,14 @@ def _walk(code: Code, events: Events, pieces: Sequence[_Piece], tally: Buffer | 
     else:
         with code.loop(events.count) as position:
             _add_row(code, events, position, pieces, sums, tally)
-    for (matrix, offset, width, finish), total in zip(pieces, sums, strict=True):
+    scales = {k: code.scalar(pieces[k].matrix.scale) for k in whole}  # before any store, so that each loads once
+    for k, ((matrix, offset, width, finish), total) in enumerate(zip(pieces, sums, strict=True)):
         if not isinstance(matrix, Quantised):
             finish(offset, code.load(total))
             continue
         for start, lanes in code.vectors(0, width):
             part = code.sitofp(code.part(code.load(total), start, lanes), ir.VectorType(F32, lanes))
-            finish(code.plus(offset, start), code.fmul(part, code.splat(code.scalar(matrix.scale), lanes)))
+            finish(code.plus(offset, start), code.fmul(part, code.splat(scales[k], lanes)))
 
 
 def _widen(code: Code, vector: Value, element: ir.IntType) -> Value:

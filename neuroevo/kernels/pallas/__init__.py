@@ -18,7 +18,7 @@ INTERPRETS = True
 NEEDS_TRIAL = True
 LARGEST_FUSED_INPUT = 2**21  # weights
 
-project = xla.project
+prepare, project = xla.prepare, xla.project
 
 
 def check(cell: Cell) -> None:
