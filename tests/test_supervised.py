@@ -159,9 +159,7 @@ def test_a_class_for_each_step_is_learnt():
     x = rng.normal(size=(80, 8, 1))
     y = np.where(rng.random((80, 8)) < 0.3, -1, x[..., 0] > 0)
     task = ne.classification(train=(x[:60], y[:60]), test=(x[60:], y[60:]), batch=8)
-    init, step = evolution = ne.evolution(
-        task, ne.Network(hidden=8, ticks=2), ne.strategy(population=16), backend="xla"
-    )
+    init, step = evolution = ne.evolution(task, ne.Network(hidden=8), ne.strategy(population=16), backend="xla")
     state = init(jax.random.key(0))
     for key in jax.random.split(jax.random.key(1), 40):
         state, _ = step(key, state)

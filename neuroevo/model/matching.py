@@ -45,6 +45,22 @@ def shift_on(task: Decoding, own: Decoding, shift: np.ndarray) -> np.ndarray:
     return (shift + np.subtract(own.origin or 0.0, task.origin or 0.0)).astype(np.float32)
 
 
+def warn_of_other_inputs(task: Decoding, own: Decoding) -> None:
+    """For a run that starts from a policy. It takes the task's inputs by position, which may or may not be meant."""
+    same_observation = None in (task.observation, own.observation) or task.observation == own.observation
+    try:
+        _check_bins(task, own)
+        _check_columns(task, own)
+    except UsageError as reason:
+        warnings.warn(f"the starting policy's inputs change their meaning: {reason}", stacklevel=1)
+    if not same_observation:
+        warnings.warn(
+            "the starting policy evolved on an observation with other names, shapes or order. "
+            "It now reads the task's by position.",
+            stacklevel=1,
+        )
+
+
 def _check_bins(task: Decoding, own: Decoding) -> None:
     if task.bin_width is None or own.bin_width is None:
         return
