@@ -44,9 +44,17 @@ def test_the_calibration_of_logits_by_hand():
     first = 2 / (1 + math.exp(-6) * 1.5 / 3.5) + 2 / (1 + math.exp(6) * 1.5 / 3.5)  # predicted, under the prior
     expected = [math.log(0.7 * 3.5 / (first + 0.5)) - 63, math.log(0.3 * 1.5 / (4.5 - first)) - 3]
     as_steps = np.append(logits, [[99, -99]] * 2, 0).reshape(2, 3, 2), np.append(labels, [-1, -1]).reshape(2, 3)
-    for given in ((logits, labels), as_steps):
+    rare = np.pad(logits[None], ((0, 0), (101, 95), (0, 0))), np.pad(labels, (101, 95), constant_values=-1)[None]
+    for given in ((logits, labels), as_steps, rare):
         factor, offset = jax.jit(objectives.fit_logits)(*given)
         assert (factor, *offset) == pytest.approx((6, *expected), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_calibration_on_long_series_is_not_fooled_by_a_period():
+    labels = np.tile(np.int32([0, 0, 0, 1]), (8, 64))
+    _, offset = jax.jit(objectives.fit_logits)(np.zeros((8, 256, 2), "f"), labels)
+    np.testing.assert_allclose(np.exp(offset), [0.75, 0.25], atol=0.02)
 
 
 @pytest.mark.slow

@@ -20,6 +20,8 @@ Loss = Callable[[Array, Array], Array]  # of one example's, or one step's, outpu
 Fit = Callable[[Array, Array], tuple[Array, Array]]  # from outputs and y to the factor and offsets [O] that suit them
 
 SPREAD = 3.0  # the root mean square of calibrated logits
+FITTED_STEPS = 64  # for each example on average: more steps make calibration dearer, and hardly better
+FEW_CLASSES = 16
 
 
 class Measured(NamedTuple):
@@ -36,7 +38,8 @@ class Objective(NamedTuple):
 
 def for_classes(loss: str | Loss, decoding: Decoding, calibrate: bool) -> Objective:
     """`y` indexes `decoding.labels`."""
-    chosen = _choose(loss, {"cross_entropy": _cross_entropy, "error": _error})
+    unrolled = decoding.readout == "steps" and len(decoding.labels or ()) <= FEW_CLASSES
+    chosen = _choose(loss, {"cross_entropy": _unrolled_cross_entropy if unrolled else _cross_entropy, "error": _error})
     measure = functools.partial(_measure_classes, chosen, decoding)
     return Objective("accuracy", measure, fit_logits if calibrate else None)
 
@@ -64,6 +67,15 @@ def _choose(loss: str | Loss, known: Mapping[str, Loss]) -> Loss:
 
 def _cross_entropy(logits: Array, label: Array) -> Array:
     return jax.nn.logsumexp(logits) - jnp.where(jnp.arange(logits.size) == label, logits, 0.0).sum()
+
+
+def _unrolled_cross_entropy(logits: Array, label: Array) -> Array:
+    """With no reduction over the short axis of classes, XLA vectorises over the steps, several times as fast."""
+    each = [logits[i] for i in range(logits.size)]
+    largest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, each))
+    total = sum(jnp.exp(logit - largest) for logit in each)
+    own = sum(jnp.where(label == i, logit, 0.0) for i, logit in enumerate(each))
+    return largest + jnp.log(total) - own
 
 
 def _error(logits: Array, label: Array) -> Array:
@@ -124,7 +136,7 @@ def fit_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
     """Scales logits to one spread, and shifts each class's until it is predicted about as often as it occurs."""
     labelled = None
     if labels.ndim == 2:
-        logits, labels = logits.reshape(labels.size, -1), labels.ravel()
+        logits, labels = _sample_steps(logits, labels)
         labelled = labels[:, None] >= 0
     mean = logits.mean(0, where=labelled)
     factor = SPREAD * jax.lax.rsqrt(((logits - mean) ** 2).mean(where=labelled) + 1e-6)
@@ -132,6 +144,21 @@ def fit_logits(logits: Array, labels: Array) -> tuple[Array, Array]:
     offset = jnp.log(counts / counts.sum()) - factor * mean
     predicted = jax.nn.softmax(factor * logits + offset).sum(0, where=labelled) + 0.5
     return factor, offset + jnp.log(counts / predicted)
+
+
+def _sample_steps(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """From `[N, T, O]` and `[N, T]` to rows that are spread evenly over the labelled steps. Spare rows get -1."""
+    size = len(labels) * FITTED_STEPS
+    logits, labels = logits.reshape(labels.size, -1), labels.ravel()
+    if labels.size <= size:
+        return logits, labels
+    labelled_so_far = jnp.cumsum(labels >= 0)
+    count = labelled_so_far[-1]
+    # The golden ratio moves each row within its stretch, so that no period in the labels can match the spacing.
+    positions = np.float32(np.arange(size) + 0.99 * (np.arange(size) * 0.618034 % 1))
+    ranks = jnp.where(count > size, positions * (count / size), np.arange(size)).astype(jnp.int32)
+    rows = jnp.minimum(jnp.searchsorted(labelled_so_far, ranks + 1), labels.size - 1)
+    return logits[rows], jnp.where(ranks < count, labels[rows], -1)
 
 
 def fit_values(values: Array, targets: Array) -> tuple[Array, Array]:
