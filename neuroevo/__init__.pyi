@@ -9,8 +9,8 @@ from neuroevo.engine.catalog import task as task
 from neuroevo.engine.experiment import evolution as evolution
 from neuroevo.engine.scoring import evaluate as evaluate
 from neuroevo.engine.scoring import rollout as rollout
-from neuroevo.formats.nir_export import to_nir as to_nir
-from neuroevo.formats.nir_import import from_nir as from_nir
+from neuroevo.formats.nir import from_nir as from_nir
+from neuroevo.formats.nir import to_nir as to_nir
 from neuroevo.formats.policy_file import load_policy as load_policy
 from neuroevo.formats.policy_file import save_policy as save_policy
 from neuroevo.kernels.layer import LowRank as LowRank

@@ -9,6 +9,7 @@ import pytest
 
 import neuroevo as ne
 from neuroevo import cli
+from neuroevo.formats import files
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.parameters import table
 
@@ -68,6 +69,7 @@ NETWORKS = {
         "dt": 0.5,
     },
     "bfloat16": {"precision": "bfloat16", "readout_tau": 0, "ticks": 1},
+    "int4": {"precision": "int4", "ticks": 1},
 }
 
 
@@ -213,7 +215,7 @@ def test_a_foreign_file_evolves_further_and_exports_again(tmp_path, capsys):
     graph = nir.read(tmp_path / "out.nir")
     assert ("layer0", "output") in graph.edges
     np.testing.assert_allclose(graph.nodes["layer0"].tau, 0.001, rtol=1e-6)
-    assert json.loads(graph.metadata["neuroevo"])["format"] == 1
+    assert json.loads(graph.metadata["neuroevo"])["format"] == files.FORMAT
 
     assert cli.main(["export", str(run), str(run / "policy.npz")]) == 2
     config = run / "config.toml"

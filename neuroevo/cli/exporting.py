@@ -5,7 +5,7 @@ from pathlib import Path
 
 from neuroevo import cli
 from neuroevo.base.errors import UsageError
-from neuroevo.formats import nir_export
+from neuroevo.formats import nir
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
 
@@ -20,8 +20,8 @@ def export_command(arguments: Sequence[str]) -> None:
     if given.file.suffix.lower() != ".nir":
         raise UsageError(f"the file to write must end in .nir, but is {given.file}.")
     folder.require_run(given.folder)
-    nir_export.check_neurons(configs.read(given.folder / folder.CONFIG)["network"].get("neuron", "lif"))
+    nir.check_neurons(configs.read(given.folder / folder.CONFIG)["network"].get("neuron", "lif"))
     policy = folder.load(given.folder).policy
-    graph = nir_export.to_nir(policy, given.file, readout=not given.no_readout, dt=given.dt)
+    graph = nir.to_nir(policy, given.file, readout=not given.no_readout, dt=given.dt)
     dt, ticks = 1000 * graph.metadata["dt"], policy.network.ticks
     print(f"wrote {given.file}. Run it in steps of {dt:g} ms" + f", holding each input for {ticks}" * (ticks > 1) + ".")

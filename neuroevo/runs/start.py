@@ -87,7 +87,7 @@ def prepare(task: Any, network: Any, strategy: Any, options: Mapping[str, Any]) 
 
 def _read_start(path: Path, network: Mapping[str, Any]) -> Policy:
     if path.suffix.lower() == ".nir":
-        from neuroevo.formats.nir_import import from_nir
+        from neuroevo.formats.nir import from_nir
 
         return from_nir(path, dt=network.get("dt"))
     return policy_file.load_policy(path, neuron=network.get("neuron"))
