@@ -68,7 +68,7 @@ def respond(policy, x, backend):
     return output.readout, output.spikes, output.voltage
 
 
-def test_xla_and_events_agree_in_every_bit():
+def test_xla_and_events_agree_in_every_bit(optimised):
     policy, x = random_policy(), np.random.default_rng(1).random((4, 200, 300)) < 0.05
     got, expected = respond(policy, x, "events"), respond(policy, x, "xla")
     assert all(0.02 < spikes.mean() < 0.5 for spikes in expected[1])

@@ -149,7 +149,7 @@ def spread(
     """`function(fixed, member)` for each member: shard over devices, map over chunks, vmap within a chunk.
 
     Args:
-        function: of one member. What depends on no member is computed once a device.
+        function: of one member. What depends on no member is computed once a device, or divided among a CPU's cores.
         fixed: what all members share.
         members: every leaf is [members, ...]. Their number need not be a multiple of the devices'.
         over: from `mesh`.
@@ -159,10 +159,12 @@ def spread(
         The results, with every leaf [members, ...].
     """
     budget = _chunk_bytes(over)
+    # Only the cores of one machine pass results to each other faster than they compute them.
+    cores = over.size > 1 and over.devices.flat[0].platform == "cpu" and not over.is_multi_process
 
     def share(fixed: Fixed, members: Members) -> Result:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members)
-        stages, count = hoisting.split(function, fixed, one), _count(members)
+        stages, count = hoisting.split(function, fixed, one, AXIS if cores else None), _count(members)
         limit = min(count, chunk or max(1, budget // max(stages.late_bytes, 1)))
         size = min(range(limit, limit // 2, -1), key=lambda size: -count % size)  # padding is wasted work
         chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), _pad(members, size))

@@ -8,6 +8,8 @@ import jax
 from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from neuroevo.base import sharing
+
 # Each is a pytree of arrays.
 Fixed = TypeVar("Fixed")
 Varying = TypeVar("Varying")
@@ -23,11 +25,12 @@ class Stages(NamedTuple, Generic[Fixed, Varying, Result]):
 
 
 def split(
-    function: Callable[[Fixed, Varying], Result], fixed: Fixed, varying: Varying
+    function: Callable[[Fixed, Varying], Result], fixed: Fixed, varying: Varying, axis: str | None = None
 ) -> Stages[Fixed, Varying, Result]:
     """Traces `function(fixed, varying)` once. The arguments may be arrays or `ShapeDtypeStruct`s.
 
     XLA moves neither a custom call nor a neuron's `exp(-dt / tau)` out of a loop, so this does.
+    The devices along a mesh's `axis`, if one is named, divide the early stage's `per_example` work among them.
     """
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(fixed, varying)
     jaxpr, count = closed.jaxpr, len(jax.tree.leaves(fixed))
@@ -38,7 +41,7 @@ def split(
             moving.update(equation.outvars)
             after.append(equation)
         else:
-            before.append(equation)
+            before.append(equation if axis is None else sharing.divided(equation, axis))
     read = [v for equation in after for v in equation.invars] + list(jaxpr.outvars)
     constants = set(jaxpr.constvars)
     passed = list(dict.fromkeys(v for v in read if not isinstance(v, Literal) and v not in moving | constants))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-LINEAR, CUBIC = 6.48292e-3, 4.74831e-9  # see `quick_normal`
+SPREAD, TAILS = 154.25343, 1.05919e-4  # see `quick_normal`
 
 
 def _mix(x: Array) -> Array:
@@ -35,15 +35,15 @@ def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
 
 
 def quick_normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
-    """Like `normal`, in a fraction of its time: nearly normal values, with tails that end at 3.9.
+    """Like `normal`, in a fraction of its time: nearly normal values, with tails that end at 4.
 
     All keys read one stream of 2^32 values, each from an offset of its own. It is the shared noise table of Salimans
-    et al. 2017, computed and not stored. A value is the sum of a hash's four bytes, which is bell-shaped already. A
-    cubic term then gives it the variance and the kurtosis of the normal distribution.
+    et al. 2017, computed and not stored. A value is the sum of a hash's four bytes, which is bell-shaped already.
+    The last line stretches its tails, to a variance of 1 and a kurtosis of 2.96 (the normal distribution's is 3).
     """
     words = jax.random.key_data(key)
     offset = _mix(words[0]) + words[-1] + jnp.uint32(start)
     bits = _mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + offset)
     pairs = (bits & 0x00FF00FF) + ((bits >> 8) & 0x00FF00FF)
     bell = ((pairs & 0xFFFF) + (pairs >> 16)).astype(jnp.int32).astype(jnp.float32) - 510
-    return bell * (LINEAR + CUBIC * bell * bell)
+    return bell / (SPREAD - TAILS * bell * bell)  # after a division, XLA keeps the result and does not draw it again

@@ -42,10 +42,16 @@ def _nearest(x: Array) -> Array:
 _nearest.defjvps(lambda tangent, _, x: tangent)  # the straight-through estimator
 
 
+def _from_whole(whole: Array, scale: Array) -> Quantised:
+    # Adding 1.5 * 2^23 leaves a whole number in a float's lowest bits. A cast would test each one for overflow.
+    integers = (jax.lax.stop_gradient(whole) + np.float32(1.5 * 2**23)).view(jnp.int32).astype(jnp.int8)
+    return Quantised(integers, whole, scale)
+
+
 def _quantise(weights: Array, precision: str) -> Quantised:
-    scale = _scale(jnp.abs(jax.lax.stop_gradient(weights)).max(), precision)
-    whole = _nearest(weights * (1 / scale))
-    return Quantised(whole.astype(jnp.int8), whole, scale)
+    fixed = jax.lax.stop_gradient(weights)
+    scale = _scale(jnp.maximum(fixed.max(), -fixed.min()), precision)  # faster than through `abs`
+    return _from_whole(_nearest(weights * (1 / scale)), scale)
 
 
 def _with_row_scales(weights: Quantised, scale: Array) -> Quantised:
@@ -55,7 +61,7 @@ def _with_row_scales(weights: Quantised, scale: Array) -> Quantised:
     """
     largest = scale[jnp.argmax(jnp.abs(scale))]
     whole = _nearest(weights.floats * (scale / jnp.where(largest == 0, 1, largest))[:, None])
-    return Quantised(whole.astype(jnp.int8), whole, weights.scale * largest)
+    return _from_whole(whole, weights.scale * largest)
 
 
 def for_kernels(weights: Array | LowRank, precision: str, *, spikes: bool, rows: Array | None = None) -> Weights:

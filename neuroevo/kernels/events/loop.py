@@ -54,10 +54,7 @@ class Example:
         code = self.code
         if self.inputs.listed is None:
             return sparse.nonzero(code, code.row(self.inputs.x, step, tick), self.indices)
-        starts, channels = self.inputs.listed
-        row = code.plus(code.mul(step, I64(self.held)), tick)
-        start, stop = (code.zext(code.scalar(starts, code.plus(row, k)), I64) for k in (0, 1))
-        return sparse.Events(code.sub(stop, start), channels._replace(pointer=code.address(channels, start)), None)
+        return sparse.listed(code, self.inputs.listed, code.plus(code.mul(step, I64(self.held)), tick))
 
     def fire(self, step: Value, tick: Value) -> None:
         """Updates the neurons, and lists those that fired."""
@@ -153,21 +150,3 @@ def emit_layer(code: Code, spec: Spec, group: Group) -> None:
             each(Example.fire, step, tick)
             each(Example.deliver, step, tick)
         each(Example.read_out, step)
-
-
-def emit_listing(code: Code, _: None, group: Group) -> None:
-    """Makes the SpikeList of the rows x."""
-    with group() as (x, (starts, channels), _):
-        total = code.variable(I64(0))
-        code.write(starts, 0, I32(0))
-        with code.loop(x.shape[0]) as row:
-            rest = channels._replace(pointer=code.address(channels, code.load(total)))
-            code.store(code.add(code.load(total), sparse.nonzero(code, code.row(x, row), rest).count), total)
-            code.write(starts, code.plus(row, 1), code.trunc(code.load(total), I32))
-
-
-def emit_projection(code: Code, _: None, group: Group) -> None:
-    """result = x @ matrix, for one row x."""
-    with group() as ((x, matrix), result, scratch):
-        events = sparse.nonzero(code, x, scratch)
-        sparse.multiply(code, events, [(matrix, lambda offset, vector: code.write(result, offset, vector))])

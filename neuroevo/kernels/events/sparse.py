@@ -99,6 +99,13 @@ def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:
     return Events(code.load(count), indices, None if spikes else x)
 
 
+def listed(code: Code, spikes: Any, row: Value) -> Events:
+    """One row of a SpikeList of Buffers."""
+    starts, channels = spikes
+    start, stop = (code.zext(code.scalar(starts, code.plus(row, k)), I64) for k in (0, 1))
+    return Events(code.sub(stop, start), channels._replace(pointer=code.address(channels, start)), None)
+
+
 class _Piece(NamedTuple):
     """One register's worth of columns."""
 

@@ -1,0 +1,92 @@
+"""Input spikes outside a layer's time loop: their list, and their product with a matrix."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from neuroevo.base.sharing import per_example
+from neuroevo.kernels import xla
+from neuroevo.kernels.events import ffi, sparse
+from neuroevo.kernels.events.batch import Group, Traversal
+from neuroevo.kernels.events.code import I32, I64, Code
+from neuroevo.kernels.layer import LowRank, Quantised, SpikeList, Weights
+
+Matrix = Array | Quantised
+
+
+def can_list(x: Array) -> bool:
+    return x.dtype == bool and x.shape[-1] <= 2**16 and 0 < x.size < 2**31
+
+
+def list_spikes(x: Array) -> SpikeList:
+    """The spikes of x `[T, H, I]`."""
+    rows = x.reshape(-1, x.shape[-1])
+    starts = jax.ShapeDtypeStruct((len(rows) + 1,), jnp.int32)
+    channels = jax.ShapeDtypeStruct((x.size + sparse.BURST,), jnp.uint16)
+    return ffi.call(_emit_list, None, rows, SpikeList(starts, channels), scratch=1)
+
+
+def _emit_list(code: Code, _: None, group: Group) -> None:
+    with group() as (x, (starts, channels), _):
+        total = code.variable(I64(0))
+        code.write(starts, 0, I32(0))
+        with code.loop(x.shape[0]) as row:
+            rest = channels._replace(pointer=code.address(channels, code.load(total)))
+            code.store(code.add(code.load(total), sparse.nonzero(code, code.row(x, row), rest).count), total)
+            code.write(starts, code.plus(row, 1), code.trunc(code.load(total), I32))
+
+
+def project(x: Array, weights: Weights) -> Array:
+    """`x @ weights`, for x `[T, H, I]`."""
+    if not can_list(x) or isinstance(weights, LowRank):
+        return per_example(xla.project, x, weights)
+    return per_example(_project, (x, list_spikes(x)), weights)
+
+
+@jax.custom_jvp
+def _project(spikes: tuple[Array, SpikeList], matrix: Matrix) -> Array:
+    x, listed = spikes
+    return _product(listed, matrix).reshape(*x.shape[:-1], -1)
+
+
+@_project.defjvp
+def _project_jvp(primals: tuple[Any, Matrix], tangents: tuple[Any, Matrix]) -> tuple[Array, Array]:
+    (x, _), matrix = primals
+    return jax.jvp(lambda matrix: xla.project(x, matrix), (matrix,), (tangents[1],))
+
+
+@jax.custom_batching.custom_vmap
+def _product(listed: SpikeList, matrix: Matrix) -> Array:
+    """`product`, for lists with any leading axes."""
+    function = product
+    for _ in listed.starts.shape[:-1]:
+        function = jax.vmap(function, (0, None))
+    return function(listed, matrix)
+
+
+@_product.def_vmap
+def _product_batch(size: int, batched: list[Any], listed: SpikeList, matrix: Matrix) -> tuple[Array, bool]:
+    if not any(jax.tree.leaves(batched[1])):
+        return _product(listed, matrix), True
+    if batched[0].starts or isinstance(matrix, Quantised):
+        axes = jax.tree.map(lambda varies: 0 if varies else None, tuple(batched))
+        return jax.vmap(_product.fun, axes)(listed, matrix), True
+    # Candidates that share the spikes become columns of one matrix, so that one walk of the list serves all.
+    wide = _product(listed, jnp.moveaxis(matrix, 0, 1).reshape(matrix.shape[1], -1))
+    return jnp.moveaxis(wide.reshape(*wide.shape[:-1], size, -1), -2, 0), True
+
+
+def product(listed: SpikeList, matrix: Matrix) -> Array:
+    """For each listed row of spikes, the sum of the matrix's rows that it names: `[T * H, N]`."""
+    result = jax.ShapeDtypeStruct((len(listed.starts) - 1, matrix.shape[1]), jnp.float32)
+    operands, traversal = (listed, sparse.operands(matrix)), Traversal(turns=1, skimmed=(0, 1))
+    return ffi.call(_emit_product, None, operands, result, scratch=1, traversal=traversal)
+
+
+def _emit_product(code: Code, _: None, group: Group) -> None:
+    with group() as ((listed, matrix), result, _), code.loop(result.shape[0]) as row:
+        sums = code.row(result, row)
+        events = sparse.listed(code, listed, row)
+        sparse.multiply(code, events, [(matrix, lambda offset, vector: code.write(sums, offset, vector))])

@@ -1,0 +1,75 @@
+"""What candidates share: the noise stream, and the work on a batch that the cores divide."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import neuroevo as ne
+from neuroevo import kernels
+from neuroevo.base import devices
+from neuroevo.base.noise import quick_normal
+from neuroevo.base.sharing import per_example
+
+
+@pytest.fixture(scope="module")
+def draws():
+    """64 keys by 16,384 values."""
+    keys = jax.random.split(jax.random.key(0), 64)
+    return np.asarray(jax.jit(jax.vmap(lambda key: quick_normal(key, (2**14,))))(keys), float)
+
+
+def test_quick_noise_is_nearly_standard_normal(draws):
+    assert abs(draws.mean()) < 0.004 and abs(draws.var() - 1) < 0.005 and abs((draws**4).mean() - 3) < 0.08
+    for level in (-3, -2, -1, -0.3, 0.3, 1, 2, 3):
+        assert (draws < level).mean() == pytest.approx((1 + math.erf(level / math.sqrt(2))) / 2, abs=0.003)
+
+
+def test_quick_noise_is_uncorrelated_between_keys_and_between_positions(draws):
+    assert np.abs(np.corrcoef(draws) - np.eye(64)).max() < 5 / 128
+    spectrum = np.abs(np.fft.rfft(draws)) ** 2
+    by_lag = np.fft.irfft(spectrum.mean(0))[1:] / 2**14
+    assert np.abs(by_lag).max() < 6 / 1024
+
+
+def test_quick_noise_continues_its_stream_from_start():
+    draw = jax.jit(lambda key: (quick_normal(key, (9,)), quick_normal(key, (2, 3), start=3)))
+    whole, rest = draw(jax.random.key(1))
+    np.testing.assert_array_equal(rest.ravel(), whole[3:])
+
+
+def test_an_unknown_noise_is_refused():
+    with pytest.raises(ne.UsageError, match=r"strategy.noise.*quick"):
+        ne.strategy("open_es", noise="quik")
+
+
+@pytest.mark.parametrize("examples", [1, 5])
+def test_the_cores_divide_what_no_member_changes(examples):
+    def with_device(x, factor):
+        return jnp.stack([x * factor, jax.lax.axis_index(devices.AXIS).astype(jnp.float32)])
+
+    def member(x, factor):
+        over_examples = jax.vmap(lambda x, factor: per_example(with_device, x, factor), (0, None))
+        return over_examples(x, jnp.float32(2)), over_examples(x, factor)
+
+    x, factors, mesh = np.arange(1.0, examples + 1), np.array([3.0, 4.0]), devices.mesh(jax.devices()[:2])
+    shared, own = jax.device_get(jax.jit(lambda *a: devices.spread(member, *a, mesh))(x, factors))
+    np.testing.assert_array_equal(shared[..., 0], [2 * x] * 2)
+    np.testing.assert_array_equal(shared[..., 1], [[0, 0, 0, 1, 1][:examples]] * 2)
+    np.testing.assert_array_equal(own[..., 0], factors[:, None] * x)
+    np.testing.assert_array_equal(own[..., 1], [[0] * examples, [1] * examples])
+
+
+def test_a_divided_projection_of_spikes_is_their_matrix_product():
+    rng = np.random.default_rng(0)
+    x, base, lefts = rng.random((3, 4, 1, 70)) < 0.2, rng.integers(9, size=(70, 5)), rng.integers(9, size=(6, 70, 2))
+
+    def member(fixed, left):
+        project = jax.vmap(lambda x, w: kernels.project("events", x, w.astype(jnp.float32)), (0, None))
+        return project(*fixed), project(fixed[0], left)
+
+    shared, own = jax.jit(lambda *a: devices.spread(member, *a, devices.mesh(jax.devices()[:2])))((x, base), lefts)
+    np.testing.assert_array_equal(shared, [x @ base] * 6)
+    np.testing.assert_array_equal(own, [x @ left for left in lefts])
