@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -94,6 +94,12 @@ def pad(rows: Sequence[np.ndarray], source: str) -> tuple[np.ndarray, np.ndarray
     for target, row in zip(padded, rows, strict=True):
         target[: len(row)] = row
     return padded, lengths
+
+
+def number_as_they_appear(values: Iterable[Hashable]) -> np.ndarray:
+    """int32: 0 for each value that equals the first, 1 for the next different one, and so on."""
+    seen: dict[Hashable, int] = {}
+    return np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int32)
 
 
 def pack(spikes: np.ndarray) -> np.ndarray:

@@ -47,9 +47,11 @@ def _select_columns(examples: Examples, columns: tuple[Column, ...], owner: str)
     """Finds each column by its name, and each category by its text."""
     source, own = examples.source, examples.recipe
     position = {channel: i for i, channel in enumerate(own.channel_names)}
-    present = {column.name: column for column in own.columns or ()}
-    if lacking := [column.name for column in columns if column.name not in present]:
-        raise UsageError(f"{source} lacks columns that {owner} has: {listing(lacking)}. It has {listing(present)}.")
+    present = {column.name.casefold(): column for column in own.columns or ()}
+    if lacking := [column.name for column in columns if column.name.casefold() not in present]:
+        raise UsageError(
+            f"{source} lacks columns that {owner} has: {listing(lacking)}. Read it with like=, if it has them."
+        )
     wanted = [channel for column in columns for channel in column.channels]
     x, origin = np.zeros((*examples.x.shape[:2], len(wanted)), np.float32), [0.0] * len(wanted)
     valid = within(examples.lengths, x.shape[1])
@@ -63,7 +65,7 @@ def _select_columns(examples: Examples, columns: tuple[Column, ...], owner: str)
         elif (name, None) in position and isinstance(number := as_label(category), int | float):
             x[..., i] = valid & (examples.x[..., position[name, None]] == np.float32(number))
     for column in columns:
-        if new := set(present[column.name].categories or ()) - set(column.categories or ()):
+        if new := set(present[column.name.casefold()].categories or ()) - set(column.categories or ()):
             warn(source, f"the column {column.name!r} has {listing(new)}, which {owner} lacks. They count as missing.")
     recipe = dataclasses.replace(own, columns=columns, origin=tuple(origin) if any(origin) else None)
     return dataclasses.replace(examples, x=x, channels=len(wanted), recipe=recipe)

@@ -18,8 +18,8 @@ class Column:
 
     @property
     def channels(self) -> list[tuple[str, str | None]]:
-        """The name and the category of each of its channels."""
-        return [(self.name, category) for category in self.categories or (None,)]
+        """The name, whose case does not count, and the category of each of its channels."""
+        return [(self.name.casefold(), category) for category in self.categories or (None,)]
 
 
 @dataclass(frozen=True, kw_only=True)

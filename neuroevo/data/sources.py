@@ -80,7 +80,7 @@ def read_examples(
         examples = _read(file, recipe, split)
     except OSError as error:
         raise UsageError(f"{file}: cannot be read ({error.strerror}).") from None
-    if examples.recipe.columns is None and (example is not None or time is not None or ignore):
+    if _suffix(file) not in TABLES and (example is not None or time is not None or ignore):
         raise UsageError(f"{file}: example, time and ignore name the columns of a table, and this is none.")
     if group is not None and examples.groups is None:
         raise UsageError(f"{file}: this format has no groups.")
@@ -113,9 +113,17 @@ def _check_options(recipe: Recipe) -> None:
             check_choice(name, value, typing.get_args(choices))
 
 
+def _suffix(file: Path) -> str:
+    """The one before .gz, if the file is packed."""
+    return Path(file.name.lower().removesuffix(".gz")).suffix
+
+
 def _read(file: Path, recipe: Recipe, split: str) -> Examples:
-    packed = file.suffix.lower() == ".gz"
-    suffix = (Path(file.stem) if packed else file).suffix.lower()
+    suffix, packed = _suffix(file), file.suffix.lower() == ".gz"
+    if suffix in TABLES:
+        from neuroevo.data.tables import read_table  # most runs need no parser
+
+        return read_table(file, recipe)
     if suffix == ".ts":
         return read_ts(file, recipe)
     if packed or suffix == ".zip":

@@ -7,7 +7,7 @@ from numbers import Real
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.data.examples import Examples, row_blocks, warn, within
+from neuroevo.data.examples import Examples, number_as_they_appear, row_blocks, warn, within
 from neuroevo.data.holdout import canonical_order, hold_out
 from neuroevo.data.labels import Label, listing
 from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps
@@ -177,11 +177,12 @@ def _split_off(
 ) -> dict[str, np.ndarray]:
     """The rows of each split that has a share, and under "train" those that remain."""
     classes = np.asarray(whole.y) if labels else np.zeros(len(whole), np.int32)
-    total, unit = (len(rows), "examples") if whole.groups is None else (len(np.unique(whole.groups[rows])), "groups")
+    groups = None if whole.groups is None else number_as_they_appear(whole.groups.tolist())
+    total, unit = (len(rows), "examples") if groups is None else (len(np.unique(groups[rows])), "groups")
     rng = np.random.RandomState([seed % 2**32, seed >> 32])  # the one generator whose stream NumPy never changes
     result = {}
     for name, share in shares.items():
-        held = hold_out(classes[rows], None if whole.groups is None else whole.groups[rows], share, total, rng)
+        held = hold_out(classes[rows], None if groups is None else groups[rows], share, total, rng)
         if held.any():
             result[name], rows = rows[held], rows[~held]
         elif name == "test" or (share and must_validate):

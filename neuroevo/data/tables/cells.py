@@ -1,0 +1,93 @@
+"""What the text of a cell means: a number, a word, or nothing."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from neuroevo.data.recipe import Decimal
+
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+NO_LABEL = frozenset(
+    {"", "?", "nan", "na", "n/a", "<na>", "null", "#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!"}
+)
+MISSING = NO_LABEL | {"none", "-", "--", "\N{EN DASH}", "\N{EM DASH}", "."}
+TRUTH = {"true": 1.0, "false": 0.0}
+
+_USUAL_GAPS = dict.fromkeys(("", "?", "NA", "N/A", "#N/A"), "nan")
+_SIGNS = str.maketrans({"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"})
+_UNITS = re.compile(r" ?[$€£¥%] ?")
+_NUMBER = {
+    mark: re.compile(rf"[+-]?(?=[{point}]?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)([{point}]\d*)?([eE][+-]?\d+)?")
+    for mark, point, other in (("point", ".", ","), ("comma", ",", "."))
+}
+
+
+def tidy(text: str) -> str:
+    """One form for text that looks the same: without outer spaces, and with one kind of space and of accent."""
+    return unicodedata.normalize("NFC", " ".join(text.replace("\0", "").replace("\ufeff", "").split()))
+
+
+def number(text: str, mark: Decimal) -> float | None:
+    """The value of a cell: NaN if it is missing, and None if it is no number that float32 holds."""
+    text = tidy(text)
+    if text.lower() in MISSING:
+        return math.nan
+    if text.lower() in TRUTH:
+        return TRUTH[text.lower()]
+    digits = _UNITS.sub("", text.translate(_SIGNS), count=1)
+    if digits[:1] == "(" and digits[-1:] == ")":  # as accountants write a negative number
+        digits = "-" + digits[1:-1]
+    if not _NUMBER[mark].fullmatch(digits):
+        return None
+    value = float(re.sub("[, ']", "", digits) if mark == "point" else re.sub("[. ']", "", digits).replace(",", "."))
+    if abs(value) > FLOAT32_MAX:
+        return None
+    return value / 100 if "%" in text else value
+
+
+def plain_numbers(cells: Sequence[str], mark: Decimal) -> np.ndarray | None:
+    """As `number` for each cell, but fast; or None, unless every cell is plainly a number or missing."""
+    joined = "\n".join(cells)
+    if "_" in joined or (mark == "comma" and "." in joined):  # Python's float would take both
+        return None
+    words = joined.replace(",", ".").split("\n") if mark == "comma" else cells
+    if len(words) != len(cells):
+        return None
+    for attempt in (words, map(_USUAL_GAPS.get, words, words)):
+        try:
+            values = np.fromiter(map(float, attempt), np.float64, len(cells))
+        except ValueError:
+            continue
+        return None if (np.abs(values) > FLOAT32_MAX).any() else values
+    return None
+
+
+def is_number(text: str) -> bool:
+    """With either decimal mark."""
+    value = number(text, "point")
+    if value is None:
+        value = number(text, "comma")
+    return value is not None and not math.isnan(value)
+
+
+def is_word(text: str) -> bool:
+    return number(text, "point") is None and number(text, "comma") is None
+
+
+def decimal_evidence(cells: Iterable[str]) -> tuple[set[Decimal], str | None]:
+    """The decimal marks that these cells show, and a cell such as 1,234 whose value depends on the mark."""
+    shown: set[Decimal] = set()
+    ambiguous = None
+    for cell in cells:
+        if "," not in cell and "." not in cell:
+            continue
+        with_point, with_comma = number(cell, "point"), number(cell, "comma")
+        if (with_point is None) != (with_comma is None):
+            shown.add("comma" if with_point is None else "point")
+            break
+        if with_point is not None and not math.isnan(with_point):
+            ambiguous = ambiguous or cell
+    return shown, ambiguous

@@ -1,0 +1,352 @@
+"""Tables as spreadsheets and scripts save them."""
+
+import csv
+import gzip
+import io
+import time
+import tracemalloc
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from neuroevo.base.errors import UsageError
+from neuroevo.data import prepare_inputs, prepare_splits, prepare_test, read_examples, tables
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+TABLE = """\
+length,mass,site,species
+-1.5,1200.25,Zürich,oak
+2.25,,Bern,café
+0.5,13400,Zürich,elm
+4,800.5,New York,oak
+"""
+X = [[-1.5, 1200.25, 0, 0, 1], [2.25, np.nan, 1, 0, 0], [0.5, 13400, 0, 0, 1], [4, 800.5, 0, 1, 0]]
+Y = ["oak", "café", "elm", "oak"]
+HEADER, BODY = TABLE.split("\n", 1)
+GERMAN = TABLE.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+
+    def write_and_read(data, name="a.csv", **options):
+        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_examples(folder / name, **options)
+
+    return write_and_read
+
+
+def written(rows, **options):
+    csv.writer(text := io.StringIO(), **options).writerows(rows)
+    return text.getvalue()
+
+
+def each_line(text, change):
+    return "".join(change(i, line) + "\n" for i, line in enumerate(text.splitlines()))
+
+
+def doubts(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    return [str(warning.message).split(": ", 1)[1] for warning in caught]
+
+
+FORMS = {
+    "clean": TABLE,
+    "tabs": TABLE.replace(",", "\t"),
+    "bars": TABLE.replace(",", "|"),
+    "spaces after commas": TABLE.replace(",", ", "),
+    "decimal commas": GERMAN,
+    "decimal commas and tabs": GERMAN.replace(";", "\t"),
+    "decimal commas in quotes": written(csv.reader(io.StringIO(GERMAN), delimiter=";")),
+    "thousands points": GERMAN.replace("1200", "1.200").replace("13400", "13.400"),
+    "thousands spaces": GERMAN.replace("1200", "1\xa0200").replace("13400", "13\u202f400"),
+    "thousands commas": TABLE.replace("1200.25", '"1,200.25"').replace("13400", '"13,400"'),
+    "money and signs": TABLE.replace("800.5", "$800.50").replace("-1.5", "\u22121.5").replace("\n0.5", "\n50%"),
+    "all quoted": written(csv.reader(io.StringIO(TABLE)), quoting=csv.QUOTE_ALL),
+    "bom and crlf": "\ufeff" + TABLE.replace("\n", "\r\n"),
+    "cr": TABLE.replace("\n", "\r"),
+    "windows": GERMAN.encode("cp1252"),
+    "unicode text": TABLE.replace(",", "\t").encode("utf-16"),
+    "separate accents": TABLE.replace("é", "e\u0301"),
+    "title": "Trees, 2024\n\n" + TABLE,
+    "padded title": "Trees;;;\nExported;2024;;\n;;;\n" + GERMAN,
+    "comment as wide as the table": "# made by me, today, at home, alone\n" + TABLE,
+    "separator line": "sep=;\n" + GERMAN,
+    "units": f"{HEADER}\nm,kg,,\n{BODY}",
+    "dashes as units": f"{HEADER}\n-,-,-,-\n{BODY}",
+    "names of groups above": "size,,where,\n" + TABLE,
+    "empty rows": "\n" + TABLE.replace("oak\n", "oak\n,,,\n\n \n"),
+    "empty column": each_line(TABLE, lambda i, line: line + ","),
+    "empty first column": each_line(TABLE, lambda i, line: "," + line),
+    "pandas index": each_line(TABLE, lambda i, line: f"{7 * i if i else ''},{line}"),
+    "r row names": each_line(TABLE, lambda i, line: f'"{i}",{line}' if i else line),
+    "numpy header": "# " + TABLE,
+    "joined files": TABLE.replace("elm\n", f"elm\n{HEADER}\n"),
+    "note and total": TABLE + "Total,15400.75,,\n\nSource: a forester\n",
+    "line break in a cell": TABLE.replace("Zürich,oak", '"Zürich\n",oak'),
+    "other missing": TABLE.replace(",,", ",#N/A,"),
+    "capitals": HEADER.upper() + "\n" + BODY,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_way_of_saving_a_table_gives_the_same_arrays(read, form):
+    examples = read(FORMS[form], label="species")
+    np.testing.assert_array_equal(examples.x[:, 0], np.float32(X))
+    assert examples.y.tolist() == Y
+
+
+@pytest.mark.parametrize("label", ["last", -1, 3])
+def test_a_table_may_be_packed_and_have_no_header(read, label):
+    for text in (BODY, "Trees\n" + BODY, TABLE):
+        examples = read(gzip.compress(text.encode()), "a.csv.gz", label=label)
+        np.testing.assert_array_equal(examples.x[:, 0], np.float32(X))
+        assert examples.y.tolist() == Y
+
+
+@settings(max_examples=60)
+@given(st.integers(0, 2**32), st.sampled_from(",;\t|"), st.booleans(), st.booleans())
+def test_random_tables_come_back_as_they_were_written(read, seed, separator, comma, header):
+    rng = np.random.default_rng(seed)
+    rows, width = rng.integers(4, 40), rng.integers(1, 6)
+    x = np.round(rng.normal(size=(rows, width)) * 10.0 ** rng.integers(0, 4, width), 2)
+    y, at = rng.choice(["a, b", 'the "c"', "d;e", "7x"], rows).tolist(), int(rng.integers(width + 1))
+    cells = [[str(value).replace(".", "," if comma else ".") for value in row] for row in x.tolist()]
+    table = [[*row[:at], label, *row[at:]] for row, label in zip(cells, y, strict=True)]
+    names = [[f"column {i}" for i in range(width + 1)]] * header
+    examples = read(written(names + table, delimiter=separator), label=at)
+    np.testing.assert_array_equal(examples.x[:, 0], np.float32(x))
+    assert examples.y.tolist() == y
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "y"),
+    [
+        ("a,Class\n1,u\n2,v\n", [[1], [2]], ["u", "v"]),
+        ("400,410,label\n1,2,0\n3,4,1\n", [[1, 2], [3, 4]], [0, 1]),
+        ("0,1,2\n5,6,7\n8,9,9\n", [[5, 6, 7], [8, 9, 9]], None),
+        ("x,y\n1,2\n3,4\n", [[1, 2], [3, 4]], None),
+        ("1.5,2,y\n3,4,n\n5,6,y\n", [[1.5, 2], [3, 4], [5, 6]], ["y", "n", "y"]),
+        ("# a b label\n1  2 0\n 3 4 1\n", [[1, 2], [3, 4]], [0, 1]),
+        ("sky,class\nsun,go\nrain,stay\nsun,go\n", [[0, 1], [1, 0], [0, 1]], ["go", "stay", "go"]),
+        ("ok,label\nTRUE,1.1\nfalse,1.10\n", [[1], [0]], ["1.1", "1.10"]),
+        ("rooms,label\n1,+\n3+,-\n2,-\n", [[1, 0, 0], [0, 0, 1], [0, 1, 0]], ["+", "-", "-"]),
+        ("code,target\n1_0,2\n2_0,3\n", [[1, 0], [0, 1]], [2, 3]),
+        ("a;target\n1;2,50\n2;-\n", [[1], [2]], [2.5, None]),
+    ],
+)
+def test_headers_labels_and_kinds_of_column_are_recognised(read, text, x, y):
+    examples = read(text)
+    assert (examples.x[:, 0].tolist(), None if examples.y is None else examples.y.tolist()) == (x, y)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (TABLE, {"label": "specie"}, "Did you mean 'species'"),
+        (BODY, {"label": 4}, "Give 0 to 3, first or last"),
+        (TABLE, {"label": None}, "no labels. Name their column with --task.label .*'species'"),
+        (TABLE.replace("\n0.5", "\nabout 1"), {}, "line 4: 'about 1' in the column 'length' is not a finite number"),
+        (TABLE.replace("13400", "inf"), {}, "line 4: 'inf'"),
+        (TABLE.replace("New York", "York, New"), {}, "line 5 has 5 cells, but the table has 4"),
+        (TABLE.replace(",Bern", ""), {}, "line 3 has only 3"),
+        (TABLE.replace("Bern", '"Bern'), {}, "line 3: the quotation marks"),
+        ("a;species\n1,234;u\n5,678;v\n", {}, "1,234 may have a decimal mark or a thousands separator"),
+        (TABLE, {"group": "mass"}, "line 3: the cell in the column 'mass' is empty"),
+        (TABLE, {"time": "length"}, "--task.example"),
+        (TABLE, {"ignore": ["length", "mass", "site"]}, "no column is left"),
+        (HEADER, {}, "no rows of data"),
+        ("", {}, "empty"),
+        (b"PK\3\4\0\0", {}, "Save it as CSV"),
+        (TABLE.encode()[:40], {"name": "a.csv.gz"}, "not a .gz file"),
+        (
+            "a,species\n" + "".join(f"{i % 3},{i / 7}\n" for i in range(40)),
+            {},
+            "40 different numbers.*--task.regression",
+        ),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_what_is_wrong_or_ambiguous_gets_its_cause(read, text, options, message):
+    with pytest.raises(UsageError, match=rf"a\.csv.*{message}"):
+        prepare_splits(read(text, **{"label": "species"} | options), None, None, classes=True)
+
+
+def test_the_decimal_option_settles_what_the_numbers_do_not(read):
+    values = [read("a;b\n1,234;u\n", label="b", decimal=mark).x.item() for mark in ("comma", "point")]
+    assert values == [np.float32(1.234), 1234]
+
+
+def test_missing_cells_get_the_mean_of_the_training_rows_alone(read):
+    rows = [[i, "" if i % 4 == 0 else i * i, "" if i == 7 else i % 2] for i in range(60)]
+    splits, _ = prepare_splits(read(written([["i", "square", "label"], *rows])), None, None, classes=True)
+    assert sorted(np.concatenate([part.x[:, 0, 0] for part in splits.values()])) == [i for i in range(60) if i != 7]
+    mean = np.mean([i * i for i in splits["train"].x[:, 0, 0].tolist() if i % 4])
+    for part in splits.values():
+        i = part.x[:, 0, 0]
+        np.testing.assert_allclose(part.x[:, 0, 1], np.where(i % 4, i * i, mean), rtol=1e-6)
+    assert prepare_inputs(read("i,square\n3,\n"), splits["train"].recipe, 2).x.tolist() == [[[3, np.float32(mean)]]]
+
+
+@pytest.mark.parametrize("like", [True, False])
+def test_other_files_get_the_training_files_columns_and_categories(read, like):
+    train = read("rooms,site,mass,label\n" + "1,Bern,1,u\n3+,Ulm,3,v\n" * 4, "train.csv")
+    test = read("note,MASS,label,site,rooms\nhm,5,v,Ulm,1\nah,,u,Rome,2\n", like=train if like else None)
+    splits, labels = prepare_splits(train, 0, test, classes=True)
+    expected = [[1, 0, 0, 1, 5], [0, 0, 0, 0, 2]]
+    assert sorted(splits["test"].x[:, 0].tolist()) == sorted(expected)
+    assert prepare_inputs(test, splits["train"].recipe, 5).x[:, 0].tolist() == expected
+    scored = prepare_test(test, splits["train"].recipe, 5, labels)
+    assert (scored.x.tolist(), scored.y.tolist()) == (splits["test"].x.tolist(), splits["test"].y.tolist())
+    for text, message in (
+        ("site,rooms,label\nUlm,1,u\n", "lacks columns.*'mass'"),
+        ("rooms,site,mass,label\n1,Ulm,big,u\n", "'big'"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            prepare_splits(train, 0, read(text, like=train if like else None), classes=True)
+
+
+def test_a_file_of_inputs_alone_needs_no_header_and_no_label(read):
+    train = read("u,1,2\nv,3,4\n", "train.csv")
+    for text in ("5,6\n", "v,5,6\n"):
+        assert read(text, like=train).x.tolist() == [[[5, 6]]]
+
+
+def test_a_column_of_large_close_numbers_keeps_them_apart(read):
+    train = read("when,label\n" + "".join(f"{1_700_000_000 + i},{i % 2}\n" for i in range(21)), "train.csv")
+    assert train.x.ravel().tolist() == list(range(-10, 11))
+    assert read("when\n1700000003\n", like=train).x.item() == -7
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("Gun_TRAIN.tsv", "1\t0.5\tNaN\t1.5\n-1\t2\t3\tNaN\n"),
+        ("gun.tsv", "1\t0.5\t\t1.5\n-1\t2\t3\n"),
+        ("Gun_TEST.txt", "  1.0e+00  5.0e-01  1.0e+00  1.5e+00\n -1.0e+00  2.0e+00  3.0e+00  NaN\n"),
+    ],
+)
+def test_the_ucr_archives_files_are_series(read, name, text):
+    examples = read(text, name)
+    assert examples.x[..., 0].tolist() == [[0.5, 1, 1.5], [2, 3, 0]]
+    assert (examples.lengths.tolist(), examples.y.tolist()) == ([3, 2], [1, -1])
+
+
+def test_the_layout_makes_a_row_a_series_or_one_step(read):
+    assert read("a,b,label\n1,2,u\n", layout="series").x.shape == (1, 2, 1)
+    assert read("1\t0.5\t2\n", "a.tsv", layout="flat").x.shape == (1, 1, 2)
+
+
+LONG = "who,trial,time,a,label\nann,1,0.2,3,u\nbob,1,0,7,v\nann,1,0,1,u\nann,2,5,9,v\nann,1,0.1,,u\n"
+
+
+def test_a_long_table_gives_series_in_the_order_of_time(read):
+    dated = LONG.replace(",0.", ",2024-01-01 10:00:0").replace(",0,", ",2024-01-01,").replace(",5,", ",2023-05-05,")
+    for text in (LONG, dated):
+        examples = read(text, example="trial", group="who")
+        assert (examples.x[..., 0].tolist(), examples.lengths.tolist()) == (
+            [[1, 2, 3], [7, 0, 0], [9, 0, 0]],
+            [3, 1, 1],
+        )
+        assert (examples.y.tolist(), examples.groups.tolist()) == (["u", "v", "v"], ["ann", "bob", "ann"])
+    with pytest.raises(UsageError, match="the example '1' has two rows with one time"):
+        read(LONG, example="trial", ignore="who")
+
+
+def test_a_long_table_may_have_a_class_or_a_target_for_each_step(read):
+    train = read("id,a,label\n1,1,5\n1,2,\n1,3,7\n2,4,7\n", "train.csv", example="id")
+    splits, labels = prepare_splits(train, 0, read("id,a,label\n9,1,7\n9,2,7\n", like=train), classes=True)
+    assert (labels, sorted(splits["train"].y.tolist()), splits["test"].y.tolist()) == (
+        (5, 7),
+        [[0, -1, 1], [1, -1, -1]],
+        [[1, 1]],
+    )
+    whole = read("id,a,target\n1,1,2\n1,2,4\n2,4,8\n", example="id")
+    part = prepare_splits(whole, 0, whole, classes=False)[0]["train"]
+    np.testing.assert_array_equal(part.y, 2 * part.x)
+
+
+@given(st.integers(0, 2**32), st.booleans())
+def test_no_group_straddles_the_splits_whatever_the_order_and_the_names(read, seed, pure):
+    rng = np.random.default_rng(seed)
+    who = np.repeat(np.arange(20), rng.integers(2, 9, 20))
+    rows = np.stack([np.arange(len(who)), who, who, (who if pure else np.arange(len(who))) % 2], 1)
+
+    def subjects(rows):
+        examples = read(written([["row", "copy", "who", "label"], *rows.tolist()]), group="who")
+        splits, _ = prepare_splits(examples, None, None, classes=True)
+        assert all(set(part.y) == {0, 1} for part in splits.values())
+        return [sorted(set(part.x[:, 0, 1].tolist())) for part in splits.values()]
+
+    train, validation, test = found = subjects(rows)
+    assert (len(validation), len(test), sorted(train + validation + test)) == (3, 4, list(range(20)))
+    rows[:, 2] = rng.permutation(20)[who]
+    assert subjects(rng.permutation(rows)) == found
+
+
+def test_columns_that_give_the_label_away_or_number_the_rows_get_a_warning(read):
+    rng = np.random.default_rng(0)
+    y = rng.integers(3, size=200)
+    columns = {
+        "useful": 3 * y + rng.normal(size=200),
+        "count": rng.integers(10**6, size=200),
+        "colour": rng.choice(["red", "blue"], 200),
+        "id": 1000 + np.arange(200),
+        "code": np.array([5, 1, 3])[y],
+        "noisy": y + 0.01 * rng.normal(size=200),
+        "ward": np.array(["a", "b", "c"])[y],
+        "remark": [f"note {i}" for i in range(200)],
+        "label": y,
+    }
+    text = written([columns, *zip(*columns.values(), strict=True)])
+    assert [" ".join(doubt.split()[2:4]) for doubt in doubts(lambda: read(text))] == [
+        "'remark' is",
+        "'id' numbers",
+        "'code' gives",
+        "'noisy' gives",
+        "'ward' gives",
+    ]
+    assert doubts(lambda: read(text, ignore=["id", "code", "noisy", "ward", "remark"])) == []
+    text = written([["metres", "other", "target"], *([v, w, 3.28 * v] for v, w in rng.random((50, 2)))])
+    assert [doubt[:25] for doubt in doubts(lambda: read(text))] == ["the column 'metres' gives"]
+
+
+def test_batches_of_rows_leave_no_trace(read, monkeypatch):
+    rows = [[i / 4, "3+" if i == 150 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
+    text = written([["a", "rooms", "site", "target"], *rows])
+    whole = read(text)
+    monkeypatch.setattr(tables.rows, "BATCH_CELLS", 1)
+    monkeypatch.setattr(tables.columns, "MAX_CLASSES", 100)
+    pieces = read(text)
+    assert (pieces.x.tolist(), pieces.y.tolist(), pieces.channels) == (whole.x.tolist(), whole.y.tolist(), 7)
+
+
+@pytest.mark.slow
+def test_a_large_table_loads_in_three_times_its_arrays(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables.rows, "BATCH_CELLS", 2**13)  # as small a share as in a million rows
+    rng = np.random.default_rng(0)
+    rows = [[*row, i % 2] for i, row in enumerate(rng.normal(size=(1000, 20)).round(4).tolist())]
+    (tmp_path / "a.csv").write_text(written(rows) * 40)
+    tracemalloc.start()
+    examples = read_examples(tmp_path / "a.csv", label="last")
+    prepare_splits(examples, None, None, classes=True)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert examples.x.shape == (40_000, 1, 20) and peak < 3 * examples.x.nbytes
+
+
+def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
+    with (tmp_path / "a.csv").open("w") as file:
+        file.write("1.5,2.5,0\n" * 250_000)
+        file.truncate(2**30)
+    started = time.process_time()
+    with pytest.raises(UsageError, match="more than the 250,000,000 cells"):
+        read_examples(tmp_path / "a.csv", label="last")
+    assert time.process_time() - started < 5
