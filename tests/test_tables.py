@@ -319,7 +319,7 @@ def test_columns_that_give_the_label_away_or_number_the_rows_get_a_warning(read)
 
 
 def test_batches_of_rows_leave_no_trace(read, monkeypatch):
-    rows = [[i / 4, "3+" if i == 150 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
+    rows = [[i / 4, "3+" if i == 190 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
     text = written([["a", "rooms", "site", "target"], *rows])
     whole = read(text)
     monkeypatch.setattr(tables.rows, "BATCH_CELLS", 1)
@@ -329,17 +329,16 @@ def test_batches_of_rows_leave_no_trace(read, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_large_table_loads_in_three_times_its_arrays(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables.rows, "BATCH_CELLS", 2**13)  # as small a share as in a million rows
+def test_a_large_table_loads_in_three_times_its_arrays(tmp_path):
     rng = np.random.default_rng(0)
     rows = [[*row, i % 2] for i, row in enumerate(rng.normal(size=(1000, 20)).round(4).tolist())]
-    (tmp_path / "a.csv").write_text(written(rows) * 40)
+    (tmp_path / "a.csv").write_text(written(rows) * 60)
     tracemalloc.start()
     examples = read_examples(tmp_path / "a.csv", label="last")
     prepare_splits(examples, None, None, classes=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert examples.x.shape == (40_000, 1, 20) and peak < 3 * examples.x.nbytes
+    assert examples.x.shape == (60_000, 1, 20) and peak < 3 * examples.x.nbytes
 
 
 def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):

@@ -14,7 +14,7 @@ def canonical_order(examples: Examples) -> np.ndarray:
         pairs = zip(examples.x[rows], examples.lengths[rows].tolist(), strict=True)
         hashes[rows] = [hashlib.blake2b(x[:length].tobytes(), digest_size=16).digest() for x, length in pairs]
     y = np.ascontiguousarray(examples.y).reshape(len(examples), -1)
-    return np.lexsort((y.view(f"S{y[0].nbytes}")[:, 0], hashes))
+    return np.lexsort((y.view(f"S{y[0].nbytes}")[:, 0], hashes)).astype(np.int32)
 
 
 def hold_out(
@@ -52,11 +52,12 @@ def _apportion(strata: np.ndarray, count: int, rng: np.random.RandomState) -> np
     The k-th entry of a stratum of n has the priority (k + 1/2) / n, as in Sainte-Lague's apportionment. Ties fall by
     the shuffle, so the strata's names play no part.
     """
-    shuffle = rng.permutation(len(strata))
+    shuffle = rng.permutation(np.arange(len(strata), dtype=np.int32))
     sizes = np.bincount(strata)
     priority = np.empty(len(strata))
-    for members in np.split(np.argsort(strata[shuffle], kind="stable"), np.cumsum(sizes[sizes > 0])[:-1]):
-        priority[members] = (np.arange(len(members)) + 0.5) / len(members)
+    by_stratum = np.argsort(strata[shuffle], kind="stable").astype(np.int32)
+    for members in np.split(by_stratum, np.cumsum(sizes[sizes > 0])[:-1]):
+        priority[members] = np.arange(0.5, len(members)) / len(members)
         priority[members[-1]] = np.inf
     chosen = np.argsort(priority, kind="stable")[:count]
     held = np.zeros(len(strata), bool)

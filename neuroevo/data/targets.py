@@ -6,7 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.examples import Examples, as_float32, numbers, origin_between, pad, unusable, warn, within
+from neuroevo.data.examples import (
+    Examples,
+    as_float32,
+    number_as_they_appear,
+    numbers,
+    origin_between,
+    pad,
+    unusable,
+    warn,
+    within,
+)
 from neuroevo.data.labels import Label, as_label, listing, lookalikes, natural_order, spelling
 
 UNLABELLED = -1
@@ -93,12 +103,10 @@ def _name(values: np.ndarray, source: str, unlabelled: str | None = None) -> Nam
     """Spells each distinct value once."""
     distinct: Sequence[object] | np.ndarray
     if values.dtype == object:
-        seen: dict[object, int] = {}
         try:
-            index = np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int32, len(values))
+            index, distinct = number_as_they_appear(values), list(dict.fromkeys(values))
         except TypeError as error:
             raise UsageError(f"{source}: each label in y must be a number or a string ({error}).") from None
-        distinct = list(seen)
     else:
         distinct = np.unique(values)
         index = np.searchsorted(distinct, values)

@@ -4,12 +4,13 @@ import collections
 import datetime
 import itertools
 import math
+from array import array
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.examples import as_float32, is_narrow, origin_between, warn
+from neuroevo.data.examples import as_float32, is_narrow, origin_between, row_blocks, warn
 from neuroevo.data.labels import as_label, from_text, listing, natural_order
 from neuroevo.data.recipe import Column, Decimal
 from neuroevo.data.tables.cells import NO_LABEL, TRUTH, number, plain_numbers, tidy
@@ -29,7 +30,8 @@ class Inputs:
 
     def __init__(self, name: str, mark: Decimal, known: Column | None, exact: bool) -> None:
         self.name, self.mark, self.known, self.exact = name, mark, known, exact
-        self.batches: list[tuple[np.ndarray | None, np.ndarray | None]] = []  # numbers or NaN; indices of words or -1
+        self.values = array("d" if exact else "f")  # NaN where a cell is no number
+        self.codes = array("i")  # each cell's index in `words`, or -1. It ends with the last batch that had a word
         self.words: dict[str, int] = {}
         self.first_word = ""  # with its place, for messages
         self.rows = self.missing = self.wordy = 0
@@ -37,27 +39,29 @@ class Inputs:
 
     def add(self, cells: Sequence[str], lines: list[int], source: str) -> None:
         if self.known is None and len(self.words) > MAX_CATEGORIES and self._mostly_words():
-            self.batches.clear()  # free text
-            return
-        values, codes = plain_numbers(cells, self.mark), None
+            return  # free text
+        values, wordy = plain_numbers(cells, self.mark), 0
         if values is None:
             values, codes = self._sort_out(cells, lines, source)
-        wordy, gaps = 0 if codes is None else int((codes >= 0).sum()), int(np.isnan(values).sum())
-        self.rows, self.wordy, self.missing = self.rows + len(cells), self.wordy + wordy, self.missing + gaps - wordy
-        if gaps == len(cells) and codes is not None:
-            self.batches.append((None, codes))
-            return
+            if wordy := int((codes >= 0).sum()):
+                self.codes.extend(itertools.repeat(-1, self.rows - len(self.codes)))
+                self.codes.frombytes(codes.tobytes())
+        self.rows += len(cells)
+        self.wordy += wordy
+        self.missing += int(np.isnan(values).sum()) - wordy
         low, high = np.fmin.reduce(values), np.fmax.reduce(values)
         self.low, self.high = float(np.fmin(self.low, low)), float(np.fmax(self.high, high))
-        self.batches.append((values if self.exact or is_narrow(low, high) else as_float32(values), codes))
+        # If the whole column turns out to need an origin, every batch is narrow.
+        if self.values.typecode == "f" and is_narrow(low, high) and not low == high == float(np.float32(low)):
+            self.values = array("d", self.values)
+        self.values.frombytes(values.astype(self.values.typecode).tobytes())
 
-    def _sort_out(self, cells: Sequence[str], lines: list[int], source: str) -> tuple[np.ndarray, np.ndarray | None]:
+    def _sort_out(self, cells: Sequence[str], lines: list[int], source: str) -> tuple[np.ndarray, np.ndarray]:
         meanings = {cell: number(cell, self.mark) for cell in dict.fromkeys(cells)}
         words = [cell for cell, value in meanings.items() if value is None]
         values = np.array([meanings[cell] for cell in cells], np.float64)  # None becomes NaN
-        if not words:
-            return values, None
-        self.first_word = self.first_word or f"{source}, line {lines[cells.index(words[0])]}: {words[0]!r:.40}"
+        if words and not self.first_word:
+            self.first_word = f"{source}, line {lines[cells.index(words[0])]}: {words[0]!r:.40}"
         index = {cell: self.words.setdefault(tidy(cell), len(self.words)) for cell in words}
         return values, np.fromiter(map(index.get, cells, itertools.repeat(-1)), np.int32, len(cells))
 
@@ -73,7 +77,8 @@ class Inputs:
 
     def numbers(self) -> np.ndarray:
         """All that it holds, without its words and gaps."""
-        return np.concatenate([[], *(values[~np.isnan(values)] for values, _ in self.batches if values is not None)])
+        values = np.asarray(self.values)
+        return values[~np.isnan(values)]
 
     def origin(self) -> float:
         return float(origin_between(np.array(self.low), np.array(self.high)))
@@ -99,20 +104,17 @@ class Inputs:
             warn(self.first_word, f"stands among numbers, so the column {self.name!r} is read as categories.")
         return Column(self.name, tuple(map(str, natural_order([*self.words, *map(_as_category, values)]))))
 
-    def _placed(self, places: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
-        """Gives up each batch, with the rows of x that it belongs in."""
-        first = 0
-        self.batches.reverse()
-        while self.batches:
-            values, codes = self.batches.pop()
-            size = max(len(part) for part in (values, codes) if part is not None)
-            yield np.arange(first, first + size) if places is None else places[first : first + size], values, codes
-            first += size
+    def _give_up(self, places: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """The rows of x, the values and the codes, a block at a time. Their memory is freed at the end."""
+        values, codes = np.asarray(self.values), np.asarray(self.codes)
+        self.values, self.codes = array("f"), array("i")
+        for block in row_blocks(values.shape):
+            rows = np.arange(block.start, block.stop) if places is None else places[block]
+            yield rows, values[block], codes[block]
 
     def write_numbers(self, target: np.ndarray, places: np.ndarray | None, origin: float) -> None:
         """Moves the column into `target` [rows of x]."""
-        for rows, values, _ in self._placed(places):
-            assert values is not None
+        for rows, values, _ in self._give_up(places):
             target[rows] = as_float32(values.astype(np.float64) - origin)
 
     def write_categories(
@@ -126,12 +128,11 @@ class Inputs:
             return np.array([*(position.get(word, -1) for word in words), -1])
 
         of_words = channels_of(list(self.words))
-        for rows, values, codes in self._placed(places):
-            channels = np.full(len(rows), -1) if codes is None else of_words[codes]
-            if values is not None:
-                present = ~np.isnan(values)
-                distinct, index = np.unique(values[present], return_inverse=True)
-                channels[present] = channels_of([_as_category(value) for value in distinct])[index]
+        for rows, values, codes in self._give_up(places):
+            channels, present = np.full(len(rows), -1), ~np.isnan(values)
+            channels[: len(codes)] = of_words[codes]
+            distinct, index = np.unique(values[present], return_inverse=True)
+            channels[present] = channels_of([_as_category(value) for value in distinct])[index]
             target[rows[channels >= 0], channels[channels >= 0]] = 1
         if unknown:
             warn(source, f"the column {self.name!r} has {listing(unknown)}, unknown in training and read as missing.")
@@ -146,11 +147,11 @@ class Names:
 
     def __init__(self) -> None:
         self.index: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-        self.batches: list[np.ndarray] = []
+        self.codes = array("i")
         self.first_gap: int | None = None
 
     def add(self, cells: Sequence[str], lines: list[int], source: str) -> None:
-        self.batches.append(np.fromiter(map(self.index.__getitem__, cells), np.int32, len(cells)))
+        self.codes.extend(map(self.index.__getitem__, cells))
         if self.first_gap is None and "" in self.index:
             self.first_gap = lines[cells.index("")]
 
@@ -158,7 +159,7 @@ class Names:
         """Each row's name, as text."""
         if self.first_gap is not None:
             raise UsageError(f"{source}, line {self.first_gap}: the cell in the column {name!r} is empty. Fill it in.")
-        return np.array([tidy(word) for word in self.index], object)[np.concatenate(self.batches)]
+        return np.array([tidy(word) for word in self.index], object)[np.asarray(self.codes)]
 
 
 class Labels:
@@ -175,7 +176,7 @@ class Labels:
             return
         self.names.add(cells, lines, source)
         if len(self.names.index) > MAX_CLASSES:
-            self.numbers = [self._parse(list(self.names.index), source)[np.concatenate(self.names.batches)]]
+            self.numbers = [self._parse(list(self.names.index), source)[np.asarray(self.names.codes)]]
             self.names = Names()
 
     def _parse(self, cells: Sequence[str], place: str) -> np.ndarray:
@@ -196,7 +197,7 @@ class Labels:
         if None not in values and not all(value is not None and math.isnan(value) for value in values):
             words = [self._as_number(word, value) for word, value in zip(words, values, strict=True)]
         words = ["" if word.lower() in NO_LABEL else word for word in words]
-        return from_text(words)[np.concatenate(self.names.batches)] if any(words) else None
+        return from_text(words)[np.asarray(self.names.codes)] if any(words) else None
 
     def _as_number(self, word: str, value: float | None) -> str:
         """With a decimal point and nothing but digits, yet as written where that is so: 1.10 may be a name."""

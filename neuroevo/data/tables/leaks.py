@@ -4,7 +4,7 @@ import numpy as np
 
 from neuroevo.data.examples import Examples, warn
 
-SAMPLE = 5000  # rows
+SAMPLE = 5000  # rows that are looked at, or fewer of a wide table
 FEWEST = 10  # rows from which anything can be told
 EXPLAINED = 0.995  # the share of variance above which a column is a copy of the label
 MEND = "Leave it out with --task.ignore, unless it is known when you predict."
@@ -14,16 +14,17 @@ def warn_of_leaks(examples: Examples) -> None:
     """Looks at each example's first step. Where that is not its only one, at columns that never change."""
     if examples.y is None or len(examples) < FEWEST:
         return
-    rows = np.unique(np.random.RandomState(0).randint(len(examples), size=SAMPLE))
-    if len(examples) <= SAMPLE:
-        rows = np.arange(len(examples))
+    rng, size = np.random.RandomState(0), max(500, min(SAMPLE, 2**19 // examples.channels))
+    rows = np.arange(len(examples)) if len(examples) <= size else np.unique(rng.randint(len(examples), size=size))
     x, y, long = examples.x[rows, 0], examples.y[rows], examples.x.shape[1] > 1
     steady = (x == examples.x[rows, examples.lengths[rows] - 1]).all(0)
     if y.ndim == 3:  # a label for each step, so each step is a row
-        steps = np.random.RandomState(0).randint(examples.lengths[rows], size=(max(1, SAMPLE // len(rows)), len(rows)))
+        steps = rng.randint(examples.lengths[rows], size=(max(1, size // len(rows)), len(rows)))
         x, y = examples.x[rows, steps].reshape(-1, examples.channels), examples.y[rows, steps].ravel()
     labelled = np.array([label is not None and label == label for label in y.tolist()])
     x, y = x[labelled], y[labelled]
+    if len(y) < FEWEST:
+        return
     classes = np.unique(y.astype(str), return_inverse=True)[1]
     targets = None if any(isinstance(label, str) for label in y) else y.astype(float)
     first = 0

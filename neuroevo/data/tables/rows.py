@@ -10,7 +10,8 @@ from neuroevo.data.tables.cells import is_word, tidy
 from neuroevo.data.tables.sniffing import Shape, check_size
 from neuroevo.data.text import open_text
 
-BATCH_CELLS = 2**17
+BATCH_CELLS = 2**14  # few enough to stay in the processor's cache
+FEWEST_ROWS = 128
 TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 
 Batch = tuple[list[tuple[str, ...]], list[int]]  # each column's cells, and each row's line
@@ -19,7 +20,7 @@ Batch = tuple[list[tuple[str, ...]], list[int]]  # each column's cells, and each
 def read_rows(path: Path, shape: Shape, *, ragged: bool) -> Iterator[Batch]:
     """With `ragged`, a row may end early."""
     width, header = len(shape.names), shape.header
-    size, count = max(64, BATCH_CELLS // width), 0
+    size, count = max(FEWEST_ROWS, BATCH_CELLS // width), 0
     rows: list[list[str]] = []
     lines: list[int] = []
     notes: list[int] = []

@@ -2,8 +2,8 @@
 
 import csv
 import gzip
-import io
 import itertools
+import re
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from neuroevo.data.text import open_text
 
 SEPARATORS = ("\t", ";", ",", "|", " ")  # of two that suit equally, the first: commas may be decimal marks
 SAMPLE_CHARACTERS, SAMPLE_ROWS = 2**21, 1000
+SAMPLE_CELLS = 2**18
 MAX_CELLS = 250_000_000
 
 
@@ -86,7 +87,7 @@ def _start_of(path: Path) -> tuple[str, float]:
 
 def _parse(text: str, separator: str, limit: int) -> list[Row]:
     """The first rows that are not empty, as far as they parse."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    reader = csv.reader((line[0] for line in re.finditer(r".*\n?", text)), delimiter=separator, skipinitialspace=True)
     rows: list[Row] = []
     line = 1
     try:
@@ -94,7 +95,7 @@ def _parse(text: str, separator: str, limit: int) -> list[Row]:
             if "".join(cells).strip():
                 rows.append(Row(line, cells))
             line = reader.line_num + 1
-            if len(rows) == limit:
+            if len(rows) == limit or (len(rows) >= 2 * TOP_ROWS and len(rows) * len(cells) > SAMPLE_CELLS):
                 break
     except csv.Error:
         pass  # with the right separator, reading the whole file reports it
