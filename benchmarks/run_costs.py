@@ -27,7 +27,7 @@ def run(*arguments: str) -> None:
 
 def shares(flags: list[str]) -> None:
     from neuroevo.reports import board
-    from neuroevo.runs.train import Training
+    from neuroevo.runs.loop import Training
 
     seconds, stack = Counter[str](), []
 
@@ -48,11 +48,11 @@ def shares(flags: list[str]) -> None:
 
         setattr(owner, name, timed)
 
-    for name in ("open", "vote", "finish"):
+    for name in ("open", "conclude", "finish"):
         clock(Training, name, "logs")
     clock(Training, "save", "checkpoints")
     clock(Training, "score", "validation and test")
-    clock(Training, "generation", "generations")
+    clock(Training, "step", "generations")
     clock(board, "champion", "TensorBoard's pictures")
     run("swingup", *flags)
     total = time.monotonic() - cli.BEGAN
@@ -61,12 +61,12 @@ def shares(flags: list[str]) -> None:
 
 
 def memory(flags: list[str]) -> None:
-    from neuroevo.runs.train import Training
+    from neuroevo.runs.loop import Training
 
     record = Training.record
 
-    def watched(self: Any, line: dict[str, Any]) -> None:
-        record(self, line)
+    def watched(self: Any, after: Any, line: dict[str, Any]) -> None:
+        record(self, after, line)
         if line["generation"] == 100 or line["generation"] % 2000 == 0:
             pages = int(Path("/proc/self/statm").read_text().split()[1])
             print(f"generation {line['generation']:>6}: {pages * os.sysconf('SC_PAGE_SIZE') / 1e6:.1f} MB", flush=True)

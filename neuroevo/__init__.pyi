@@ -6,7 +6,7 @@ from neuroevo.base.noise import normal as normal
 from neuroevo.data import read_examples as read_examples
 from neuroevo.engine.catalog import strategy as strategy
 from neuroevo.engine.catalog import task as task
-from neuroevo.engine.experiment import evolution as evolution
+from neuroevo.engine.evolving import evolution as evolution
 from neuroevo.engine.scoring import evaluate as evaluate
 from neuroevo.engine.scoring import rollout as rollout
 from neuroevo.formats.nir import from_nir as from_nir
@@ -25,8 +25,8 @@ from neuroevo.problems.supervised import classification as classification
 from neuroevo.problems.supervised import regression as regression
 from neuroevo.problems.task import Task as Task
 from neuroevo.runs.folder import load as load
+from neuroevo.runs.resuming import resume as resume
 from neuroevo.runs.start import evolve as evolve
-from neuroevo.runs.start import resume as resume
 from neuroevo.search.evosax import from_evosax as from_evosax
 from neuroevo.search.mirrored import mirrored_es as mirrored_es
 from neuroevo.search.strategy import Strategy as Strategy

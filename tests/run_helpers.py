@@ -1,7 +1,6 @@
 """What the tests of runs share."""
 
 import contextlib
-import copy
 import json
 import os
 import subprocess
@@ -13,36 +12,34 @@ from unittest import mock
 import pytest
 
 from neuroevo import cli
-from neuroevo.runs import config, start
-from neuroevo.runs.programs import Programs
-from neuroevo.runs.train import Training
+from neuroevo.runs import config, prepared
+from neuroevo.runs.loop import Training
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TINY = FIXTURES / "tiny.py"
 CLOCKED = ("seconds", "generations_per_second", "steps_per_second")
-_compiled = {}
+_traced, _trace = {}, prepared.trace
 
 
 def neuroevo(*arguments):
     return cli.main([str(argument) for argument in arguments])
 
 
-def _programs(experiment):
+def _trace_once(experiment):
     described = config.comparable(config.describe(experiment))
-    key = repr({k: v for k, v in described.items() if "." in k or k in ("backend", "spike_cost", "chunk")})
+    shaping = ("task", "strategy", "backend", "spike_cost", "firing_target", "chunk")
+    key = repr({name: value for name, value in described.items() if "." in name or name in shaping})
     if experiment.start or config.PYTHON in key:
-        return Programs(experiment)
-    if key not in _compiled:
-        _compiled[key] = Programs(experiment)
-        _compiled[key].compile()
-    programs = copy.copy(_compiled[key])
-    programs.experiment, programs.compile = experiment, lambda: None
-    return programs
+        return _trace(experiment)
+    key = key, experiment.task.fitness.__code__
+    if key not in _traced:
+        _traced[key] = _trace(experiment)
+    return _traced[key]
 
 
 def compiling_once():
-    """Compiling is nearly all of a tiny run, so runs of equal settings share their programs."""
-    return mock.patch.object(start, "Programs", _programs)
+    """Tracing is nearly all of a tiny run, so runs of equal settings share their programs."""
+    return mock.patch.object(prepared, "trace", _trace_once)
 
 
 class Crash(BaseException):
@@ -53,8 +50,8 @@ class Crash(BaseException):
 def after_generation(number, action):
     record = Training.record
 
-    def then(self, line):
-        record(self, line)
+    def then(self, after, line):
+        record(self, after, line)
         if line["generation"] == number:
             action()
 

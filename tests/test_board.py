@@ -14,7 +14,7 @@ from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 import neuroevo as ne
-from neuroevo.engine.experiment import resolve
+from neuroevo.engine.resolution import resolve
 from neuroevo.engine.scoring import Score
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems.task import Episode
@@ -71,14 +71,14 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
         shown.append(int(np.asarray(gif.convert("L"))[0].argmax()))
     assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 11) and len(shown) >= 8
 
-    assert b"strategy.population = 8" in events.Tensors("config")[0].tensor_proto.string_val[0]
+    assert b"population = 8" in events.Tensors("config")[0].tensor_proto.string_val[0]
     session = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG])
     assert (session.hparams["network.hidden"].string_value, session.hparams["generations"].number_value) == ("8 6", 4)
     assert [event.value for event in events.Scalars("fitness/test_score")] == [np.float32(run.result["test_score"])]
 
 
 def test_users_text_is_not_markdown():
-    config = {"task": {"name": "a\n\n```\r\r# b <img src=x> [c](d) *e*"}, "network": {}, "strategy": {}}
+    config = "a\n\n```\r\r# b <img src=x> [c](d) *e*"
     html = plugin_util.markdown_to_safe_html(board.opening(config)[0].tensor.string_val[0])
     assert re.findall(r"<(\w+)", html) == ["pre", "code"] and "[c](d) *e*" in html
 
@@ -89,7 +89,7 @@ def test_missing_numbers_are_left_out():
 
 
 def panels(task, metrics=None, params=None, decoding=None):
-    experiment = resolve(task, ne.Network(hidden=(4,), recurrence="none"), None, {"backend": "xla"})
+    experiment = resolve({"task": task, "network": ne.Network(hidden=(4,), recurrence="none"), "backend": "xla"})
     params = {"layer0.input": np.ones((2, 4)), "readout.weight": np.ones((4, task.outputs))} | (params or {})
     score = Score(0)
     score.metrics = metrics or {}

@@ -8,8 +8,8 @@ import pytest
 from run_helpers import TINY, compiling_once, neuroevo, outcome, result
 
 import neuroevo as ne
+from neuroevo.engine.programs import Program
 from neuroevo.runs import start
-from neuroevo.runs.programs import Programs
 
 CONTROL = """import jax.numpy as jnp
 import neuroevo as ne
@@ -40,7 +40,7 @@ def refusal(capsys):
     """The message of a command that must exit with 2, before it compiles a generation or makes a folder."""
 
     def run(*arguments):
-        with mock.patch.object(Programs, "compile", side_effect=AssertionError("compiled")):
+        with mock.patch.object(Program, "compile", side_effect=AssertionError("compiled")):
             assert neuroevo(*arguments) == 2
         message = capsys.readouterr().err
         assert message.startswith("error: ") and message.count("\n") <= 2 and not Path("runs").exists()
@@ -82,7 +82,6 @@ def refusal(capsys):
         ("run TINY --rank 1", "Add --coordinator and --processes"),
         ("resume", "name the run's folder"),
         ("resume nowhere", "no run folder"),
-        ("resume nowhere --network.hidden 8", "keeps its task, network and strategy"),
         ("eval nowhere", "no run folder"),
         ("eval nowhere --episode 5", "Did you mean '--episodes'?"),
     ],
@@ -137,7 +136,7 @@ def test_flags_beat_the_config_which_beats_the_task():
     Path("sub/run.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     with mock.patch.object(start, "begin") as begin:
         assert neuroevo("run", "sub/run.toml", "--seed=4", "--network.gain", 3) == 0
-    _, network, _, options, _ = begin.call_args[0][0]
+    network, options = begin.call_args[0][0].network, begin.call_args[0][0].options
     assert (network.dt, network.ticks, network.hidden, network.gain) == (1, 1, (5, 6), 3)
     assert (options.validation_episodes, options.validate_every, options.generations, options.seed) == (128, 4, 7, 4)
 

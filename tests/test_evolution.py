@@ -9,7 +9,8 @@ import pytest
 import neuroevo as ne
 from neuroevo.base import plugins
 from neuroevo.bench import workloads
-from neuroevo.engine.generation import Evolution
+from neuroevo.engine.evolving import Evolution
+from neuroevo.engine.generation import Generation
 from neuroevo.model import backends
 
 SMALL = ne.Network(hidden=12)
@@ -66,7 +67,7 @@ def test_relu_with_self_recurrence_stays_finite_on_long_sequences():
 def test_fitness_depends_on_neither_chunks_nor_devices():
     def first(**options):
         search = ne.strategy("open_es", population=14)
-        return evolve(Evolution(follow(), SMALL, search, backend="events", **options), 1)[1][0]
+        return evolve(Evolution(Generation(follow(), SMALL, search, backend="events", **options)), 1)[1][0]
 
     assert first(devices=jax.devices()[:1], chunk=3) == pytest.approx(first(devices=jax.devices()), rel=1e-5)
 
@@ -218,7 +219,7 @@ def test_swingup_follows_the_equations_of_motion():
 
 def test_the_tasks_settings_fill_in_what_was_not_given():
     task = ne.Task(lambda net, key: 0.0, inputs=1, outputs=1, defaults={"network": {"ticks": 7, "hidden": [5]}})
-    network = ne.evolution(task, ne.Network(hidden=(3,)))._network
+    network = ne.evolution(task, ne.Network(hidden=(3,)))._generation.network
     assert (network.hidden, network.ticks) == ((3,), 7)
 
 

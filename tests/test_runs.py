@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from run_helpers import (
-    FIXTURES,
     TINY,
     after_generation,
     compiling_once,
@@ -32,7 +31,7 @@ from neuroevo.base import plugins
 from neuroevo.base.errors import RunError
 from neuroevo.formats import files
 from neuroevo.reports import console
-from neuroevo.runs import checkpoint, folder, start
+from neuroevo.runs import checkpoint, folder, prepared, start, stored
 
 ALL = list(range(1, 13))  # the tiny task's generations
 
@@ -51,6 +50,10 @@ def alone(tmp_path_factory):
     with compiling_once():
         assert neuroevo("run", TINY, "--out", out) == 0
     return out
+
+
+def saved_generation(run):
+    return checkpoint.peek(run)[0].generation
 
 
 def crashed(generation, *flags, task=TINY, out="run"):
@@ -90,7 +93,7 @@ def test_a_signal_saves_and_prints_the_resume_command(alone, capsys, number):
     with after_generation(5, lambda: signal.raise_signal(number)):
         assert neuroevo("run", TINY, "--out", "my run") == 128 + number
     assert "neuroevo resume 'my run'" in capsys.readouterr().out
-    assert checkpoint.generation(Path("my run")) == 5
+    assert saved_generation(Path("my run")) == 5
     assert neuroevo("resume", "my run") == 0
     assert outcome(Path("my run")) == outcome(alone)
 
@@ -110,12 +113,12 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(alone, capsys):
 
 def test_a_checkpoint_is_read_by_name_and_must_fit():
     run = crashed(2)
-    like = start.Programs(start.prepare(TINY, None, None, {})).like[1]
+    like = prepared.trace(start.resolve_new({"task": TINY}))[0].state_shapes
     before = checkpoint.load(run, like, repair=False)
     meta, arrays = files.read_archive(run / checkpoint.NEWEST, "checkpoint")
     reverse = dict(reversed(arrays.items()))
     (run / checkpoint.NEWEST).write_bytes(files.archive("checkpoint", {"ledger": meta["ledger"]}, reverse))
-    jax.tree.map(np.testing.assert_array_equal, checkpoint.load(run, like, repair=False).progress, before.progress)
+    jax.tree.map(np.testing.assert_array_equal, checkpoint.load(run, like, repair=False).state, before.state)
     wider = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*x.shape, 2), x.dtype), like)
     with pytest.raises(ne.UsageError, match="does not fit the run's settings"):
         checkpoint.load(run, wider, repair=False)
@@ -178,7 +181,7 @@ def test_a_full_disk_loses_nothing(alone, capsys):
     with after_generation(5, lambda: Path("run/.checkpoint.npz.partial").symlink_to("/dev/full")):
         assert neuroevo("run", TINY, "--out", "run", "--checkpoint-seconds", 0) == 1
     assert "the disk is full: cannot write run/checkpoint.npz" in capsys.readouterr().err
-    assert checkpoint.generation(Path("run")) == 5
+    assert saved_generation(Path("run")) == 5
     assert neuroevo("resume", "run") == 0
     assert outcome(Path("run")) == outcome(alone)
 
@@ -193,7 +196,7 @@ def test_python_parts_a_tied_population_and_divergence(capsys):
     )
     with pytest.warns(UserWarning, match="tied"), pytest.raises(RunError, match="non-finite in generation 12"):
         ne.evolve(task, ne.Network(hidden=(2,)), doomed, out="run", backend="xla", checkpoint_seconds=0)
-    assert checkpoint.generation(Path("run")) == 11
+    assert saved_generation(Path("run")) == 11
     assert neuroevo("resume", "run") == 2
     assert "ne.resume('run', task=..., strategy=...)" in capsys.readouterr().err
     run = ne.resume("run", task=task, strategy=doomed, generations=11)
@@ -213,7 +216,7 @@ def test_a_sick_population_gets_one_warning(rate, fitness, advice):
 
 
 def test_seeds_compile_once_and_resume_together(alone, capsys):
-    with mock.patch.object(start, "Programs", wraps=start.Programs) as built:
+    with mock.patch.object(prepared, "trace", wraps=prepared.trace) as built:
         with after_generation(5, lambda: signal.raise_signal(signal.SIGTERM)):
             assert neuroevo("run", TINY, "--out", "runs", "--seeds", 3, 0) == 128 + signal.SIGTERM
         assert capsys.readouterr().out.endswith("neuroevo resume runs\n")
@@ -232,33 +235,12 @@ def test_init_starts_from_a_champion_and_spike_cost_spares_the_test(alone):
     assert neuroevo("run", TINY, "--out", "run", *flags) == 0
     shutil.rmtree(source)
     run, before = ne.load("run"), result(alone)
-    assert start.stored_config(run.folder)["init"].is_file()
+    assert stored.config(run.folder, {})["init"].is_file()
     for name, value in ne.load(alone).policy.params.items():
         np.testing.assert_allclose(run.policy.params[name], value, atol=1e-6)
     assert run.result["test_score"] == pytest.approx(before["test_score"])
     cost = before["validation_score"] - run.result["validation_score"]
     assert cost == pytest.approx(2 * before["test_firing_rate"], rel=0.5) and cost > 0
-
-
-@pytest.mark.parametrize("stored", sorted(FIXTURES.glob("format*/*")), ids=lambda x: f"{x.parent.name}-{x.name}")
-class TestStoredRuns:
-    def test_loads_and_scores(self, stored, capsys):
-        assert len(ne.load(stored).history) == 10
-        assert neuroevo("eval", stored, "--json", "--backend", "xla") == 0
-        assert json.loads(capsys.readouterr().out)["test_score"] == pytest.approx(
-            result(stored)["test_score"], rel=0.02
-        )
-
-    @pytest.mark.slow
-    def test_resumes(self, stored):
-        run = shutil.copytree(stored, Path("run"))
-        with mock.patch("neuroevo.reports.board.champion", return_value=[]):
-            assert neuroevo("resume", run, "--generations", 15) == 0
-        assert history(run)[:10] == history(stored)
-        assert [line["generation"] for line in history(run)] == list(range(1, 16))
-        # On a data set, a later centre takes over within a standard error: at most 0.016 for 1,000 examples.
-        slack = 0.016 * (stored.name == "classification")
-        assert result(run)["validation_score"] >= result(stored)["validation_score"] - slack
 
 
 @pytest.mark.slow

@@ -17,6 +17,14 @@ class RunError(RuntimeError):
     """A run cannot go on. The message says what is saved, and what to change."""
 
 
+class Interrupted(KeyboardInterrupt):
+    """A signal ended the run, and its state is saved."""
+
+    def __init__(self, message: str, number: int) -> None:
+        super().__init__(message)
+        self.number = number
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     choices = list(known)

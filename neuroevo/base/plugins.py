@@ -1,15 +1,20 @@
 """Loads tasks, strategies and neurons by path. The built-in ones go through the same loader as users' files."""
 
 import ast
+import contextlib
 import functools
 import hashlib
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from neuroevo.base import neighbours
 from neuroevo.base.errors import UsageError, unknown
+
+_loading = threading.RLock()  # a file may load another
 
 
 def folder(name: str) -> Path:
@@ -46,21 +51,28 @@ def absolute(reference: str | Path) -> str:
 
 
 @functools.cache
-def _run(path: Path, source: bytes) -> ModuleType:
-    module = ModuleType("neuroevo_plugin_" + hashlib.sha256(bytes(path) + source).hexdigest()[:12])
+def _run(path: Path, source: bytes, imported: tuple[bytes, ...]) -> ModuleType:
+    """A file runs again when it has changed, or one of the neighbours that it `imported` has."""
+    digest = hashlib.sha256(b"".join([bytes(path), source, *imported])).hexdigest()
+    module = ModuleType(f"neuroevo_plugin_{digest[:12]}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # dataclasses look their module up
-    # A user's file may import its neighbours. It comes last, so that a brax.py there cannot hide the real brax.
-    if path.parent not in (folder("tasks"), folder("strategies")) and str(path.parent) not in sys.path:
-        sys.path.append(str(path.parent))
-    exec(compile(source, str(path), "exec"), vars(module))
+    code = compile(source, str(path), "exec")
+    with contextlib.nullcontext() if _is_builtin(path) else neighbours.importable(path):
+        exec(code, vars(module))
     return module
+
+
+def _is_builtin(path: Path) -> bool:
+    return path.parent in (folder("tasks"), folder("strategies"))
 
 
 def load(path: Path, kind: str) -> ModuleType:
     if not path.is_file():
         raise UsageError(f"the {kind} file {path} does not exist. Check the path.")
-    return _run(path, path.read_bytes())
+    with _loading:
+        imported = () if _is_builtin(path) else tuple(file.read_bytes() for file in neighbours.files(path))
+        return _run(path, path.read_bytes(), imported)
 
 
 def find(reference: str | Path, kind: str, accepts: Callable[[Any], bool]) -> Any:

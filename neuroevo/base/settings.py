@@ -1,5 +1,6 @@
 """A function's keyword arguments as settings. Flags, config files and Python all go through these checks."""
 
+import dataclasses
 import inspect
 import os
 import re
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 from neuroevo.base.errors import UsageError, unknown
 
+SECTIONS = ("task", "network", "strategy")  # of a config, and the prefixes of flags
 REQUIRED = inspect.Parameter.empty
 TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a word", Path: "a path"}
@@ -46,11 +48,9 @@ def describe(function: Callable[..., Any]) -> dict[str, Setting]:
         hints = {}
     found = {}
     for name, parameter in signature.parameters.items():
-        if (
-            name == "self"
-            or name.startswith("_")
-            or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-        ):
+        if name == "self" or parameter.kind in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL):
+            continue
+        if isinstance(parameter.annotation, dataclasses.InitVar):
             continue
         kind = parameter.annotation if not isinstance(parameter.annotation, str) else REQUIRED
         line = re.search(rf"^\s*{name}: (.+)", doc or "", re.MULTILINE)
@@ -95,6 +95,10 @@ def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
 
 def options(kind: Any) -> list[Any]:
     return list(typing.get_args(kind)) if typing.get_origin(kind) in (typing.Union, types.UnionType) else [kind]
+
+
+def is_list(kind: Any) -> bool:
+    return any((typing.get_origin(option) or option) in (tuple, list, Sequence) for option in options(kind))
 
 
 def wording(kind: Any) -> str:

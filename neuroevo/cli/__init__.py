@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 from neuroevo.base.errors import UsageError, unknown
 from neuroevo.base.version import VERSION
-from neuroevo.cli import failures
+from neuroevo.cli import failures, flags
 
 BEGAN = time.monotonic()
 # Each command is the function of its name in a module of this package.
@@ -76,6 +76,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if own_process and command != "bench":
                 _cache_compiled_code()
             module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
-            return getattr(module, f"{command}_command")(rest) or 0
+            function = getattr(module, f"{command}_command")
+            if command == "bench":
+                return function(rest) or 0
+            flags.call(command, function, rest)
+            return 0
         except (Exception, KeyboardInterrupt) as error:
             return failures.report(error)

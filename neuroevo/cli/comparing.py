@@ -1,23 +1,22 @@
 """`neuroevo compare`."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
-from neuroevo import cli
 from neuroevo.formats import files
 from neuroevo.runs import compare
 
 
-def compare_command(arguments: Sequence[str]) -> None:
-    parser = cli.Parser("compare", epilog="Runs that differ in their seed alone share a row.")
-    parser.add_argument("folders", type=Path, nargs="+", metavar="DIR", help="a run, or the folder of a --seeds run")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw learning curves, as .png, .svg or .pdf")
-    parser.add_argument("--csv", type=Path, metavar="FILE", help="write the table")
-    given = parser.strict(arguments)
-    groups = compare.group(given.folders)
-    picture = given.plot and compare.plot(groups, given.plot.suffix)
+def compare_command(dir: str, /, *more: str, plot: Path | None = None, csv: Path | None = None) -> None:
+    """Sets runs, or folders of seeds, side by side. Runs that differ in their seed alone share a row.
+
+    Args:
+        plot: draw learning curves into this .png, .svg or .pdf file.
+        csv: write the table into this file.
+    """
+    groups = compare.group(map(Path, (dir, *more)))
+    picture = plot and compare.plot(groups, plot.suffix)
     print(compare.table(groups))
-    if given.csv:
-        files.write(given.csv, compare.spreadsheet(groups))
-    if picture:
-        files.write(given.plot, picture)
+    if csv:
+        files.write(csv, compare.spreadsheet(groups))
+    if plot and picture:
+        files.write(plot, picture)

@@ -11,6 +11,7 @@ from typing import Any
 
 from neuroevo.base import plugins
 from neuroevo.base.errors import RunError, UsageError
+from neuroevo.reports import terminal
 
 TRACED = (
     "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "
@@ -24,7 +25,7 @@ NOT_USERS += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "
 
 
 def show_warning(message: Any, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr, flush=True)
+    terminal.say(f"warning: {message}", sys.stderr)
 
 
 def _users_line(error: BaseException) -> str:
@@ -43,7 +44,7 @@ def report(error: BaseException) -> int:
     if os.environ.get("NEUROEVO_TRACEBACK"):
         raise error
     if isinstance(error, KeyboardInterrupt):
-        print(str(error) or "stopped", flush=True)
+        terminal.say(str(error) or "stopped", sys.stderr if terminal.closed() else sys.stdout)
         return 128 + getattr(error, "number", 2)
     if isinstance(error, BrokenPipeError):  # as after `| head`; the flush at exit must not fail again
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -70,5 +71,5 @@ def report(error: BaseException) -> int:
         message = f"{name}: {(str(error).strip().splitlines() or [''])[0][:400]}"
     else:
         raise error  # ours, so the whole story is wanted
-    print(f"error: {message}{place}", file=sys.stderr, flush=True)
+    terminal.say(f"error: {message}{place}", sys.stderr)
     return status

@@ -1,52 +1,130 @@
-"""Flags whose names come from function signatures, such as --task.steps. `settings.py` converts their values."""
+"""Every flag comes from a function's signature: a command's own, or a task's, as in --task.steps.
 
+A command's positional-only arguments are its words, and its keyword arguments are its flags. With `**`, it also takes
+the settings of a run, in the form of a config. `base/settings.py` converts the values.
+"""
+
+import inspect
 import re
 import textwrap
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError, unknown
-from neuroevo.base.settings import Words
+from neuroevo.base.settings import SECTIONS, Setting, Words
 
-SECTIONS = ("task", "network", "strategy")
+Command = Callable[..., None]
+Parameter = inspect.Parameter
 
 
-def parse(arguments: Sequence[str]) -> dict[str, Any]:
-    """Flags in the form of a config: `--a 1 --task.b 2 3` gives {"a": ("1",), "task": {"b": ("2", "3")}, ...}."""
-    groups: list[list[str]] = []
-    for word in arguments:
+def call(name: str, command: Command, arguments: Sequence[str]) -> None:
+    """Runs a command. One that has a flag `help` writes its own."""
+    parameters = list(inspect.signature(command).parameters.values())
+    kinds = {parameter.kind for parameter in parameters}
+    own = {p.name: settings.describe(command)[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY}
+    words, given = _split(["--help" if word == "-h" else word for word in arguments], own)
+    if "help" in given and "help" not in own:
+        print(_help(name, command, own))
+        return
+    values = {flag: settings.convert(f"--{flag}", given.pop(flag), *own[flag][:2]) for flag in own if flag in given}
+    if given and Parameter.VAR_KEYWORD not in kinds:
+        raise unknown_flag(next(iter(given)), own)
+    expected = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
+    if missing := [p.name.upper() for p in expected[len(words) :] if p.default is p.empty]:
+        raise UsageError(f"{' and '.join(missing)} must be given. See: neuroevo {name} --help")
+    if len(words) > len(expected) and Parameter.VAR_POSITIONAL not in kinds:
+        raise UsageError(f"unexpected argument {words[len(expected)]!r}. See: neuroevo {name} --help")
+    command(*words, **values, **_as_config(given) if Parameter.VAR_KEYWORD in kinds else {})
+
+
+def unknown_flag(name: str, known: Collection[str]) -> UsageError:
+    return unknown("flag", _spelt(name), map(_spelt, known))
+
+
+def _spelt(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _split(arguments: Sequence[str], own: Mapping[str, Setting]) -> tuple[list[str], dict[str, Words]]:
+    """The words that belong to no flag, and those that follow each flag."""
+    loose: list[str] = []
+    given: dict[str, list[str]] = {}
+    flag = None
+    for index, word in enumerate(arguments):
+        if word == "--":
+            loose += arguments[index + 1 :]
+            break
         if re.match(r"--?[a-zA-Z]", word) and word.lower() != "-inf":
-            groups.append(word.lstrip("-").split("=", 1))
-        elif groups:
-            groups[-1].append(word)
+            spelling, *attached = word.lstrip("-").split("=", 1)
+            flag = spelling.replace("-", "_")
+            section, dot, name = flag.rpartition(".")
+            if spelling.rpartition(".")[2].startswith("no-") and not attached:
+                given[section + dot + name.removeprefix("no_")], flag = ["false"], None
+            else:
+                given[flag] = attached
+        elif flag is not None and _takes(own.get(flag), given[flag], word):
+            given[flag].append(word)
         else:
-            raise UsageError(f"unexpected argument {word!r}. Settings are flags, as in --generations 100.")
-    parsed: dict[str, Any] = {section: {} for section in SECTIONS}
-    for flag, *words in groups:
-        section, _, name = ("strategy.name" if flag == "strategy" else flag).rpartition(".")
-        if name.startswith("no-") and not words:
-            name, words = name[3:], ["false"]
+            loose.append(word)
+    return loose, {name: Words(words) for name, words in given.items()}
+
+
+def _takes(setting: Setting | None, so_far: Sequence[str], word: str) -> bool:
+    """Whether a flag takes one more word. A run's setting takes all, since its type may not be known yet."""
+    if setting is None or settings.is_list(setting.kind):
+        return True
+    return not so_far and (setting.kind is not bool or word.lower() in settings.TRUTH)
+
+
+def _as_config(given: Mapping[str, Words]) -> dict[str, Any]:
+    """`--a 1 --task.b 2 3` gives {"a": ("1",), "task": {"b": ("2", "3")}, ...}."""
+    config: dict[str, Any] = {section: {} for section in SECTIONS}
+    for flag, words in given.items():
+        section, _, name = (f"{flag}.name" if flag in ("task", "strategy") else flag).rpartition(".")
         if section and section not in SECTIONS:
-            raise unknown("flag", f"--{flag}", [f"--{known}.{name}" for known in SECTIONS])
-        if not section and name in SECTIONS:
-            raise UsageError(f"--{name} needs a setting's name, as in --{name}.NAME VALUE. --help lists them.")
-        (parsed[section] if section else parsed)[name.replace("-", "_")] = Words(words)
-    return parsed
+            raise unknown_flag(flag, [f"{known}.{name}" for known in SECTIONS])
+        if flag == "network":
+            raise UsageError("--network needs a setting's name, as in --network.NAME VALUE. --help lists them.")
+        if section:
+            config[section][name] = settings.convert(f"--{section}", words, str) if name == "name" else words
+        else:
+            config[name] = words
+    return config
 
 
-def listing(section: str, function: Callable[..., Any], values: dict[str, Any], only: Collection[str] = ()) -> str:
+def _help(name: str, command: Command, own: Collection[str]) -> str:
+    words = [
+        p.name.upper() + "..." * (p.kind is p.VAR_POSITIONAL)
+        for p in inspect.signature(command).parameters.values()
+        if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL)
+    ]
+    usage = " ".join(["usage: neuroevo", name, *words, *["[flags]"] * bool(own)])
+    description = (inspect.getdoc(command) or "").partition("Args:")[0].strip()
+    return "\n\n".join(filter(None, [usage, description, listing("", command, {}, only=own) if own else ""]))
+
+
+def listing(section: str, function: Callable[..., Any], values: Mapping[str, Any], only: Collection[str] = ()) -> str:
     """The help for a function's settings. `values` replace its defaults."""
     lines = []
     for name, setting in settings.describe(function).items():
         if only and name not in only:
             continue
         value = values.get(name, setting.default)
-        shown = " ".join(map(str, value)) if isinstance(value, tuple | list) else str(value)
-        shown = "(required)" if value is settings.REQUIRED else "" if value is None else shown
-        shown = {"False": "" if not section else "false", "True": "true"}.get(shown, shown)
-        flag = f"  --{section + '.' if section else ''}{name.replace('_', '-')} {shown}"
-        lines.append(
-            textwrap.fill(setting.help, 120, initial_indent=f"{flag:<37} ", subsequent_indent=" " * 38) or flag
-        )
+        if not section and isinstance(value, bool):  # a switch
+            flag = _spelt(f"no-{name}" if value else name)
+        else:
+            flag = f"{_spelt(f'{section}.{name}' if section else name)} {_shown(value)}"
+        text = textwrap.fill(setting.help, 120, initial_indent=f"  {flag:<35} ", subsequent_indent=" " * 38)
+        lines.append(text or f"  {flag}")
     return "\n".join(lines)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, tuple | list):
+        return " ".join(map(str, value))
+    if value is settings.REQUIRED:
+        return "(required)"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)

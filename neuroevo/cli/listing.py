@@ -1,16 +1,15 @@
 """`neuroevo list`."""
 
 import textwrap
-from collections.abc import Sequence
 
-from neuroevo import cli, kernels
+from neuroevo import kernels
 from neuroevo.base import plugins
 from neuroevo.engine import catalog
 from neuroevo.kernels.neurons import MODELS
 
 
-def list_command(arguments: Sequence[str]) -> None:
-    cli.Parser("list").strict(arguments)
+def list_command() -> None:
+    """Shows the built-in tasks, strategies and neurons."""
     for kind in ("tasks", "strategies"):
         print(
             f"{kind}:",

@@ -1,5 +1,6 @@
 """Tasks and strategies by name or by file."""
 
+import copy
 import dataclasses
 import importlib
 import inspect
@@ -67,7 +68,7 @@ def _is_algorithm(found: Any) -> bool:
 
 
 def _strategy_in(reference: str | Path) -> Callable[..., Any]:
-    """A file may hold several forms, one built from the other. The most finished one is meant."""
+    """A file may build one form from another. So a factory is preferred to a record, and a record to a class."""
     path, name = plugins.locate(reference)
     module = plugins.load(path, "strategy")
     members = {key: value for key, value in vars(module).items() if not key.startswith("_")}
@@ -116,4 +117,6 @@ def _make(kind: str, record: type, name: str | Path, factory: Callable[..., Any]
     if not isinstance(made, record):
         raise UsageError(f"the {kind} {name} must return a ne.{record.__name__}, but returns {type(made).__name__}.")
     name = plugins.absolute(name) if plugins.is_file(name) else str(name)
-    return dataclasses.replace(made, _origin=checked.Origin(name, given, checked.resolved(factory, given)))  # type: ignore[type-var]
+    made = copy.copy(made)  # a file may give the same record every time
+    object.__setattr__(made, "_origin", checked.Origin(name, given, checked.resolved(factory, given)))
+    return made

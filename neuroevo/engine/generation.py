@@ -1,6 +1,6 @@
-"""One generation as one compiled program: ask, evaluate on every device, tell."""
+"""One generation as pure functions: ask, evaluate on every device, tell."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,31 +10,37 @@ import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.stages import Lowered
 
 from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
+from neuroevo.engine.learner import Diagnostics
 from neuroevo.model import inputs, net
 from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
+from neuroevo.model.parameters import Params
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task, judge, same_structure
-from neuroevo.search.strategy import Strategy
+from neuroevo.problems.task import Data, Task, judge, same_structure
+from neuroevo.search.strategy import Population, SearchState, Strategy, tunable
 
 SATURATED = 0.9  # spikes a tick
 OBSERVERS = 16  # members of the population whose inputs count towards the running statistics
 
 
 class Progress(NamedTuple):
-    """All that changes in a run, and what a checkpoint holds of it."""
+    """All that changes in a run. The fields' names are keys in checkpoints."""
 
-    search: Any
+    search: SearchState
     frame: Frame
     inputs: inputs.Moments
 
 
-class State(NamedTuple):
-    progress: Progress
-    data: Any  # the training split travels here, so that no jit around `step` can bake it in
+class Weights(NamedTuple):
+    """A network's parameters, and the normalisation of its inputs."""
+
+    params: Params
+    shift: Array
+    scale: Array
 
 
 @jax.tree_util.register_dataclass
@@ -47,8 +53,8 @@ class Results:
     metrics: tuple[str, ...] = field(metadata={"static": True})
 
 
-class Evolution:
-    """The pure functions of an experiment. It unpacks as `init, step`."""
+class Generation:
+    """The pure functions of an evolution: `start`, `advance` and `centre`. Their keys are uint32[2]."""
 
     def __init__(
         self,
@@ -57,188 +63,185 @@ class Evolution:
         strategy: Strategy,
         *,
         backend: str,
-        devices: Sequence[Any] | None = None,
+        devices: Sequence[jax.Device] | None = None,
         spike_cost: float = 0.0,
         chunk: int | None = None,
         start: Policy | None = None,
     ) -> None:
-        self._task, self._network, self._strategy, self._backend = task, network, strategy, backend
-        self._spike_cost, self._chunk, self._start = spike_cost, chunk, start
-        self._coding = Coding(network, task.inputs, task.outputs)
-        self._mesh = hardware.mesh(hardware.available() if devices is None else devices)
-        self._everywhere = NamedSharding(self._mesh, PartitionSpec())
-        self._blank = jax.jit(self._first_progress, out_shardings=self._everywhere)
-        self._advance: Any = jax.jit(self._generation, out_shardings=self._everywhere)
-        self._centre = jax.jit(self._centre_parameters, out_shardings=self._everywhere)
+        self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
+        self.spike_cost, self.chunk, self.starting_policy = spike_cost, chunk, start
+        self.coding = Coding(network, task.inputs, task.outputs)
+        self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
+        self.everywhere = NamedSharding(self.mesh, PartitionSpec())
+        self.training_data = None if task.data is None else task.data["train"]
 
-    def __iter__(self) -> Iterator[Callable[..., Any]]:
-        return iter((self.init, self.step))
+    def start(self, key: Array) -> tuple[Progress, Array]:
+        """A search that has seen no inputs yet, and the key for a trial generation that gathers their statistics."""
+        start_key, trial_key = jax.random.split(jax.random.wrap_key_data(key))
+        network_key, search_key = jax.random.split(start_key)
+        params = self.coding.fresh(network_key) if self.starting_policy is None else self.starting_policy.params
+        genome, frame = self.coding.encode(params)
+        search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
+        return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
 
-    def init(self, key: Array) -> State:
-        """A fresh search. One generation runs and is thrown away but for its input statistics."""
-        start_key, trial_key = jax.random.split(key)
-        state = State(self._blank(start_key), self._data())
-        if self._start is not None:
-            return state
-        seen = self.step(trial_key, state)[0].progress.inputs
-        return state._replace(progress=state.progress._replace(inputs=seen))
-
-    def step(self, key: Any, state: State) -> tuple[State, dict[str, Array]]:
-        """One generation, and its metrics as scalars."""
-        if not isinstance(state, State):
-            raise UsageError("step takes the key first, then the state that init gave: step(key, state).")
-        words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
-        progress, info = self._advance(words, *state)
-        return State(progress, state.data), info
-
-    def policy(self, state: State) -> Policy:
-        """The centre of the search."""
-        params, (shift, scale) = jax.device_get(self._centre(*state))
-        return Policy(self._network, params, shift=shift, scale=scale, decoding=self._task.decoding)
-
-    def _shapes(self) -> tuple[Any, Progress, Any]:
-        """The arguments of the generation, with nothing allocated or compiled."""
-        key, data = np.zeros(2, np.uint32), self._task.data and self._task.data["train"]
-        shapes = jax.eval_shape(lambda *x: x, key, jax.eval_shape(self._blank, jax.random.key(0)), data)
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), shapes)
-
-    def _lower(self) -> Any:
-        """Traces the generation, and so checks the task and the strategy."""
-        return self._advance.lower(*self._shapes())
-
-    def _compile(self, lowered: Any) -> int:
-        """Gives the bytes that each device needs. From here on `step` cannot be traced."""
-        self._advance = hardware.compile_patiently(lowered)
-        return hardware.planned_bytes(self._advance)
-
-    def _restore(self, progress: Progress) -> State:
-        return State(hardware.replicate(progress, self._mesh), self._data())
-
-    def _data(self) -> Any:
-        return None if self._task.data is None else hardware.replicate(self._task.data["train"], self._mesh)
-
-    def _first_progress(self, key: Array) -> Progress:
-        network_key, search_key = jax.random.split(key)
-        params = self._coding.fresh(network_key) if self._start is None else self._start.params
-        genome, frame = self._coding.encode(params)
-        # Weakly typed leaves would turn strong in the first step, and cost a second compilation.
-        search = jax.tree.map(_strong, self._strategy.init(search_key, genome))
-        return Progress(search, frame, inputs.no_moments(self._task.inputs))
-
-    def _normalisation(self, progress: Progress) -> tuple[Any, Any]:
-        if self._start is not None:  # its weights were made for its own normalisation
-            return self._start.shift, self._start.scale
-        return inputs.normalisation(progress.inputs)
-
-    def _centre_parameters(self, progress: Progress, data: Any) -> Any:
-        params = self._coding.decode(self._strategy.mean(progress.search), progress.frame)
-        normalisation, calibrate = self._normalisation(progress), self._task.calibrate
-        if calibrate:
-            factor, offset = jax.shard_map(  # every device does the same, since a kernel cannot be split for it
-                lambda weights, data: calibrate(net.build(self._network, *weights, backend=self._backend), data),
-                mesh=self._mesh,
-                in_specs=PartitionSpec(),
-                out_specs=PartitionSpec(),
-                check_vma=False,
-            )((params, *normalisation), data)
-            params |= {f"readout.{name}": factor * params[f"readout.{name}"] for name in ("weight", "bias", "offset")}
-            params["readout.offset"] += offset
-        return params, normalisation
-
-    def _generation(self, key: Array, progress: Progress, data: Any) -> tuple[Progress, dict[str, Array]]:
+    def advance(self, key: Array, progress: Progress, data: Data) -> tuple[Progress, Diagnostics]:
+        """One generation. `data` is the training split: an argument, so that no jit can bake it in."""
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
         population, progress = self._ask(ask_key, progress)
-        return self._tell(tell_key, progress, population, self._evaluate(task_key, progress, population, data))
+        results = self._evaluate(task_key, progress, population, data)
+        return self._tell(tell_key, progress, population, results)
 
-    def _ask(self, key: Array, progress: Progress) -> tuple[Any, Progress]:
-        population, search = self._strategy.ask(key, progress.search)
+    def centre(self, progress: Progress, data: Data) -> Weights:
+        """The centre of the search, with the task's calibration folded into its readout."""
+        params = self.coding.decode(self.strategy.mean(progress.search), progress.frame)
+        weights, calibrate = Weights(params, *self._normalisation(progress)), self.task.calibrate
+        if calibrate is None:
+            return weights
+        factor, offset = jax.shard_map(  # every device does the same, since a kernel cannot be split for it
+            lambda weights, data: calibrate(net.build(self.network, *weights, backend=self.backend), data),
+            mesh=self.mesh,
+            in_specs=PartitionSpec(),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )(weights, data)
+        readout = {name: factor * params[name] for name in ("readout.weight", "readout.bias", "readout.offset")}
+        readout["readout.offset"] += offset
+        return weights._replace(params=params | readout)
+
+    def policy(self, centre: Weights) -> Policy:
+        params, shift, scale = jax.device_get(centre)
+        return Policy(self.network, params, shift=shift, scale=scale, decoding=self.task.decoding)
+
+    def population(self, progress: Progress) -> int:
+        """How many candidates a generation has. `progress` may hold shapes alone."""
+        members = jax.eval_shape(lambda progress: self._ask(jax.random.key(0), progress)[0], progress)
+        return jax.tree.leaves(members)[0].shape[0] * (2 if self.strategy.mirrored else 1)
+
+    def lower(self) -> Lowered:
+        """`advance`, lowered for its devices with nothing allocated. They may be devices that are only described."""
+        key = np.zeros(2, np.uint32)
+        shapes = jax.eval_shape(lambda key, data: (key, self.start(key)[0], data), key, self.training_data)
+        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), shapes)
+        return jax.jit(self.advance, out_shardings=self.everywhere).lower(*shapes)
+
+    def _normalisation(self, progress: Progress) -> tuple[Array, Array]:
+        if self.starting_policy is not None:  # its weights were made for its own normalisation
+            return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
+        return inputs.normalisation(progress.inputs)
+
+    def _ask(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
+        population, search = self.strategy.ask(key, progress.search)
         sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(population)}
         if len(sizes) != 1 or () in sizes:
             raise UsageError("a strategy's ask must return (population, state), with one leading axis on every leaf.")
         return population, progress._replace(search=search)
 
-    def _evaluate(self, key: Array, progress: Progress, population: Any, data: Any) -> Results:
-        strategy = self._strategy
+    def _evaluate(self, key: Array, progress: Progress, population: Population, data: Data) -> Results:
+        strategy = self.strategy
 
-        def member(fixed: Any, member: Any) -> Results:
-            key, progress, data = fixed
+        def evaluate_member(shared: tuple[Array, Progress, Data], member: Population) -> Results:
+            key, progress, data = shared
             shift, scale = self._normalisation(progress)
 
             def candidate(*sign: Array) -> Results:
                 genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
-                params = self._coding.decode(genome, progress.frame)
-                if self._start is None:  # it is zero, and adding it would cost a pass over every readout
+                params = self.coding.decode(genome, progress.frame)
+                if self.starting_policy is None:  # it is zero, and adding it would cost a pass over every readout
                     del params["readout.offset"]
-                return self._measure(net.build(self._network, params, shift, scale, backend=self._backend), key, data)
+                return self._measure(net.build(self.network, params, shift, scale, backend=self.backend), key, data)
 
             # Under this vmap, whatever does not depend on the sign is computed once for the pair.
             return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
 
-        results = hardware.spread(member, (key, progress, data), population, self._mesh, self._chunk)
+        results = hardware.spread(evaluate_member, (key, progress, data), population, self.mesh, self.chunk)
         results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
         # Every device gets all results, so that what follows is the same on any number of them.
-        results = jax.lax.with_sharding_constraint(results, self._everywhere)
-        if strategy.mirrored:
+        results = jax.lax.with_sharding_constraint(results, self.everywhere)
+        if strategy.mirrored:  # all plus candidates, then all minus candidates
             results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), results)
         return results
 
-    def _measure(self, candidate: net.Net, key: Array, data: Any) -> Results:
-        score, own, activity = judge(self._task, candidate, key, data)
+    def _measure(self, candidate: net.Net, key: Array, data: Data) -> Results:
+        score, own, activity = judge(self.task, candidate, key, data)
         metrics = {f"task/{name}": value for name, value in own.items()}
         if activity is None:
-            if self._spike_cost:
+            if self.spike_cost:
                 raise UsageError("a spike cost needs the firing rate. Return `activity` among the task's metrics.")
             return Results(jnp.stack([score, *metrics.values()]), None, tuple(metrics))
-        steps = activity.steps.sum()
-        ticks = jnp.maximum(steps, 1) * self._network.ticks
-        rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
-        metrics |= {"firing_rate": jnp.concatenate(rates).mean(), "steps": steps}
-        for i, rate in enumerate(rates):
-            shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
-            metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
+        metrics |= _firing_metrics(activity, self.network.ticks)
         seen = inputs.pool(activity.inputs)
         seen = seen._replace(samples=jnp.where(jnp.isfinite(score), seen.samples, 0.0))
-        values = jnp.stack([score - self._spike_cost * metrics["firing_rate"], *metrics.values()])
+        values = jnp.stack([score - tunable(self.spike_cost) * metrics["firing_rate"], *metrics.values()])
         return Results(values, ravel_pytree(seen)[0], tuple(metrics))
 
-    def _tell(self, key: Array, progress: Progress, population: Any, results: Results) -> tuple[Progress, Any]:
+    def _tell(
+        self, key: Array, progress: Progress, population: Population, results: Results
+    ) -> tuple[Progress, Diagnostics]:
         finite = jnp.isfinite(results.values[:, 0])
         scores = jnp.where(finite, results.values[:, 0], jnp.nan)
-        low, high = jnp.nanmin(scores), jnp.nanmax(scores)
-        worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
-        with jax.sharding.use_abstract_mesh(self._mesh.abstract_mesh):
-            search = self._strategy.tell(key, progress.search, population, jnp.where(finite, scores, worst))
-        search = jax.tree.map(_strong, search)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            search = self.strategy.tell(key, progress.search, population, _failures_last(scores))
+        search = jax.tree.map(_strongly_typed, search)
 
-        moments = progress.inputs
-        if results.inputs is not None:
-            seen = inputs.merge(moments, inputs.pool(jax.vmap(ravel_pytree(moments)[1])(results.inputs)))
-            sound = jnp.isfinite(seen.squares).all()
-            moments = jax.tree.map(lambda new, old: jnp.where(sound, new, old), seen, moments)
-
-        info = {
+        metrics = dict(zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True))
+        steps = metrics.pop("steps", None)
+        metrics |= {
             "fitness_mean": jnp.nanmean(scores),
-            "fitness_max": high,
+            "fitness_max": jnp.nanmax(scores),
             "fitness_std": jnp.nanstd(scores),
             "non_finite": (~finite).sum(),
-            "evaluations": jnp.int32(finite.size),
-            "tied": low == high,
-            "diverged": _diverged(progress.search, search, self._strategy.mean(search)),
         }
-        info |= zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True)
-        info |= self._strategy.metrics(search) if self._strategy.metrics else {}
-        return Progress(search, progress.frame, moments), info
+        metrics |= self.strategy.metrics(search) if self.strategy.metrics else {}
+        diagnostics = Diagnostics(
+            metrics,
+            evaluations=jnp.int32(finite.size),
+            steps=steps,
+            tied=jnp.nanmin(scores) == jnp.nanmax(scores),
+            diverged=_diverged(progress.search, search, self.strategy.mean(search)),
+        )
+        return Progress(search, progress.frame, _with_inputs(progress.inputs, results.inputs)), diagnostics
 
 
-def _strong(x: Any) -> Array:
+def _firing_metrics(activity: net.Activity, ticks_a_step: int) -> dict[str, Array]:
+    steps = activity.steps.sum()
+    ticks = jnp.maximum(steps, 1) * ticks_a_step
+    rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
+    metrics = {"firing_rate": jnp.concatenate(rates).mean(), "steps": steps}
+    for i, rate in enumerate(rates):
+        shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
+        metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
+    return metrics
+
+
+def _failures_last(scores: Array) -> Array:
+    """Replaces each NaN by a finite value a little below the worst score. One NaN would ruin most strategies."""
+    low, high = jnp.nanmin(scores), jnp.nanmax(scores)
+    worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
+    return jnp.where(jnp.isnan(scores), worst, scores)
+
+
+def _with_inputs(moments: inputs.Moments, flattened: Array | None) -> inputs.Moments:
+    """The running statistics with those of some candidates added, unless that overflows."""
+    if flattened is None:
+        return moments
+    unflatten = ravel_pytree(moments)[1]
+    merged = inputs.merge(moments, inputs.pool(jax.vmap(unflatten)(flattened)))
+    sound = jnp.isfinite(merged.squares).all()
+    return jax.tree.map(lambda new, old: jnp.where(sound, new, old), merged, moments)
+
+
+def _strongly_typed(x: Any) -> Array:
+    """A weakly typed leaf would turn strong in the first step, and cost a second compilation."""
     x = jnp.asarray(x)
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
-def _diverged(before: Any, after: Any, centre: Any) -> Array:
+def _diverged(before: SearchState, after: SearchState, centre: Params) -> Array:
     """A centre that is not finite, or a new NaN anywhere. Some states hold NaN or infinity from the start."""
     if not same_structure(before, after):
         raise UsageError("a strategy's tell must return a state of the same structure as its init does.")
-    pairs = [pair for pair in zip(*map(jax.tree.leaves, (before, after)), strict=True) if pair[1].dtype == jnp.float32]
-    signs = [(jnp.isnan(new) & ~jnp.isnan(old)).any() for old, new in pairs]
-    return jnp.stack(signs + [~jnp.isfinite(x).all() for x in jax.tree.leaves(centre)]).any()
+    signs = [~jnp.isfinite(x).all() for x in jax.tree.leaves(centre)]
+    for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
+        if jnp.issubdtype(new.dtype, jnp.floating):
+            signs.append((jnp.isnan(new) & ~jnp.isnan(old)).any())
+    return jnp.stack(signs).any()

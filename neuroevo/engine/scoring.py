@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,15 +13,15 @@ from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.engine.programs import Program
 from neuroevo.model import backends, effort, matching
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.effort import Tally
 from neuroevo.model.net import Net, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import SPLITS, Episode, Task, judge
+from neuroevo.problems.task import SPLITS, Data, Episode, Task, judge
 
-Data = Any  # one split of a task's data, as any pytree, or None
 # A policy as a program's argument: params, shift and scale, and its decoding if that is not the task's.
 Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, *tuple[Decoding, ...]]
 
@@ -59,9 +59,9 @@ class Scorer:
     def __init__(self, task: Task, network: Network, backend: str) -> None:
         self.task, self.network, self.backend = task, network, backend
         self.mesh = devices.mesh(devices.local())
-        self.program = jax.jit(self._scores)
-        self.fitness_program = jax.jit(self._fitness_tally)
-        self.data = functools.cache(lambda split: task.data and jax.device_put(task.data[split]))
+        self.program = Program(self._scores, self.mesh)
+        self.fitness_program = Program(self._fitness_tally, self.mesh)
+        self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
 
     def __call__(self, policy: Policy, split: str, seed: int, episodes: int) -> Score:
         """The score over the split's examples if the task gives one for each, and else over `episodes` keys."""

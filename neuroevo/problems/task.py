@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count
 from neuroevo.base.settings import Origin
 from neuroevo.model.decoding import Decoding
@@ -16,6 +15,7 @@ from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
 
 SPLITS = ("train", "validation", "test")
+Data = Any  # one split of a task's data: a pytree of arrays, or None for a task without data
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,10 +51,9 @@ class Task:
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None
     why_stepwise: Callable[[Network, str], str | None] | None = None
-    _origin: Origin | None = field(default=None, repr=False)
+    _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 
     def __post_init__(self) -> None:
-        devices.claim_cores()
         if not callable(self.fitness):
             raise UsageError("a Task's fitness must be a function of (net, key).")
         check_count("a Task's inputs", self.inputs, high=2**24)
@@ -86,7 +85,7 @@ class Outcome(NamedTuple):
     activity: Activity | None
 
 
-def judge(task: Task, net: Net, key: Array, data: Any, *, final: bool = False) -> Outcome:
+def judge(task: Task, net: Net, key: Array, data: Data, *, final: bool = False) -> Outcome:
     """Calls the task's fitness, or if `final` its score, and checks what comes back."""
     name, function = ("score", task.score) if final and task.score else ("fitness", task.fitness)
     result = function(net, key) if task.data is None else function(net, key, data)

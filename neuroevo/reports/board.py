@@ -17,10 +17,11 @@ from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
 from neuroevo.engine import scoring
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
+from neuroevo.model import parameters
+from neuroevo.model.parameters import Role
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Episode, Task
 from neuroevo.reports import pictures
-from neuroevo.runs.compare import flat_settings
 
 TAGS = {
     "fitness_mean": "fitness/mean",
@@ -42,12 +43,13 @@ LAYOUT = {
 }
 RECORDED_STEPS = 2000  # of an episode, where the task's `record` takes a limit
 MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
+GROUPS = {Role.WEIGHT: "weights", Role.BIAS: "weights", Role.TIME_CONSTANT: "time_constants"}  # or else "neurons"
 BINS, SAMPLES = 30, 2**17  # of a histogram
 
 
 @functools.cache
 def _tag(name: str) -> str:
-    return TAGS.get(name) or (name if re.match(r"(task|layer\d+)/", name) else f"strategy/{name}")
+    return TAGS.get(name) or (name if re.match(r"(task|callback|layer\d+)/", name) else f"strategy/{name}")
 
 
 def scalars(line: Mapping[str, Any]) -> list[Any]:
@@ -58,12 +60,10 @@ def scalars(line: Mapping[str, Any]) -> list[Any]:
     return [Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
 
 
-def opening(config: Mapping[str, Any]) -> list[Any]:
-    """Once, as a run begins."""
+def opening(config: str) -> list[Any]:
+    """As a run begins or resumes, with the text of its config.toml."""
     # Indented lines are code to Markdown, and unlike a fence no user's text can end them.
-    text = "\n".join(
-        f"    {line}" for name, x in flat_settings(config).items() for line in f"{name} = {x}".splitlines()
-    )
+    text = "\n".join(f"    {line}" for line in config.splitlines())
     (shown,) = summary.text("config", text).value
     shown.tag = "config"
     return [shown, *summary.custom_scalars(LAYOUT).value]
@@ -71,7 +71,8 @@ def opening(config: Mapping[str, Any]) -> list[Any]:
 
 def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[Any]:
     """Now and then during a run, and at its end."""
-    values = [value for name, array in policy.params.items() for value in _histogram(name, array)]
+    rows = parameters.table(policy.network, policy.inputs, policy.outputs)
+    values = [value for name, row in rows.items() for value in _histogram(row, policy.params[name])]
     task, metrics, episode = experiment.task, validation.metrics, None
     if policy.labels and {"label", "prediction"} <= set(metrics):
         with _optional("confusion matrix"):
@@ -89,10 +90,10 @@ def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[
     return values
 
 
-def closing(config: Mapping[str, Any], result: Mapping[str, Any]) -> list[Any]:
-    """Once the champion is tested."""
+def closing(settings: Mapping[str, Any], result: Mapping[str, Any]) -> list[Any]:
+    """Once the champion is tested. `settings` are flat, under the names of their flags."""
     # Without the first part, a list of columns, TensorBoard shows the settings of all runs and not just of one.
-    _, start, end = summary.hparams(flat_settings(config), {})
+    _, start, end = summary.hparams(dict(settings), {})
     final = {"fitness/test_score": result["test_score"], "network/test_firing_rate": result["test_firing_rate"]}
     return [
         *start.value,
@@ -136,8 +137,8 @@ def _image(name: str, *frames: Any) -> Any:
     return Summary.Value(tag=f"images/{name}", image=image)
 
 
-def _histogram(name: str, array: np.ndarray) -> list[Any]:
-    x, part = array.ravel(), name.partition(".")[2]
+def _histogram(parameter: parameters.Parameter, array: np.ndarray) -> list[Any]:
+    x = array.ravel()
     x = (x[np.random.default_rng(0).integers(x.size, size=SAMPLES)] if x.size > SAMPLES else x).astype(float)
     x = x[np.isfinite(x) & ((x != 0) | (array.ndim == 1) | ~x.any())]  # a zero in a matrix is an absent synapse
     if not x.size:
@@ -147,6 +148,4 @@ def _histogram(name: str, array: np.ndarray) -> list[Any]:
     histogram = HistogramProto(
         min=edges[0], max=edges[-1], num=x.size, sum=x.sum(), sum_squares=x @ x, bucket_limit=edges[1:], bucket=counts
     )
-    weights = part in ("input", "recurrent", "weight", "bias")
-    group = "weights" if weights else "time_constants" if part.startswith("tau") else "neurons"
-    return [Summary.Value(tag=f"{group}/{name}", histo=histogram)]
+    return [Summary.Value(tag=f"{GROUPS.get(parameter.role, 'neurons')}/{parameter.name}", histo=histogram)]

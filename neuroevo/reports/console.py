@@ -1,27 +1,40 @@
 """What a run prints."""
 
 import contextlib
-import shlex
 import sys
+import threading
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from neuroevo.reports.terminal import quoted, say
+
 LINE_SECONDS = 5.0
-PATIENCE = 10  # generations of a sick population before a warning
+PATIENCE = 10  # generations of a population that cannot learn before a warning
+SLOW_SECONDS = 20.0  # of the first generation, before a warning
+
+
+@contextlib.contextmanager
+def if_slow(population: int) -> Iterator[None]:
+    """Around the first generation: says what the wait is for, if it is long."""
+    message = (
+        f"one generation of {population:,} candidates has taken {SLOW_SECONDS:g} s so far. If that is not what you "
+        "meant, stop with Ctrl-C, and lower --strategy.population or the task's size."
+    )
+    timer = threading.Timer(SLOW_SECONDS, warnings.warn, [message])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def number(value: float | None, spread: float | None = None) -> str:
     return "none" if value is None else f"{value:.5g}" + ("" if spread is None else f" +- {spread:.2g}")
-
-
-def quoted(path: Path) -> str:
-    """A path to paste into a shell."""
-    return shlex.quote(f"./{path}" if str(path).startswith("-") else str(path))
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
@@ -45,7 +58,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.bar.update()
         elif not self.quiet and (elapsed - self.shown >= LINE_SECONDS or generation == self.total):
             self.shown = elapsed
-            print(f"generation {generation}/{self.total}  {text}", flush=True)
+            say(f"generation {generation}/{self.total}  {text}")
 
     def __exit__(self, *_: object) -> None:
         self.bar.close()
@@ -56,18 +69,18 @@ class Health:
 
     def __init__(self) -> None:
         self.streaks: dict[str, int] = {}
-        self.has_differed = False
+        self.has_had_differences = False
 
     def watch(self, line: Mapping[str, Any], tied: bool) -> None:
         rate, failed = line["firing_rate"], line["fitness_mean"] is None
-        self.has_differed |= not tied and not failed  # a solved task ties too, and that is no illness
+        self.has_had_differences |= not tied and not failed  # a solved task ties too, and that is no fault
         silent = rate is not None and rate < 1e-5  # mutations still raise a stray spike in a silenced network
         symptoms = {
             "almost no neuron fires. Raise --network.gain, or lower --network.threshold or any --spike-cost": silent,
             "nearly every neuron fires at every tick. Lower --network.gain": (rate or 0) > 0.95,
             "no candidate has a finite fitness. Look for NaN in the task, or an overflow in the network": failed,
             "all candidates are tied, so there is nothing to select. Raise --strategy.sigma or --network.gain, or "
-            "make the reward depend more smoothly on the network": tied and not silent and not self.has_differed,
+            "make the reward depend more smoothly on the network": tied and not silent and not self.has_had_differences,
         }
         for message, present in symptoms.items():
             streak = self.streaks.get(message, 0)
@@ -76,11 +89,19 @@ class Health:
                 warnings.warn(f"for {PATIENCE} generations, {message}.", stacklevel=1)
 
 
+def test(result: Mapping[str, Any], sample: str = "") -> str:
+    """The figures of a test, from their entries in result.json. `sample` says what the score is a mean over."""
+    parts = [f"test score {number(result['test_score'], result['test_stderr'])} {sample}".strip()]
+    if result["test_balanced_accuracy"] is not None:
+        parts.append(f"balanced accuracy {number(result['test_balanced_accuracy'])}")
+    return ", ".join([*parts, f"firing rate {number(result['test_firing_rate'])}"])
+
+
 def summary(folder: Path, result: Mapping[str, Any]) -> str:
-    early = {"minutes": " (out of time)", "target": " (target reached)"}.get(result["stopped"], "")
+    reasons = {"minutes": "out of time", "target": "target reached", "patience": "no progress", "callback": "as asked"}
+    early = f" ({reasons[result['stopped']]})" if result["stopped"] in reasons else ""
     return (
-        f"test score {number(result['test_score'], result['test_stderr'])}, "
-        f"firing rate {number(result['test_firing_rate'])}\n"
+        f"{test(result)}\n"
         f"{result['generations']} generations{early} in {result['seconds']:.1f} s on {result['backend']}; "
         f"the champion is from generation {result['champion_generation']}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"

@@ -1,6 +1,5 @@
 """Checkpoints: all of a run's state, by name, with the one before kept."""
 
-import contextlib
 import dataclasses
 import warnings
 from dataclasses import dataclass, field
@@ -12,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.engine.generation import Progress
+from neuroevo.engine.learner import LearnerState
 from neuroevo.formats import files
+from neuroevo.reports.terminal import quoted
 
 NEWEST, PREVIOUS = "checkpoint.npz", "checkpoint.previous.npz"
 
 
 @dataclass
-class Ledger:
+class Counters:
     """What a run keeps beside its arrays."""
 
     generation: int = 0
@@ -28,12 +28,13 @@ class Ledger:
     champion_generation: int | None = None
     validation_score: float | None = None  # the champion's
     best_validation: float | None = None
-    logs: dict[str, int] = field(default_factory=dict)  # how many bytes of each log belong to this state
+    best_generation: int | None = None
+    logs: dict[str, int] = field(default_factory=dict)  # how many bytes of each event file belong to this state
 
 
 class Checkpoint(NamedTuple):
-    ledger: Ledger
-    progress: Progress
+    counters: Counters
+    state: LearnerState
     champion: dict[str, np.ndarray]  # a policy's arrays; empty before the first validation
 
 
@@ -45,17 +46,19 @@ def _name(path: Any) -> str:
     return "state/" + jax.tree_util.keystr(path, simple=True, separator="/")
 
 
-def save(folder: Path, checkpoint: Checkpoint) -> None:
+def save(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> None:
+    """`settings` are what the state was made with, for a resume to compare with its own."""
     arrays = {
         _name(path): jax.random.key_data(leaf) if _is_key(leaf) else leaf
-        for path, leaf in jax.tree.leaves_with_path(checkpoint.progress)
+        for path, leaf in jax.tree.leaves_with_path(checkpoint.state)
     }
     arrays |= {f"champion/{name}": value for name, value in checkpoint.champion.items()}
-    content = files.archive("checkpoint", {"ledger": dataclasses.asdict(checkpoint.ledger)}, arrays)
+    meta = {"ledger": dataclasses.asdict(checkpoint.counters), "settings": settings}
+    content = files.archive("checkpoint", meta, arrays)
     files.write(folder / NEWEST, content, keep_as=folder / PREVIOUS)
 
 
-def load(folder: Path, like: Progress, *, repair: bool) -> Checkpoint | None:
+def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None:
     """The newest sound checkpoint, shaped `like` this. With `repair`, a damaged one is moved out of the way."""
     damaged: list[Path] = []
     for path in filter(Path.exists, (folder / NEWEST, folder / PREVIOUS)):
@@ -66,29 +69,41 @@ def load(folder: Path, like: Progress, *, repair: bool) -> Checkpoint | None:
         except UsageError:
             damaged.append(path)
             continue
-        ledger = Ledger(**meta["ledger"])
+        counters = Counters(**meta["ledger"])
         if damaged:
-            warnings.warn(f"{damaged[0]} is damaged. Going back to generation {ledger.generation}.", stacklevel=1)
+            warnings.warn(f"{damaged[0]} is damaged. Going back to generation {counters.generation}.", stacklevel=1)
             if repair:  # or the next save would keep it in place of the sound one
                 damaged[0].replace(folder / "checkpoint.damaged.npz")
         champion = {name.removeprefix("champion/"): x for name, x in arrays.items() if name.startswith("champion/")}
-        return Checkpoint(ledger, _restore(path, arrays, like), champion)
+        return Checkpoint(counters, _restore(path, arrays, like), champion)
     if damaged:
-        raise UsageError(
-            f"every checkpoint in {folder} is damaged. Restore one from a copy, or start anew with --init {folder}."
-        )
+        raise lost(folder)
     return None
 
 
-def generation(folder: Path) -> int:
-    """That of the newest sound checkpoint."""
+def lost(folder: Path) -> UsageError:
+    """The error for a run that has made progress, and has no sound checkpoint of it."""
+    present = any((folder / name).exists() for name in (NEWEST, PREVIOUS))
+    return UsageError(
+        f"every checkpoint in {folder} is {'damaged' if present else 'gone'}, so the run cannot go on. Restore one "
+        f"from a copy, or start a new run from its champion with --init {quoted(folder)}."
+    )
+
+
+def peek(folder: Path) -> tuple[Counters, dict[str, Any] | None] | None:
+    """The counters and settings of the newest sound checkpoint. Format 1 has no settings."""
     for name in (NEWEST, PREVIOUS):
-        with contextlib.suppress(UsageError):
-            return files.read_archive(folder / name, "checkpoint")[0]["ledger"]["generation"]
-    return 0
+        try:
+            meta, _ = files.read_archive(folder / name, "checkpoint")
+        except files.NewerFormat:
+            raise
+        except UsageError:
+            continue
+        return Counters(**meta["ledger"]), meta.get("settings")
+    return None
 
 
-def _restore(source: Path, arrays: dict[str, np.ndarray], like: Progress) -> Progress:
+def _restore(source: Path, arrays: dict[str, np.ndarray], like: LearnerState) -> LearnerState:
     def restore(path: Any, leaf: Any) -> Any:
         value: Any = arrays.get(_name(path))
         if value is not None and _is_key(leaf):

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from neuroevo.base.errors import UsageError, require
-from neuroevo.reports import console
+from neuroevo.base.settings import SECTIONS
+from neuroevo.reports import console, terminal
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
 
@@ -42,28 +43,14 @@ class Group(NamedTuple):
         return str(places[0]) + f" and {len(places) - 1} more" * (len(places) > 1)
 
 
-def flat_settings(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Each setting under the name of its flag, as a number, a boolean or text."""
-
-    def cell(value: Any) -> Any:
-        if isinstance(value, list):
-            return " ".join(map(str, value))
-        return value if isinstance(value, int | float) else str(value)
-
-    flat: dict[str, Any] = {}
-    for section in configs.SECTIONS:
-        flat |= {section if k == "name" else f"{section}.{k}": cell(x) for k, x in config[section].items()}
-    return flat | {name: cell(x) for name, x in config.items() if name not in (*configs.SECTIONS, "format")}
-
-
 def group(folders: Iterable[Path]) -> list[Group]:
     places = {run.resolve(): run for given in folders for run in folder.seed_folders(given) or [given]}
     groups: list[Group] = []
     for place in places.values():
         folder.require_run(place)
-        settings = flat_settings(configs.read(place / folder.CONFIG))
+        settings = configs.flatten(configs.upgraded(configs.read(place / folder.CONFIG)))
         seed = settings.pop("seed", 0)
-        for name, copy in (("init", "init.npz"), ("network.mask", "mask.npz")):  # one name, whatever the content
+        for name, copy in (("init", configs.INIT), ("network.mask", configs.MASK)):  # every run calls its copy so
             if settings.get(name) == copy and (place / copy).is_file():
                 settings[name] = f"{copy}#{hashlib.sha256((place / copy).read_bytes()).hexdigest()[:6]}"
         # The same seed again is a repeat or another task built in Python, and in neither case a further sample.
@@ -104,10 +91,6 @@ def _figures(group: Group) -> dict[str, Any]:
     }
 
 
-def _printable(value: Any) -> str:
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(value))
-
-
 def table(groups: Sequence[Group]) -> str:
     names = differing(groups)
     rows = [["run", "seeds", "validation", "test score", "firing rate", "seconds", *names]]
@@ -115,13 +98,13 @@ def table(groups: Sequence[Group]) -> str:
         f = _figures(g)
         rows.append(
             [
-                _printable(g.name),
+                terminal.printable(g.name),
                 str(f["seeds"]) + f" ({f['seeds'] - f['finished']} unfinished)" * (f["finished"] < f["seeds"]),
                 "-" if f["validation_score"] is None else console.number(f["validation_score"]),
                 "-" if f["test_score"] is None else console.number(f["test_score"], f["test_std"]),
                 "-" if f["firing_rate"] is None else f"{f['firing_rate']:.3g}",
                 "-" if f["seconds"] is None else f"{f['seconds']:.1f}",
-                *(_printable(g.settings.get(name, "-")) for name in names),
+                *(terminal.printable(g.settings.get(name, "-")) for name in names),
             ]
         )
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -133,7 +116,7 @@ def spreadsheet(groups: Sequence[Group]) -> str:
         """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + _printable(value)
+        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + terminal.printable(value)
 
     names, figures, text = differing(groups), [_figures(g) for g in groups], io.StringIO()
     rows: list[list[Any]] = [
@@ -167,14 +150,14 @@ def _labels(groups: Sequence[Group]) -> list[str]:
     def distinct(names: Sequence[str]) -> int:
         return len({tuple(map(g.settings.get, names)) for g in groups})
 
-    for name in sorted(differing(groups), key=lambda name: name not in configs.SECTIONS):
+    for name in sorted(differing(groups), key=lambda name: name not in SECTIONS):
         if distinct([*chosen, name]) > distinct(chosen):
             chosen.append(name)
     labels = [", ".join(f"{name} = {g.settings[name]}" for name in chosen if name in g.settings) for g in groups]
     if distinct(chosen) < len(groups) or not all(labels):
         labels = [g.name for g in groups]
     seeds = [f" ({len(g.runs)} seeds)" * (len(g.runs) > 1) for g in groups]
-    return [textwrap.fill(_printable(label) + count, 90) for label, count in zip(labels, seeds, strict=True)]
+    return [textwrap.fill(terminal.printable(label) + count, 90) for label, count in zip(labels, seeds, strict=True)]
 
 
 def plot(groups: Sequence[Group], suffix: str) -> bytes:

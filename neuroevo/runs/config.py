@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -12,13 +11,24 @@ import tomli_w
 
 from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError, unknown
+from neuroevo.base.settings import SECTIONS
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Experiment, Options
 from neuroevo.formats import files
+from neuroevo.model import network as networks
 from neuroevo.model.network import Network
 
-SECTIONS = ("task", "network", "strategy")
 PYTHON = "<python>"  # stands for what a Python program built, and a file cannot say
+INIT, MASK = "init.npz", "mask.npz"  # a run's own copies of its starting policy, and of a mask that was no file
+
+# Settings that format 1 lacks, with the values that keep a run what it was: of the run, and by task or strategy.
+FORMAT_1: dict[str, Any] = {"init": "none", "minutes": "none", "target": "none", "patience": "none", "chunk": "none"}
+FORMAT_1_SECTIONS: dict[tuple[str, str], dict[str, Any]] = {
+    ("task", "dataset"): {"version": 1},
+    ("task", "randman"): {"version": 1},
+    ("strategy", "open_es"): {"noise": "exact"},
+    ("strategy", "low_rank_es"): {"noise": "exact"},
+}
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -44,10 +54,23 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def load(path: Path, moved: Mapping[str, str] = {}) -> dict[str, Any]:
-    """The settings to run, with paths taken from the file's own folder, and those that have `moved` replaced."""
-    content, base = read(path), path.resolve().parent
-    content.pop("format", None)
+def upgraded(content: Mapping[str, Any]) -> dict[str, Any]:
+    """What `read` gave, in today's format and without its version. A config that no run wrote has none."""
+    settings = {name: value for name, value in content.items() if name != "format"}
+    if content.get("format") != 1:
+        return settings
+    for (section, name), added in FORMAT_1_SECTIONS.items():
+        if settings[section].get("name") == name:
+            settings[section] = added | settings[section]
+    return FORMAT_1 | settings
+
+
+def load(path: Path, moved: Mapping[str, str] = {}, task: str | None = None) -> dict[str, Any]:
+    """The settings to run, with paths taken from the file's own folder, and those that have `moved` replaced.
+
+    `task` replaces the task's name. Only the task's own function can tell which of its settings are paths.
+    """
+    content, base = upgraded(read(path)), path.resolve().parent
     known = [*settings.describe(Options), *SECTIONS]
     for key in content:
         if key not in known:
@@ -70,6 +93,8 @@ def load(path: Path, moved: Mapping[str, str] = {}) -> dict[str, Any]:
     for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron")):
         if key in content[section]:
             content[section][key] = anchor_code(content[section][key])
+    if task is not None:
+        content["task"]["name"] = task
     anchor(content, Options)
     anchor(content["network"], Network)
     if content["task"].get("name", PYTHON) != PYTHON:
@@ -94,9 +119,9 @@ def _plain(value: Any) -> Any:
     return "none" if value is None else value if isinstance(value, bool | int | float | str) else PYTHON
 
 
-def _table(values: Mapping[str, Any], given: Mapping[str, Any] = {}) -> dict[str, Any]:
-    """TOML has no null. A default of None is left out, and so is a default that TOML cannot hold."""
-    plain = {name: _plain(value) for name, value in values.items() if value is not None or name in given}
+def _table(values: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A default that TOML cannot hold is left out, since its function supplies it again."""
+    plain = {name: _plain(value) for name, value in values.items()}
     return {name: value for name, value in plain.items() if name in given or not made_in_python(value)}
 
 
@@ -107,30 +132,63 @@ def made_in_python(value: Any) -> bool:
 
 
 def describe(experiment: Experiment) -> dict[str, Any]:
-    """Every resolved setting."""
-    network = {field.name: getattr(experiment.network, field.name) for field in dataclasses.fields(Network)}
-    neuron = network["neuron"]
-    each = [
-        plugins.absolute(n) if plugins.is_file(n) else n for n in (neuron if isinstance(neuron, tuple) else [neuron])
-    ]
-    network["neuron"] = each if isinstance(neuron, tuple) else each[0]
-    content = _table(dataclasses.asdict(experiment.options))
-    for section in SECTIONS:
-        if section == "network":
-            content[section] = _table(network, {name: x for name, x in network.items() if x is not None})
-        elif origin := getattr(experiment, section)._origin:
-            content[section] = {"name": origin.name, **_table(origin.settings, origin.given)}
-        else:
-            content[section] = {"name": PYTHON}
-    return content
+    """Every setting, as config.toml holds it. TOML has no null, so None is "none"."""
+    content = {name: _plain(value) for name, value in dataclasses.asdict(experiment.options).items()}
+    if experiment.start is not None:
+        content["init"] = INIT
+    task, strategy = (_section(part._origin) for part in (experiment.task, experiment.strategy))
+    return content | {"task": task, "network": _network(experiment.network), "strategy": strategy}
+
+
+def _section(origin: settings.Origin | None) -> dict[str, Any]:
+    return {"name": PYTHON} if origin is None else {"name": origin.name, **_table(origin.settings, origin.given)}
+
+
+def _network(network: Network) -> dict[str, Any]:
+    def located(neuron: Any) -> Any:
+        if isinstance(neuron, tuple):
+            return tuple(map(located, neuron))
+        return plugins.absolute(neuron) if plugins.is_file(neuron) else neuron
+
+    values = networks.as_dict(network) | {"neuron": located(network.neuron)}
+    if isinstance(network.mask, Mapping):
+        values["mask"] = MASK
+    return {name: _plain(value) for name, value in values.items()}
+
+
+def flatten(content: Mapping[str, Any]) -> dict[str, bool | int | float | str]:
+    """Each setting under the name of its flag, as a number, a boolean or the words that would follow the flag."""
+
+    def cell(value: Any) -> bool | int | float | str:
+        if isinstance(value, list):
+            return " ".join(map(str, value))
+        return value if isinstance(value, int | float) else str(value)
+
+    flat = {flag(section, name): value for section in SECTIONS for name, value in content[section].items()}
+    flat |= {name: value for name, value in content.items() if name not in SECTIONS}
+    return {name: cell(value) for name, value in flat.items()}
+
+
+def flag(section: str, name: str) -> str:
+    return section if name == "name" else f"{section}.{name}"
 
 
 def comparable(content: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings by their full names, without the folders in paths, which may differ between hosts."""
-    flat = {name: value for name, value in content.items() if name not in SECTIONS}
-    flat |= {f"{section}.{name}": value for section in SECTIONS for name, value in content[section].items()}
-    return {name: re.sub(r"'[^']*/", "'", repr(value)) for name, value in flat.items()}
+    """`flatten`, with each absolute path cut down to its file's name. Folders differ between hosts, and move."""
+
+    def short(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: short(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return [short(item) for item in value]
+        return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
+
+    return flatten(short(dict(content)))
+
+
+def text(content: Mapping[str, Any]) -> str:
+    return tomli_w.dumps({"format": files.FORMAT, **content})
 
 
 def write(path: Path, content: Mapping[str, Any]) -> None:
-    files.write(path, tomli_w.dumps({"format": files.FORMAT, **content}))
+    files.write(path, text(content))

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import os
 import re
 import time
@@ -17,10 +16,12 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model.policy import Policy
-from neuroevo.reports.console import quoted
+from neuroevo.reports.logs import read_metrics
+from neuroevo.reports.terminal import quoted
 from neuroevo.runs import config as configs
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
+SUMMARY = "summary.json"  # beside the folders of several seeds
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,21 @@ def read_result(folder: Path) -> dict[str, Any] | None:
 
 
 def read_history(folder: Path) -> list[dict[str, Any]]:
-    path = folder / METRICS
-    *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError as error:
-        raise UsageError(f"{path} is damaged: {error}.") from None
+    return read_metrics(folder / METRICS)
+
+
+def has_progress(folder: Path) -> bool:
+    """Whether the run has come beyond its first checkpoint, which follows its first generation."""
+    return (folder / POLICY).exists() or (folder / RESULT).exists() or len(read_history(folder)) > 1
+
+
+def reopen(folder: Path) -> None:
+    """A run that goes on has no result. The one that it had is kept, with the policy that it was for."""
+    if not (folder / RESULT).exists():
+        return
+    if (folder / POLICY).exists():
+        files.write(folder / "policy.previous.npz", (folder / POLICY).read_bytes())
+    (folder / RESULT).replace(folder / "result.previous.json")
 
 
 def seed_folders(folder: Path) -> list[Path]:
@@ -97,7 +107,7 @@ def require_unused(folder: Path) -> None:
             f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"
         )
     # What comes before config.toml may be left from a start that was killed.
-    early = ("sources.json", "init.npz", "mask.npz")
+    early = ("sources.json", configs.INIT, configs.MASK)
     others = [path.name for path in folder.glob("*") if path.name not in early and not path.name.startswith(".")]
     if any(name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in name for name in others):
         raise UsageError(f"{folder} already holds files that a run could overwrite. Choose another --out.")

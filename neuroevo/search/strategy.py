@@ -5,13 +5,16 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import check_count, check_number
 from neuroevo.base.settings import Origin
 
 Genome = dict[str, Any]  # parameter names to arrays of unit scale; `decode` may give `LowRank` for a matrix
-Schedule = Callable[[Any], Array]
+SearchState = Any  # a strategy's own pytree of arrays
+Population = Any  # a pytree with a leading axis of members; without that axis, one member
+Schedule = Callable[[Any], Array]  # from the number of finished generations to a value
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,15 +33,20 @@ class Strategy:
         metrics: `metrics(state) -> {"name": scalar}`, for the logs.
     """
 
-    init: Callable[[Array, Genome], Any]
-    ask: Callable[[Array, Any], tuple[Any, Any]]
-    tell: Callable[[Array, Any, Any, Array], Any]
-    mean: Callable[[Any], Genome]
+    init: Callable[[Array, Genome], SearchState]
+    ask: Callable[[Array, SearchState], tuple[Population, SearchState]]
+    tell: Callable[[Array, SearchState, Population, Array], SearchState]
+    mean: Callable[[SearchState], Genome]
     _: KW_ONLY
     decode: Callable[..., Genome] | None = None
     mirrored: bool = False
-    metrics: Callable[[Any], Mapping[str, Any]] | None = None
-    _origin: Origin | None = field(default=None, repr=False)
+    metrics: Callable[[SearchState], Mapping[str, Array]] | None = None
+    _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
+
+
+def tunable(value: float) -> Array:
+    """`value` as a float32 scalar that a run passes to its compiled program, so that another needs no compilation."""
+    return jnp.asarray(np.full(1, value, np.float32))[0]  # JAX writes a plain number into the program, but no array
 
 
 def schedule(start: float, decay: float, horizon: int, *, name: str = "schedule") -> Schedule:
@@ -48,7 +56,8 @@ def schedule(start: float, decay: float, horizon: int, *, name: str = "schedule"
     check_count("strategy.horizon", horizon)
 
     def value(generation: Any) -> Array:
-        wave = (1 + jnp.cos(jnp.pi * jnp.minimum(generation / horizon, 1))) / 2
-        return (start * (decay + (1 - decay) * wave)).astype(jnp.float32)
+        share = generation * tunable(np.float32(1) / np.float32(horizon))
+        wave = (1 + jnp.cos(jnp.pi * jnp.minimum(share, 1))) / 2
+        return (tunable(start) * (tunable(decay) + tunable(1 - decay) * wave)).astype(jnp.float32)
 
     return value

@@ -9,7 +9,7 @@ from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
 from neuroevo.base import devices as hardware
-from neuroevo.engine.generation import Evolution
+from neuroevo.engine.generation import Generation
 
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {
@@ -59,7 +59,6 @@ def on(chosen):
 
 def lower_generation(task, network, strategy, chosen, backend="pallas"):
     """The whole generation step, ready to compile for these devices."""
-    evolution = Evolution(task, network, strategy, backend=backend, devices=chosen)
-    key = jax.random.key(0)
-    with on(chosen) as put:
-        return jax.jit(evolution.step).lower(*put((key, jax.eval_shape(evolution.init, key))))
+    generation = Generation(task, network, strategy, backend=backend, devices=chosen)
+    with on(chosen):
+        return generation.lower()

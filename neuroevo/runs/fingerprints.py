@@ -9,24 +9,28 @@ from typing import Any
 import jax
 import numpy as np
 
-from neuroevo.base import plugins
-from neuroevo.base.errors import UsageError
+from neuroevo.base import neighbours, plugins
+from neuroevo.base.settings import SECTIONS
 from neuroevo.formats import files
 from neuroevo.problems.task import Task
+from neuroevo.runs.config import MASK
 
 NAME = "sources.json"
 
 
-def _named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[str, Path]]:
-    """Code, masks, and whatever setting of the task names a file."""
-    for section in ("task", "network", "strategy"):
+def named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[str, Path]]:
+    """Code with the neighbours that it imports, masks, and whatever setting of the task names a file."""
+    for section in SECTIONS:
         for key, values in config[section].items():
-            may_be_data = key == "mask" or (section == "task" and key != "name")
-            for i, value in enumerate(values if isinstance(values, list) else [values]):
-                if plugins.is_file(value) or (may_be_data and isinstance(value, str | Path)):
-                    path = plugins.locate(value)[0] if plugins.is_file(value) else directory / value
-                    if os.path.isfile(path):
-                        yield f"{section}.{key}" + (f".{i}" if i else ""), path
+            may_be_data = (key == "mask" and values != MASK) or (section == "task" and key != "name")
+            for i, value in enumerate(values if isinstance(values, list | tuple) else [values]):
+                name = f"{section}.{key}" + (f".{i}" if i else "")
+                if plugins.is_file(value) and (path := plugins.locate(value)[0]).is_file():
+                    yield name, path
+                    for found in neighbours.files(path):
+                        yield f"{name} imports {found.relative_to(path.parent).as_posix()}", found
+                elif may_be_data and isinstance(value, str | Path) and os.path.isfile(directory / value):
+                    yield name, directory / value
 
 
 def _digest(path: Path) -> str:
@@ -54,7 +58,7 @@ def record(folder: Path, config: Mapping[str, Any], task: Task, directory: Path)
     builtin = task._origin and not plugins.is_file(task._origin.name)
     content = {
         "working_directory": place(directory),
-        "files": {key: place(path) | {"sha256": _digest(path)} for key, path in _named_files(config, directory)},
+        "files": {key: place(path) | {"sha256": _digest(path)} for key, path in named_files(config, directory)},
         "data": None if builtin or task.data is None else _data_digest(task),
     }
     files.write_json(folder / NAME, content)
@@ -81,20 +85,14 @@ def moved(folder: Path) -> dict[str, str]:
     return {entry["path"]: str(_find(folder, entry)) for entry in read(folder)["files"].values()}
 
 
-def check_files(folder: Path, config: Mapping[str, Any]) -> None:
+def changed_files(folder: Path, config: Mapping[str, Any]) -> dict[str, Path]:
+    """The files of `config`, by their setting, that are not what the run was made with. Their place is no matter."""
     known = read(folder)["files"]
-    for key, path in _named_files(config, directory(folder)):
-        if key in known and known[key]["sha256"] != _digest(path):
-            raise _changed(f"{path} ({key})")
+    named = named_files(config, directory(folder))
+    return {key: path for key, path in named if key in known and known[key]["sha256"] != _digest(path)}
 
 
-def check_data(folder: Path, task: Task) -> None:
+def data_changed(folder: Path, task: Task) -> bool:
+    """This notices the files that a user's task opens by itself."""
     digest = read(folder)["data"]
-    if digest and digest != _data_digest(task):
-        raise _changed(f"the data of {task._origin.name}" if task._origin else "the task's data")
-
-
-def _changed(what: str) -> UsageError:
-    return UsageError(
-        f"{what} has changed since the run began. Restore it, or go on with --allow-changes (allow_changes=True)."
-    )
+    return bool(digest) and digest != _data_digest(task)

@@ -1,0 +1,133 @@
+"""Evolution in its two uses: as a learner for the run loop, and as pure functions for a loop of the user's own."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from neuroevo.base import devices
+from neuroevo.base.errors import UsageError
+from neuroevo.engine.experiment import Experiment, require_memory
+from neuroevo.engine.generation import Generation, Progress
+from neuroevo.engine.learner import Diagnostics, KeyWords, Learner
+from neuroevo.engine.programs import Program
+from neuroevo.engine.resolution import resolve
+from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
+from neuroevo.problems.task import Data, Task
+from neuroevo.search.strategy import Strategy
+
+
+def _generation(experiment: Experiment) -> Generation:
+    options = experiment.options
+    return Generation(
+        experiment.task,
+        experiment.network,
+        experiment.strategy,
+        backend=options.backend,
+        spike_cost=options.spike_cost,
+        chunk=options.chunk,
+        start=experiment.start,
+    )
+
+
+def learner(experiment: Experiment) -> Learner:
+    """Evolution with each generation as one compiled program. Making it traces, and so checks, the user's functions."""
+    generation = _generation(experiment)
+    start, advance, centre = (
+        Program(function, generation.mesh) for function in (generation.start, generation.advance, generation.centre)
+    )
+    any_key = np.zeros(2, np.uint32)
+    data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
+    state_shapes, _ = start.trace(any_key)
+    _, diagnostics = advance.trace(any_key, state_shapes, data_shapes)
+    centre.trace(state_shapes, data_shapes)
+
+    @functools.cache
+    def data() -> Data:
+        return devices.replicate(generation.training_data, generation.mesh)
+
+    def compile() -> None:
+        require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes)))
+
+    def step(key: KeyWords, state: Progress) -> tuple[Progress, Diagnostics]:
+        state, diagnostics = advance(key, state, data())
+        return state, jax.tree.map(lambda x: x.item(), diagnostics)
+
+    def init(key: KeyWords) -> Progress:
+        state, trial_key = start(key)
+        if experiment.start is not None:
+            return state
+        return state._replace(inputs=step(trial_key, state)[0].inputs)
+
+    return Learner(
+        compile=compile,
+        init=init,
+        step=step,
+        policy=lambda state: generation.policy(centre(state, data())),
+        restore=lambda state: devices.replicate(state, generation.mesh),
+        state_shapes=state_shapes,
+        parameters=generation.coding.size,
+        population=generation.population(state_shapes),
+        counts_spikes=diagnostics.steps is not None,
+    )
+
+
+class State(NamedTuple):
+    progress: Progress
+    data: Data  # the training split travels here, so that no jit around `step` can bake it in
+
+
+class Evolution:
+    """What `ne.evolution` returns. It unpacks as `init, step`."""
+
+    def __init__(self, generation: Generation) -> None:
+        self._generation = generation
+        self._start, self._advance, self._centre = (
+            jax.jit(function, out_shardings=generation.everywhere)
+            for function in (generation.start, generation.advance, generation.centre)
+        )
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter((self.init, self.step))
+
+    def init(self, key: Array) -> State:
+        """A fresh search. One generation runs and is thrown away but for its input statistics."""
+        progress, _ = self._start(_words(key))
+        trial_key = _words(jax.random.split(key)[1])  # the same, but placed as `step` gets keys: it compiles once
+        data = devices.replicate(self._generation.training_data, self._generation.mesh)
+        tried, _ = self._advance(trial_key, progress, data)
+        return State(progress._replace(inputs=tried.inputs), data)
+
+    def step(self, key: Array, state: State) -> tuple[State, dict[str, Array]]:
+        """One generation, and its metrics as scalars."""
+        if not isinstance(state, State):
+            raise UsageError("step takes the key first, then the state that init gave: step(key, state).")
+        progress, diagnostics = self._advance(_words(key), *state)
+        flags = {name: x for name, x in diagnostics._asdict().items() if name != "metrics" and x is not None}
+        return State(progress, state.data), flags | diagnostics.metrics
+
+    def policy(self, state: State) -> Policy:
+        """The centre of the search."""
+        return self._generation.policy(self._centre(*state))
+
+
+def _words(key: Array) -> Array:
+    return jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+
+
+def evolution(
+    task: Task,
+    network: Network | None = None,
+    strategy: Strategy | str | None = None,
+    *,
+    backend: str = "auto",
+    spike_cost: float = 0.0,
+) -> Evolution:
+    """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
+    given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
+    return Evolution(_generation(resolve(given)))

@@ -1,0 +1,106 @@
+"""Compiled programs, shared by every run of the process that lowers to the same code."""
+
+import collections
+import hashlib
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.stages import Compiled, Traced
+
+from neuroevo.base import devices
+
+Tree = Any  # a pytree of arrays, or of their shapes and types
+KEPT = 32  # compiled programs; the one that was used longest ago goes first
+
+_compiled: collections.OrderedDict[Hashable, Compiled] = collections.OrderedDict()
+_compiled_lock = threading.Lock()
+# The devices of one program wait for each other, so two programs at once could each hold a device that the other needs.
+_running = threading.Lock()
+
+
+class _Version(NamedTuple):
+    """A function, traced for one set of argument shapes."""
+
+    traced: Traced
+    constants: Tree  # its first argument
+    results: Tree  # their shapes
+
+
+class Program:
+    """Like `jax.jit(function)`, with every argument and result on all devices of `mesh`.
+
+    The float32 arrays that the function closes over become arguments. So two functions that differ only in those,
+    such as the generations of two runs with different sigmas, are one compiled program.
+    """
+
+    def __init__(self, function: Callable[..., Tree], mesh: Mesh) -> None:
+        self._function, self._mesh = function, mesh
+        self._versions: dict[Hashable, _Version] = {}
+        self._executables: dict[Hashable, Compiled] = {}
+
+    def trace(self, *arguments: Tree) -> Tree:
+        """The shapes of the results. Nothing is compiled, so a mistake in a user's function shows at once."""
+        return self._version(_signature(arguments)).results
+
+    def compile(self, *arguments: Tree) -> Compiled:
+        return self._executable(_signature(arguments))
+
+    def __call__(self, *arguments: Tree) -> Tree:
+        signature = _signature(arguments)
+        executable, constants = self._executable(signature), self._version(signature).constants
+        with _running:
+            return jax.block_until_ready(executable(constants, *arguments))
+
+    def _version(self, signature: Any) -> _Version:
+        if signature not in self._versions:
+            structure, leaves = signature
+            shapes = jax.tree.unflatten(structure, [jax.ShapeDtypeStruct(*leaf) for leaf in leaves])
+            self._versions[signature] = _trace(self._function, shapes, self._mesh)
+        return self._versions[signature]
+
+    def _executable(self, signature: Hashable) -> Compiled:
+        if signature not in self._executables:
+            self._executables[signature] = _compile(self._version(signature).traced, self._mesh)
+        return self._executables[signature]
+
+
+def _signature(arguments: Tree) -> Hashable:
+    leaves, structure = jax.tree.flatten(arguments)
+    return structure, tuple((kind.shape, kind.dtype) for kind in map(jax.typeof, leaves))
+
+
+def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
+    closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
+    lifted = [i for i, value in enumerate(closed.consts) if getattr(value, "dtype", None) == np.float32]
+
+    def program(constants: list[jax.Array], *arguments: Tree) -> Tree:
+        values = dict(enumerate(closed.consts)) | dict(zip(lifted, constants, strict=True))
+        leaves = jax.core.eval_jaxpr(closed.jaxpr, list(values.values()), *jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(results), leaves)
+
+    everywhere = NamedSharding(mesh, PartitionSpec())
+    constants = devices.replicate([np.asarray(closed.consts[i]) for i in lifted], mesh)
+    traced = jax.jit(program, in_shardings=everywhere, out_shardings=everywhere).trace(constants, *shapes)
+    return _Version(traced, constants, results)
+
+
+def _compile(traced: Traced, mesh: Mesh) -> Compiled:
+    lowered = traced.lower()
+    text = lowered.as_text()
+    if "_callback" in text:  # the text does not say which Python function is called back
+        return devices.compile_patiently(lowered)
+    key = hashlib.sha256(text.encode()).digest(), mesh, lowered.in_tree, lowered.out_tree
+    with _compiled_lock:
+        if key in _compiled:
+            _compiled.move_to_end(key)
+            return _compiled[key]
+    executable = devices.compile_patiently(lowered)
+    with _compiled_lock:
+        _compiled[key] = executable
+        if len(_compiled) > KEPT:
+            _compiled.popitem(last=False)
+    return executable

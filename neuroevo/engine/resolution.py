@@ -1,0 +1,152 @@
+"""The one place where settings are merged. Each layer overrides those before it:
+
+    defaults  <  the task's tuning  <  the starting policy's network  <  a config file  <  flags or arguments
+
+A layer is laid out like a config file. In place of a section's table it may hold a name, a file or a record.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError
+from neuroevo.base.settings import SECTIONS
+from neuroevo.engine import backend_choice, catalog, starting
+from neuroevo.engine.experiment import Experiment, Options, require_memory
+from neuroevo.kernels.neurons import MODELS
+from neuroevo.model import network as networks
+from neuroevo.model.genome import Coding
+from neuroevo.model.network import NEURON_SETTINGS, Network
+from neuroevo.model.policy import Policy
+from neuroevo.problems.task import Task
+from neuroevo.search.strategy import Strategy
+
+Layer = Mapping[str, Any]
+Table = dict[str, Any]  # the settings of one section
+
+GENOME_COPIES = 6  # on each device, at the least: the state before and after, and a candidate
+
+
+def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
+    """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part."""
+    given = merge(*layers)
+    task = make_task(given["task"])
+    tuning = _with_tables((task.defaults or {}) if tuned else {})
+    own_network = settings.check("network", Network, given["network"])
+
+    options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
+    start = starting.read(options.pop("init", None), own_network)
+    chosen = Options(**settings.check("", Options, options))
+
+    network = _network(tuning["network"], start, own_network)
+    if start is not None:
+        start = starting.fit(start, task, network)
+    require_memory(4 * GENOME_COPIES * Coding(network, task.inputs, task.outputs).size)
+    strategy = _strategy(tuning["strategy"], given["strategy"], chosen.generations)
+    backend = backend_choice.for_run(chosen.backend, task, network)
+    return Experiment(task, network, strategy, dataclasses.replace(chosen, backend=backend), start)
+
+
+def merge(*layers: Layer) -> Table:
+    """The user's layers as one, which has every section."""
+    return functools.reduce(_override, map(_with_tables, layers))
+
+
+def make_task(section: Task | Table) -> Task:
+    if isinstance(section, Task):
+        return section
+    values = dict(section)
+    return catalog.task(values.pop("name"), **values)
+
+
+def _with_tables(layer: Layer) -> Table:
+    """The layer with a table for each section, but for a task or strategy that exists only as a Python object."""
+    task, network, strategy = (layer.get(section) for section in SECTIONS)
+    if isinstance(network, Network):
+        network = networks.given(network)
+    if isinstance(strategy, Strategy) and strategy._origin is not None:  # it is made again, with the task's tuning
+        strategy = {"name": strategy._origin.name, **strategy._origin.given}
+    if not isinstance(network, Mapping | None):
+        raise UsageError(f"the network must be a ne.Network, but is a {type(network).__name__}.")
+    tables = {"task": _table(task, Task), "network": dict(network or {}), "strategy": _table(strategy, Strategy)}
+    return {**layer, **tables}
+
+
+def _table(section: object, record: type) -> Any:
+    if isinstance(section, record):
+        return section
+    if isinstance(section, str | Path):
+        return {"name": section}
+    if isinstance(section, Mapping | None):
+        return dict(section or {})
+    kind, found = record.__name__, type(section).__name__
+    raise UsageError(f"the {kind.lower()} must be a ne.{kind}, but is a {found}. If it makes one, call it.")
+
+
+def _override(lower: Table, upper: Table) -> Table:
+    merged = lower | upper
+    for section in SECTIONS:
+        below, above = lower[section], upper[section]
+        if not (isinstance(below, dict) and isinstance(above, dict)):  # an object has no settings to merge
+            merged[section] = above or below
+            continue
+        if section == "strategy" and _names_another(below, above):
+            below = {name: value for name, value in below.items() if name == "population"}
+        merged[section] = below | above
+    return merged
+
+
+def _names_another(below: Table, above: Table) -> bool:
+    """Whether `above` picks another strategy, to which the settings `below` mean nothing. A file may have moved."""
+    old = str(below.get("name", catalog.DEFAULT_STRATEGY))
+    return Path(str(above.get("name", old))).name != Path(old).name
+
+
+def _network(tuning: Table, start: Policy | None, own: Table) -> Network:
+    if start is not None:
+        base = networks.as_dict(start.network)
+    elif _has_own_neuron(own):  # which has defaults of its own
+        base = {name: value for name, value in tuning.items() if name not in NEURON_SETTINGS}
+    else:
+        base = tuning
+    network = Network(**settings.check("network", Network, base) | own)
+    used: Table = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
+    return dataclasses.replace(network, **used)
+
+
+def _has_own_neuron(network: Table) -> bool:
+    neurons = network.get("neuron", ())
+    return any(neuron not in MODELS["zero"] for neuron in (neurons if isinstance(neurons, tuple) else [neurons]))
+
+
+def _neuron_setting(network: Network, name: str) -> float | tuple[float, ...] | None:
+    """The value that the neurons really have, which may be their own default. None if none has such a parameter."""
+    values = [layer.params.get(name) for layer in networks.layers(network)]
+    used = [value for value in values if value is not None]
+    if not used:
+        return None
+    if min(used) <= 0:  # a user's neuron may default to what the setting cannot say
+        return getattr(network, name)
+    if len(set(used)) == 1:
+        return float(used[0])
+    return tuple(float(used[0] if value is None else value) for value in values)
+
+
+def _strategy(tuning: Strategy | Table, own: Strategy | Table, generations: int) -> Strategy:
+    """A task's settings hold for the strategy that it names, or without a name for any strategy that has them."""
+    if isinstance(own, Strategy):
+        return own
+    if isinstance(tuning, Strategy):
+        return _strategy({}, own, generations) if own else tuning
+    tuning, own = dict(tuning), dict(own)
+    tuned_for = tuning.pop("name", None)
+    name = own.pop("name", tuned_for or catalog.DEFAULT_STRATEGY)
+    known = settings.describe(catalog.strategy_factory(name))
+    if name != tuned_for:
+        transferable = set(known) if tuned_for is None else set(known) & {"population"}
+        tuning = {key: value for key, value in tuning.items() if key in transferable}
+    horizon = {"horizon": generations} if "horizon" in known else {}
+    return catalog.strategy(name, **horizon | tuning | own)

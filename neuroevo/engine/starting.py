@@ -1,0 +1,71 @@
+"""The policy that a run starts from: reading it, and making the run's settings true of it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError
+from neuroevo.formats.nir import from_nir
+from neuroevo.formats.policy_file import load_policy
+from neuroevo.model import matching
+from neuroevo.model.network import Network
+from neuroevo.model.parameters import Role, table
+from neuroevo.model.policy import Policy
+from neuroevo.problems.task import Task
+
+
+def read(init: object, network: Mapping[str, Any]) -> Policy | None:
+    """`init` is a policy, or the path of one. `network` has what the user set: a file may lack its neuron or its dt."""
+    if isinstance(init, Policy):
+        return init
+    path = settings.convert("init", init, Path, None)
+    if path is None:
+        return None
+    if path.suffix.lower() == ".nir":
+        return from_nir(path, dt=network.get("dt"))
+    return load_policy(path, neuron=network.get("neuron"))
+
+
+def fit(start: Policy, task: Task, network: Network) -> Policy:
+    """`start` as a policy of `network`. A setting that differs from the policy's own is applied, or refused."""
+    if (start.inputs, start.outputs) != (task.inputs, task.outputs):
+        raise UsageError(
+            f"the policy of --init has {start.inputs} inputs and {start.outputs} outputs, but the task has "
+            f"{task.inputs} and {task.outputs}. Start from a policy of a task with the same sizes."
+        )
+    if network.tau_spread != start.network.tau_spread:
+        raise UsageError(
+            "network.tau_spread draws the time constants of a fresh network, but the policy of --init has its own. "
+            f"Leave it out, or at {start.network.tau_spread:g}."
+        )
+    matching.warn_of_other_inputs(task.decoding, start.decoding)
+    params, shift = _with_settings(start, network), matching.shift_on(task.decoding, start.decoding, start.shift)
+    try:
+        return Policy(network, params, shift=shift, scale=start.scale, decoding=task.decoding)
+    except UsageError as error:
+        raise UsageError(f"the policy of --init does not fit: {error} Leave the network's shape as it was.") from None
+
+
+def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:
+    old, params = start.network, {}
+    before, after = (table(each, start.inputs, start.outputs) for each in (old, network))
+    for name, values in start.params.items():
+        row = after.get(name)
+        if row is None:  # `Policy` will name it
+            params[name] = values
+        elif row.role in (Role.WEIGHT, Role.BIAS):
+            params[name] = values * (
+                network.readout_gain / old.readout_gain if row.layer is None else network.gain / old.gain
+            )
+        else:
+            params[name] = values if row.default == before[name].default else _with_median(values, row.default)
+    return params
+
+
+def _with_median(values: np.ndarray, median: float) -> np.ndarray:
+    """Scaled, so that the differences between neurons that have evolved are kept."""
+    present = np.median(values)
+    return values / present * median if present else np.full_like(values, median)

@@ -1,0 +1,72 @@
+"""What a run says before it begins: what it read, and what it built. A misread file or shape shows here."""
+
+import jax
+
+from neuroevo.base import plugins
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.learner import Learner
+from neuroevo.model.batches import Split
+from neuroevo.model.decoding import Continuous
+from neuroevo.model.network import Network, layers
+from neuroevo.problems.task import SPLITS, Task
+from neuroevo.reports.terminal import printable
+
+RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}
+
+
+def describe(experiment: Experiment, learner: Learner) -> str:
+    task, options, origin = experiment.task, experiment.options, experiment.strategy._origin
+    search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, 'candidate')}"
+    lines = [
+        f"task: {_task(task)}",
+        f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
+        f"search: {search}, {_count(options.generations, 'generation')}, on {options.backend}",
+    ]
+    if task.why_stepwise is not None:
+        reason = task.why_stepwise(experiment.network, options.backend)
+        lines.append(
+            f"episodes: step by step, which is slower: {reason}" if reason else "episodes: whole, in one kernel"
+        )
+    return "\n".join(map(printable, lines))
+
+
+def _count(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _task(task: Task) -> str:
+    actions = task.decoding.actions
+    if task.data is not None and isinstance(task.data["train"], Split):
+        return _data_set(task)
+    if actions is None:
+        return f"{_count(task.inputs, 'input')}, {_count(task.outputs, 'output')}"
+    if isinstance(actions, Continuous):
+        return f"{_count(task.inputs, 'observation')}, {_count(actions.size, 'continuous action')}"
+    choices = " x ".join(map(str, jax.tree.leaves(actions.count)))
+    return f"{_count(task.inputs, 'observation')}, {choices} discrete actions"
+
+
+def _data_set(task: Task) -> str:
+    train, labels = task.data["train"], task.decoding.labels
+    training, validation, test = (len(task.data[split].x) for split in SPLITS)
+    shortest, longest = int(train.lengths.min()), int(train.lengths.max())
+    steps = _count(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
+    channels = _count(task.inputs, "channel") + (" of spikes" if train.x.dtype == "uint8" else "")
+    if task.decoding.bin_width is not None:
+        channels += f" in bins of {1000 * task.decoding.bin_width:.4g} ms"
+    answers = _count(task.outputs, "target") if labels is None else _count(len(labels), "class", "classes")
+    if task.decoding.readout == "steps":
+        answers += " for each step"
+    examples = f"{_count(training, 'example')} to train on, {validation:,} to validate and {test:,} to test"
+    return f"{examples}; {steps}, {channels}, {answers}"
+
+
+def _network(network: Network, task: Task) -> str:
+    neurons = network.neuron if isinstance(network.neuron, tuple) else (network.neuron,)
+    parts = [_count(task.inputs, "input")]
+    for i, layer in enumerate(layers(network)):
+        neuron = neurons[i % len(neurons)]
+        name = neuron if isinstance(neuron, str) and not plugins.is_file(neuron) else "own"
+        parts.append(_count(layer.size, f"{RECURRENCE[layer.recurrence]}{name} neuron"))
+    parts.append(_count(task.outputs, "output"))
+    return f"{' -> '.join(parts)}; {_count(network.ticks, 'tick')} a step, {network.precision} weights"

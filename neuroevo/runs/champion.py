@@ -1,0 +1,45 @@
+"""The choice of champion. It sees validation scores alone, and nothing of how a policy was learnt."""
+
+import math
+from typing import NamedTuple
+
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.scoring import Score
+from neuroevo.model.policy import Policy
+
+
+class Entry(NamedTuple):
+    """A policy that was validated."""
+
+    policy: Policy
+    generation: int
+    validation: Score
+    value: float  # the validation score less the spike cost
+
+
+class Champion(NamedTuple):
+    entry: Entry
+    best_value: float  # of all entries. On a data set, the champion's own may be a little lower
+    best_generation: int
+
+
+def enter(experiment: Experiment, policy: Policy, generation: int, validation: Score) -> Entry:
+    value = validation - experiment.options.spike_cost * (validation.firing_rate or 0.0)
+    return Entry(policy, generation, validation, value)
+
+
+def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> Champion:
+    """The later entry wins unless an earlier one was better.
+
+    On a data set it must have been better by a standard error: among many looks at a few examples, one is lucky.
+    """
+    if champion is None or not math.isfinite(champion.best_value):
+        return Champion(entry, entry.value, entry.generation)
+    if not math.isfinite(entry.value):
+        return champion
+    if entry.value > champion.best_value:
+        return Champion(entry, entry.value, entry.generation)
+    margin = 0.0 if experiment.task.data is None else entry.validation.stderr or 0.0
+    if entry.value + margin + 1e-9 >= champion.best_value:
+        return champion._replace(entry=entry)
+    return champion

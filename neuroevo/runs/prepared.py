@@ -1,0 +1,45 @@
+"""An experiment made ready to run: checked, announced and compiled."""
+
+from typing import NamedTuple
+
+import jax
+
+from neuroevo.cluster import collectives
+from neuroevo.engine import evolving
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.learner import Learner
+from neuroevo.engine.scoring import Scorer
+from neuroevo.model import parameters
+from neuroevo.reports import opening, terminal
+from neuroevo.runs import config as configs
+
+SAME_COMMAND = "Start the same command in every process."
+
+
+class Prepared(NamedTuple):
+    """Runs that differ in their seed alone share one."""
+
+    experiment: Experiment
+    learner: Learner
+    scorer: Scorer
+
+
+def prepare(experiment: Experiment, quiet: bool) -> Prepared:
+    collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
+    learner, scorer = trace(experiment)
+    if not quiet and collectives.is_first():
+        terminal.say(opening.describe(experiment, learner))
+    collectives.everyone(learner.compile)
+    return Prepared(experiment, learner, scorer)
+
+
+def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
+    """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
+    task, network = experiment.task, experiment.network
+    learner = evolving.learner(experiment)
+    scorer = Scorer(task, network, experiment.options.backend)
+    rows = parameters.table(network, task.inputs, task.outputs)
+    params = {name: jax.ShapeDtypeStruct(row.shape, "float32") for name, row in rows.items()}
+    vector = jax.ShapeDtypeStruct((task.inputs,), "float32")
+    scorer.check((params, vector, vector))
+    return learner, scorer

@@ -1,0 +1,59 @@
+"""Tests a stored run's champion again, on its own task or a changed one."""
+
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+from neuroevo.base.errors import UsageError
+from neuroevo.engine.resolution import Table
+from neuroevo.engine.scoring import Score, evaluate
+from neuroevo.problems.task import Task
+from neuroevo.runs import config as configs
+from neuroevo.runs import fingerprints, folder, stored
+
+
+class Retest(NamedTuple):
+    score: Score
+    unit: str  # what the score is a mean over: episodes or examples
+    changed: list[str]  # the files that are not what the run was made with
+
+
+def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None, backend: str) -> Retest:
+    """`changes` has the user's settings of the task, and perhaps the neuron's file if that has moved."""
+    config = stored.config(place, changes)
+    if configs.made_in_python(config["task"]):
+        raise UsageError(
+            f"the task of {place} was built in Python, so only Python can pass it again: "
+            "ne.evaluate(ne.load(folder).policy, task)"
+        )
+    neuron = config["network"].get("neuron")
+    if configs.made_in_python(neuron):
+        raise UsageError(f"the neuron of {place} was built in Python: use ne.load(folder, neuron=...).")
+    policy, task = folder.load(place, neuron=neuron).policy, stored.task(place, config["task"])
+    changed = _warn_of_changes(place, config, changes["task"], task)
+    score = evaluate(
+        policy,
+        task,
+        episodes=config.get("test_episodes", 1000) if episodes is None else episodes,
+        seed=config.get("seed", 0) if seed is None else seed,
+        backend=backend,
+    )
+    return Retest(score, "episodes" if task.data is None else "examples", changed)
+
+
+def _warn_of_changes(place: Path, config: Table, asked: Table, task: Task) -> list[str]:
+    files = fingerprints.changed_files(place, config | {"strategy": {}})
+    if "test" in asked:  # another test file is the point of the command
+        files.pop("task.test", None)
+    changed = list(map(str, files.values()))
+    if not changed and not asked and fingerprints.data_changed(place, task):
+        changed = [f"the data of {config['task']['name']}"]
+    if changed:
+        effect = "This is not the test that the run reported."
+        if task.data is not None and config["task"].get("test") is None:
+            effect = (
+                "A test set that is split off the data is then drawn anew. It may hold examples that the champion "
+                "was trained on, so this score can be too high. Restore the data, or test on a file of its own."
+            )
+        warnings.warn(f"{' and '.join(changed)} changed after the run began. {effect}", stacklevel=1)
+    return changed
