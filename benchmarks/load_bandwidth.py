@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from neuroevo import kernels
-from neuroevo.bench.timing import measure
+from neuroevo.bench.timing import median_seconds
 from neuroevo.kernels.events import ffi, sparse
 
 
@@ -21,8 +21,9 @@ def stream(code, _, group):
 
 rng = np.random.default_rng(0)
 matrix, spikes = jnp.float32(rng.normal(size=(700, 128))), jnp.asarray(rng.random((2000, 1, 700)) < 0.05)
-in_order = jax.vmap(lambda tag, w: ffi.call(stream, None, (tag, w), w[0], scratch=1), (0, None))
-peak = 200 * matrix.nbytes / measure(in_order, jnp.zeros(200), matrix, repeats=9).seconds
-seconds = measure(lambda x, w: kernels.project("events", x, w), spikes, matrix, repeats=9).seconds
+in_order = jax.jit(jax.vmap(lambda tag, w: ffi.call(stream, None, (tag, w), w[0], scratch=1), (0, None)))
+by_events, tags = jax.jit(lambda x, w: kernels.project("events", x, w)), jnp.zeros(200)
+peak = 200 * matrix.nbytes / median_seconds(lambda: in_order(tags, matrix), 9)
+seconds = median_seconds(lambda: by_events(spikes, matrix), 9)
 reached = int(spikes.sum()) * matrix[0].nbytes / seconds
 print(f"in order {peak / 1e9:.0f} GB/s, by events {reached / 1e9:.0f} GB/s: {reached / peak:.0%}")

@@ -22,6 +22,8 @@ import jax
 
 import neuroevo as ne
 from neuroevo.cluster import collectives
+from neuroevo.engine.generation import Generation
+from neuroevo.engine.resolution import resolve
 from neuroevo.engine.scoring import stream
 
 BANDWIDTH, LATENCY = 1.25e9, 50e-6  # assumed: 10 Gbit/s, and seconds for one hop
@@ -65,13 +67,13 @@ def worker(options: argparse.Namespace) -> dict[str, Any]:
         jax.distributed.initialize(
             address, 2, options.rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
         )
-    network = ne.Network(hidden=options.hidden)
-    evolution = ne.evolution(
-        ne.task(options.task), network, ne.strategy(options.strategy, population=options.population)
-    )
+    task, network = ne.task(options.task), ne.Network(hidden=options.hidden)
+    strategy = ne.strategy(options.strategy, population=options.population)
     if jax.local_device_count() > 1:
-        text = evolution._lower().compile().as_text()
-        return {"collectives": exchanges(text), "parameters": evolution._coding.size}
+        experiment = resolve({"task": task, "network": network, "strategy": strategy})
+        generation = Generation(task, experiment.network, experiment.strategy, backend=experiment.options.backend)
+        return {"collectives": exchanges(generation.lower().compile().as_text()), "parameters": generation.coding.size}
+    evolution = ne.evolution(task, network, strategy)
     state = evolution.init(jax.random.key(0))
     collectives.everyone(lambda: None)
     # Processor time, so that other work on the machine does not flatter the estimate.

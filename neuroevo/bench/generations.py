@@ -1,98 +1,86 @@
-"""Times whole generations of a workload: the baseline, then each strategy on each back end."""
+"""Times the generations of a workload: within default runs, or one on its own."""
 
+import statistics
+import tempfile
 import time
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 import neuroevo as ne
-from neuroevo.bench import plain, timing, workloads
+from neuroevo.bench import timing, workloads
+from neuroevo.bench.timing import Effort, Speed
 from neuroevo.bench.workloads import Workload
-from neuroevo.model import backends as choice
-
-Row = dict[str, Any]
 
 
-def _split(state: Any, ask: Any, evaluate: Any, tell: Any, repeats: int) -> Row:
-    """Each phase as a program of its own. Their sum can exceed a generation, in which they fuse."""
-    key = jax.random.key(1)
-    asked = timing.measure(ask, key, state, repeats=repeats)
-    population, state = asked.result
-    evaluated = timing.measure(evaluate, key, state, population, repeats=repeats)
-    told = timing.measure(tell, key, state, population, evaluated.result, repeats=repeats)
-    return {"ask_seconds": asked.seconds, "evaluation_seconds": evaluated.seconds, "tell_seconds": told.seconds}
+class Window(NamedTuple):
+    """From the end of one generation to the end of a later one. By the first, the firing rate has left its start."""
+
+    first: int
+    last: int
 
 
-def baseline(shape: Workload, repeats: int, split: bool) -> Row:
-    state, ask, evaluate, tell = plain.phases(shape)
+def default_runs(
+    shape: Workload, strategy: str, backend: str, seeds: Sequence[int], window: Window, rate: float | None = None
+) -> Speed:
+    """The median over seeds of a generation's time and firing rate, in runs that set nothing but the shapes.
 
-    def generation(key: jax.Array, state: Any) -> Any:
-        keys = jax.random.split(key, 3)
-        population, state = ask(keys[0], state)
-        return tell(keys[2], state, population, evaluate(keys[1], state, population))
-
-    whole = timing.measure(generation, jax.random.key(1), state, repeats=repeats)
-    row = {"seconds": whole.seconds, "compile_seconds": whole.compile_seconds, "peak_bytes": whole.peak_bytes}
-    return row | (_split(state, ask, evaluate, tell, repeats) if split else {})
-
-
-class Subject:
-    """A strategy on a back end, compiled. Each timed generation starts from the same fresh state."""
-
-    def __init__(self, shape: Workload, strategy: str, backend: str) -> None:
-        task, search = workloads.task(shape), ne.strategy(strategy, population=shape.population)
-        self.shape, self.key, start = shape, np.array([0, 1], np.uint32), time.perf_counter()
-        self.evolution = ne.evolution(task, workloads.network(shape), search, backend=backend)
-        peak = self.evolution._compile(self.evolution._lower()) * jax.device_count()
-        self.row = {
-            "backend": timing.label(backend),
-            "compile_seconds": time.perf_counter() - start,
-            "peak_bytes": peak,
-        }
-        self.fresh = self.evolution.init(jax.random.key(0))
-
-    def state(self, threshold: float) -> Any:
-        """Thresholds are data to the compiled step, so the firing rate can be set without compiling again."""
-        frame, name = self.fresh.progress.frame, "layer0.threshold"
-        frozen = frame.frozen | {name: jnp.full_like(frame.frozen[name], threshold)}
-        return self.fresh._replace(progress=self.fresh.progress._replace(frame=frame._replace(frozen=frozen)))
-
-    def firing_rate(self, threshold: float) -> float:
-        return float(self.evolution.step(self.key, self.state(threshold))[1]["firing_rate"])
-
-    def threshold_for(self, rate: float) -> float:
-        """By bisection. The firing rate at the result is never below `rate`."""
-        low, high = -2.0, 14.0
-        for _ in range(12):
-            middle = (low + high) / 2
-            found = self.firing_rate(middle)
-            low, high = (middle, high) if found >= rate else (low, middle)
-            if rate <= found < 1.03 * rate:
-                break
-        return low
-
-    def measure(self, threshold: float, repeats: int, split: bool) -> Row:
-        shape, evolution, state, rate = self.shape, self.evolution, self.state(threshold), self.firing_rate(threshold)
-        seconds = timing.median_seconds(lambda: evolution.step(self.key, state), repeats)
-        inputs = shape.inputs * (1 if shape.closed_loop else workloads.INPUT_DENSITY)
-        events = inputs * shape.hidden + shape.ticks * rate * shape.hidden * (shape.hidden + shape.outputs)
-        events *= shape.population * shape.batch * shape.steps
-        row = self.row | {"seconds": seconds, "firing_rate": rate, "synaptic_events_per_second": events / seconds}
-        if not split:
-            return row
-        return row | _split(
-            state,
-            lambda key, s: (evolution._ask(key, s.progress)[0], s),
-            lambda key, s, population: evolution._evaluate(key, s.progress, population, s.data),
-            lambda key, s, population, results: evolution._tell(key, s.progress, population, results),
-            repeats,
-        )
+    A callback stops each run, since fewer `generations` would shorten its schedules too. `rate` is a firing target.
+    """
+    task, network = workloads.task(shape), workloads.network(shape)
+    search = ne.strategy(strategy, population=shape.population)
+    options: dict[str, Any] = {"backend": backend, "callback": lambda report: report.generation >= window.last}
+    if rate is not None:
+        options["firing_target"] = rate
+    speeds = []
+    with tempfile.TemporaryDirectory() as folder:
+        for index, seed in enumerate(seeds):
+            run = ne.evolve(task, network, search, out=Path(folder, str(index)), quiet=True, seed=seed, **options)
+            assert run.result is not None
+            speeds.append(within(run.history, window, run.result["backend"]))
+    medians = {
+        name: statistics.median(getattr(speed, name) for speed in speeds)
+        for name in ("seconds", "step_seconds", "firing_rate")
+    }
+    return speeds[0]._replace(**medians)  # only the first seed's start includes compiling
 
 
-def agreement(shape: Workload, backend: str) -> float:
-    """The share of a small population's outputs on which `backend` and the reference agree."""
-    steps = 1 if shape.closed_loop else shape.steps
-    run = choice.probe(workloads.network(shape), shape.inputs, shape.outputs, shape.batch, steps)
-    return choice.agreement(run(backend)[0], run("xla")[0])
+def within(history: Sequence[Mapping[str, float]], window: Window, backend: str) -> Speed:
+    """Reads a run's speed from its history. `seconds` is all that the user waits for, with validation and logs."""
+    before, lines = history[window.first - 1], history[window.first : window.last]
+    return Speed(
+        timing.label(backend),
+        seconds=(lines[-1]["seconds"] - before["seconds"]) / len(lines),
+        start_seconds=history[0]["seconds"],
+        step_seconds=statistics.mean(1 / line["generations_per_second"] for line in lines),
+        firing_rate=statistics.mean(line["firing_rate"] for line in lines),
+    )
+
+
+def first_generation(shape: Workload, strategy: str, backend: str, effort: Effort) -> Speed:
+    """Times a fresh search's first generation over and over. That suits the dense back ends, at any firing rate."""
+    return _repeat(workloads.task(shape), shape, strategy, backend, effort)
+
+
+def search_seconds(shape: Workload, strategy: str, effort: Effort) -> float:
+    """The time of ask and tell: a generation whose task never calls the network."""
+    idle = ne.Task(lambda net, key: jax.random.uniform(key), inputs=shape.inputs, outputs=shape.outputs)
+    return _repeat(idle, shape, strategy, "xla", effort).seconds
+
+
+def _repeat(task: ne.Task, shape: Workload, strategy: str, backend: str, effort: Effort) -> Speed:
+    began, key = time.perf_counter(), jax.random.key(1)
+    search = ne.strategy(strategy, population=shape.population)
+    init, step = ne.evolution(task, workloads.network(shape), search, backend=backend)
+    state = init(jax.random.key(0))
+    info = jax.device_get(step(key, state)[1])
+    start_seconds = time.perf_counter() - began
+    return Speed(
+        timing.label(backend),
+        timing.median_seconds(lambda: step(key, state), *effort),
+        start_seconds,
+        firing_rate=float(info["firing_rate"]) if "firing_rate" in info else None,
+        fitness_mean=float(info["fitness_mean"]),
+    )

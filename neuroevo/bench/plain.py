@@ -1,66 +1,91 @@
-"""The baseline: what a JAX user writes without this toolkit, evosax's Open_ES around vmap(scan)."""
+"""The baseline: what a JAX user writes without this toolkit, evosax's Open_ES around vmap(scan) under one jit.
+
+Its products are dense and its episodes run their full length, so its time follows from the shapes alone.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 from jax import Array
 
-from neuroevo.bench import workloads
+from neuroevo.bench import timing, workloads
 from neuroevo.bench.workloads import Workload
 
-
-def _tick(weights: Any, neurons: tuple[Array, Array], current: Array) -> tuple[Array, Array]:
-    v = 0.9 * neurons[0] + current + neurons[1] @ weights["rec"]
-    fired = (v > 1).astype(jnp.float32)
-    return v * (1 - fired), fired
+Weights = dict[str, Array]
+Fitness = Callable[[Weights, Array], Array]
 
 
-def _control(shape: Workload) -> Callable[[Any, Array], Array]:
-    def episode(weights: Any, key: Array) -> Array:
-        def step(carry: Any, _: None) -> Any:
+class Neurons(NamedTuple):
+    voltage: Array
+    spikes: Array
+
+
+def _tick(weights: Weights, neurons: Neurons, current: Array) -> Neurons:
+    voltage = 0.9 * neurons.voltage + current + neurons.spikes @ weights["recurrent"]
+    spikes = (voltage > 1).astype(jnp.float32)
+    return Neurons(voltage * (1 - spikes), spikes)
+
+
+def _control(shape: Workload) -> Fitness:
+    def episode(weights: Weights, key: Array) -> Array:
+        def step(carry: tuple[Array, Neurons], _: None) -> tuple[tuple[Array, Neurons], Array]:
             world, neurons = carry
-            current, total = workloads.sense(world) @ weights["in"], jnp.zeros(shape.hidden)
+            current, counts = workloads.sense(world) @ weights["input"], jnp.zeros(shape.hidden)
             for _tick_index in range(shape.ticks):
                 neurons = _tick(weights, neurons, current)
-                total += neurons[1]
-            world, reward = workloads.swing(world, (total @ weights["out"])[0] / shape.ticks)
+                counts += neurons.spikes
+            world, reward = workloads.swing(world, (counts @ weights["output"])[0] / shape.ticks)
             return (world, neurons), reward
 
-        silent = (jnp.zeros(shape.hidden),) * 2
-        return jax.lax.scan(step, (workloads.hanging(key), silent), length=shape.steps)[1].sum()
+        zeros = jnp.zeros(shape.hidden)
+        _, rewards = jax.lax.scan(step, (workloads.hanging(key), Neurons(zeros, zeros)), length=shape.steps)
+        return rewards.sum()
 
     return lambda weights, key: jax.vmap(episode, (None, 0))(weights, jax.random.split(key, shape.batch)).mean()
 
 
-def _classification(shape: Workload) -> Callable[[Any, Array], Array]:
+def _classification(shape: Workload) -> Fitness:
     x, y = map(jnp.asarray, workloads.spike_trains(shape))
 
-    def fitness(weights: Any, key: Array) -> Array:
-        def step(carry: Any, spikes: Array) -> Any:
-            neurons = _tick(weights, carry[:2], spikes.astype(jnp.float32) @ weights["in"])  # type: ignore[arg-type]
-            return (*neurons, carry[2] + neurons[1]), None
+    def fitness(weights: Weights, key: Array) -> Array:
+        def step(carry: tuple[Neurons, Array], spikes: Array) -> tuple[tuple[Neurons, Array], None]:
+            neurons, counts = carry
+            neurons = _tick(weights, neurons, spikes.astype(jnp.float32) @ weights["input"])
+            return (neurons, counts + neurons.spikes), None
 
-        rows = jax.random.randint(key, (shape.batch,), 0, len(x))
-        total = jax.lax.scan(step, (jnp.zeros((shape.batch, shape.hidden)),) * 3, x[rows].swapaxes(0, 1))[0][2]
-        return -optax.softmax_cross_entropy_with_integer_labels(total @ weights["out"] / shape.steps, y[rows]).mean()
+        rows, zeros = jax.random.choice(key, len(x), (shape.batch,)), jnp.zeros((shape.batch, shape.hidden))
+        (_, counts), _ = jax.lax.scan(step, (Neurons(zeros, zeros), zeros), x[rows].swapaxes(0, 1))
+        logits = counts @ weights["output"] / shape.steps
+        return -optax.softmax_cross_entropy_with_integer_labels(logits, y[rows]).mean()
 
     return fitness
 
 
-def phases(shape: Workload) -> tuple[Any, Callable[..., Any], Callable[..., Any], Callable[..., Any]]:
-    """The first state, then ask, evaluate and tell."""
+def fitness_of(shape: Workload) -> Fitness:
+    return _control(shape) if shape.closed_loop else _classification(shape)
+
+
+def measure(shape: Workload, effort: timing.Effort) -> timing.Speed:
+    """Times ask, evaluation and tell together."""
     from evosax.algorithms import Open_ES  # starts JAX's back end, so not before the devices are set up
 
-    sizes = {"in": (shape.inputs, shape.hidden), "rec": (shape.hidden,) * 2, "out": (shape.hidden, shape.outputs)}
-    zeros = {name: jnp.zeros(size) for name, size in sizes.items()}
+    zeros = {
+        "input": jnp.zeros((shape.inputs, shape.hidden)),
+        "recurrent": jnp.zeros((shape.hidden, shape.hidden)),
+        "output": jnp.zeros((shape.hidden, shape.outputs)),
+    }
     es = Open_ES(shape.population, zeros, optimizer=optax.adam(0.01), std_schedule=optax.constant_schedule(0.05))
-    fitness, params = (_control if shape.closed_loop else _classification)(shape), es.default_params
-    return (
-        es.init(jax.random.key(0), zeros, params),
-        lambda key, state: es.ask(key, state, params),
-        lambda key, state, population: jax.vmap(fitness, (0, None))(population, key),
-        lambda key, state, population, scores: es.tell(key, population, -scores, state, params)[0],
-    )
+    fitness, params = fitness_of(shape), es.default_params
+
+    @jax.jit
+    def generation(key: Array, state: object) -> object:
+        ask_key, task_key, tell_key = jax.random.split(key, 3)
+        population, state = es.ask(ask_key, state, params)
+        scores = jax.vmap(fitness, (0, None))(population, task_key)
+        return es.tell(tell_key, population, -scores, state, params)[0]
+
+    key, state = jax.random.key(1), es.init(jax.random.key(0), zeros, params)
+    return timing.measure("baseline", lambda: generation(key, state), effort)

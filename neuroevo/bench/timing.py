@@ -1,40 +1,48 @@
-"""Times one compiled program."""
+"""Times calls, and holds what was measured."""
 
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
-from neuroevo.base.devices import planned_bytes
 
+class Speed(NamedTuple):
+    """Of one generation, or one call."""
 
-class Timing(NamedTuple):
+    backend: str
     seconds: float
-    compile_seconds: float
-    peak_bytes: int  # arguments, results and temporaries, as XLA plans them for one device
-    result: Any
+    start_seconds: float  # until the first has ended, which is mostly compiling
+    step_seconds: float | None = None  # of a run: the compiled generation alone, without validation and logs
+    firing_rate: float | None = None
+    fitness_mean: float | None = None
 
 
-def median_seconds(call: Callable[[], Any], repeats: int) -> float:
-    """Of at least `repeats` calls, and of as many more as fit in a second."""
+class Effort(NamedTuple):
+    """A median is of at least this many calls, and of as many more as fit in these seconds."""
+
+    calls: int = 3
+    seconds: float = 1.0
+
+
+def median_seconds(call: Callable[[], object], calls: int, seconds: float = 1.0) -> float:
+    """The median time until the arrays that `call` returns are ready. See `Effort`."""
     times: list[float] = []
-    while len(times) < repeats or (sum(times) < 1 and len(times) < 1000):
-        start = time.perf_counter()
+    while len(times) < calls or (sum(times) < seconds and len(times) < 1000):
+        began = time.perf_counter()
         jax.block_until_ready(call())
-        times.append(time.perf_counter() - start)
+        times.append(time.perf_counter() - began)
     return statistics.median(times)
 
 
-def measure(function: Callable[..., Any], *arguments: Any, repeats: int) -> Timing:
-    start = time.perf_counter()
-    compiled = jax.jit(function).lower(*arguments).compile()
-    compile_seconds, result = time.perf_counter() - start, jax.block_until_ready(compiled(*arguments))
-    return Timing(
-        median_seconds(lambda: compiled(*arguments), repeats), compile_seconds, planned_bytes(compiled), result
-    )
+def measure(name: str, call: Callable[[], object], effort: Effort) -> Speed:
+    """Times a jitted call that has not been compiled yet."""
+    start_seconds = median_seconds(call, 1, 0.0)
+    return Speed(label(name), median_seconds(call, *effort), start_seconds)
 
 
 def label(backend: str) -> str:
-    return backend + " (interpreted)" * (backend.startswith("pallas") and jax.default_backend() == "cpu")
+    """Marks times that say nothing about an accelerator."""
+    interpreted = backend.startswith("pallas") and (jax.default_backend() == "cpu" or "interpret=" in backend)
+    return f"{backend} (interpreted)" if interpreted else backend

@@ -1,6 +1,6 @@
-"""The four workloads that speed is measured on, as ordinary tasks."""
+"""The four workloads that speed is measured on, as ordinary tasks. They set shapes, and nothing else."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +34,12 @@ EXAMPLES, INPUT_DENSITY = 512, 0.05
 
 
 def hanging(key: Array) -> Array:
+    """A cart-pole's position, speed, angle and spin, with the pole near the bottom."""
     return jnp.array([0, 0, jnp.pi, 0]) + 0.2 * jax.random.normal(key, (4,))
 
 
 def swing(world: Array, action: Array) -> tuple[Array, Array]:
-    """Cart-pole swing-up on an endless track, so that every episode runs its full length."""
+    """The next state and the reward, on an endless track, so that every episode runs its full length."""
     _, speed, angle, spin = world
     sin, cos, push = jnp.sin(angle), jnp.cos(angle), 10 * jnp.clip(action, -1, 1) - 0.1 * speed
     centrifugal, inertia = 0.3 * spin**2 * sin, 4 - 1.5 * cos**2
@@ -53,31 +54,31 @@ def sense(world: Array) -> Array:
     return jnp.tanh(jnp.stack([x, speed, jnp.cos(angle), jnp.sin(angle), spin]))
 
 
-def spike_trains(shape: Workload) -> tuple[np.ndarray, np.ndarray]:
-    x = np.random.default_rng(0).random((EXAMPLES, shape.steps, shape.inputs), np.float32) < INPUT_DENSITY
-    return x, np.arange(EXAMPLES) % shape.outputs
+def spike_trains(shape: Workload, count: int = EXAMPLES, seed: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    """Random spikes `[count, steps, inputs]`, and a label for each example."""
+    spikes = jax.random.bernoulli(jax.random.key(seed), INPUT_DENSITY, (count, shape.steps, shape.inputs))
+    return np.asarray(spikes), np.arange(count) % shape.outputs
 
 
 def task(shape: Workload) -> ne.Task:
     if not shape.closed_loop:
-        x, y = spike_trains(shape)
-        few = x[: shape.outputs], y[: shape.outputs]
-        # A batch larger than the set would be cut down to it.
-        copies = -(-shape.batch // EXAMPLES)
         return ne.classification(
-            train=(np.tile(x, (copies, 1, 1)), np.tile(y, copies)), validation=few, test=few, batch=shape.batch
+            train=spike_trains(shape, max(EXAMPLES, shape.batch)),  # a batch is never larger than the set
+            validation=spike_trains(shape, shape.outputs, seed=2),
+            test=spike_trains(shape, shape.outputs, seed=3),
+            batch=shape.batch,
         )
 
-    def reset(key: Array) -> Any:
+    def reset(key: Array) -> tuple[Array, Array]:
         world = hanging(key)
         return world, sense(world)
 
-    def step(key: Array, world: Array, action: Array) -> Any:
+    def step(key: Array, world: Array, action: Array) -> tuple[Array, Array, Array, bool]:
         world, reward = swing(world, action[0])
         return world, sense(world), reward, False
 
     return ne.control(reset, step, actions=ne.Continuous(1), steps=shape.steps, episodes=shape.batch)
 
 
-def network(shape: Workload, gain: float = 1.0) -> ne.Network:
-    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks, gain=gain)
+def network(shape: Workload) -> ne.Network:
+    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks)

@@ -1,6 +1,5 @@
 """The `neuroevo` command. Nothing heavy is imported until a command needs it."""
 
-import argparse
 import importlib
 import os
 import sys
@@ -8,9 +7,8 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NoReturn
 
-from neuroevo.base.errors import UsageError, unknown
+from neuroevo.base.errors import unknown
 from neuroevo.base.version import VERSION
 from neuroevo.cli import failures, flags
 
@@ -25,23 +23,6 @@ COMMANDS = {
     "bench": ("benchmarking", "measure speed on this machine"),
     "list": ("listing", "show the built-in tasks, strategies and neurons"),
 }
-
-
-class Parser(argparse.ArgumentParser):
-    """argparse, with mistakes raised as short errors."""
-
-    def __init__(self, command: str, **options: Any) -> None:
-        super().__init__(f"neuroevo {command}", description=COMMANDS[command][1], allow_abbrev=False, **options)
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message}. See: {self.prog} --help")
-
-    def strict(self, arguments: Sequence[str]) -> argparse.Namespace:
-        """Like `parse_args`, with a suggestion for a misspelt flag."""
-        parsed, rest = self.parse_known_args(arguments)
-        if rest:
-            raise unknown("argument", rest[0], self._option_string_actions)
-        return parsed
 
 
 def _usage() -> str:
@@ -73,13 +54,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
-            if own_process and command != "bench":
+            if own_process and command != "bench":  # it times compiling too
                 _cache_compiled_code()
             module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
-            function = getattr(module, f"{command}_command")
-            if command == "bench":
-                return function(rest) or 0
-            flags.call(command, function, rest)
+            flags.call(command, getattr(module, f"{command}_command"), rest)
             return 0
         except (Exception, KeyboardInterrupt) as error:
             return failures.report(error)

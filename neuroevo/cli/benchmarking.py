@@ -1,122 +1,171 @@
 """`neuroevo bench`."""
 
-import argparse
-import json
-import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
+from json import dumps
+from pathlib import Path
 
 import jax
 
-from neuroevo import cli
+import neuroevo as ne
 from neuroevo.base import devices
-from neuroevo.base.errors import RunError, check_choice, check_count, check_number
-from neuroevo.bench import generations, indrnn, workloads
-from neuroevo.bench.workloads import WORKLOADS, Workload
-from neuroevo.engine import catalog
-from neuroevo.model import backends
+from neuroevo.base.errors import RunError, UsageError, check_choice, check_count, check_number
+from neuroevo.bench import comparison, parity, tables
+from neuroevo.bench import report as reports
+from neuroevo.bench.comparison import Comparison, Row
+from neuroevo.bench.generations import Window
+from neuroevo.bench.timing import Effort
+from neuroevo.bench.workloads import WORKLOADS
+from neuroevo.model import backends as choice
+from neuroevo.reports import terminal
 
+REPORT_FLAGS = ("report", "minutes", "only")
+SHORTEST_DEFAULT_RUN = 300  # generations
 COLUMNS = {  # key: heading, factor, format
     "seconds": ("ms", 1e3, ".2f"),
-    "speedup": ("speedup", 1, ".2f"),
-    "ask_seconds": ("ask ms", 1e3, ".1f"),
-    "evaluation_seconds": ("eval ms", 1e3, ".1f"),
-    "tell_seconds": ("tell ms", 1e3, ".1f"),
+    "speedup": ("speed-up", 1, ".2f"),
+    "firing_rate": ("firing %", 100, ".1f"),
+    "step_seconds": ("step ms", 1e3, ".2f"),
+    "search_seconds": ("search ms", 1e3, ".2f"),
     "steps_per_second": ("M steps/s", 1e-6, ".2f"),
-    "synaptic_events_per_second": ("G events/s", 1e-9, ".2f"),
-    "firing_rate": ("rate %", 100, ".1f"),
-    "compile_seconds": ("compile s", 1, ".1f"),
-    "peak_bytes": ("peak MB", 1e-6, ".0f"),
+    "start_seconds": ("start s", 1, ".1f"),
     "agreement": ("agree %", 100, ".1f"),
 }
 
 
-def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = cli.Parser("bench")
-    parser.add_argument(
-        "workloads", nargs="*", metavar="WORKLOAD", help=f"{', '.join(WORKLOADS)} (all four), or indrnn"
-    )
-    parser.add_argument("--strategies", nargs="+", default=["open_es", "low_rank_es"], metavar="NAME")
-    parser.add_argument("--backends", nargs="+", metavar="NAME", help="(the fast one for this device, and xla)")
-    parser.add_argument("--rates", nargs="+", type=float, default=[0.04], metavar="R", help="firing rates (0.04)")
-    for name in ("population", "batch", "steps"):
-        parser.add_argument(f"--{name}", type=int, metavar="N", help="in place of the workload's")
-    parser.add_argument("--repeats", type=int, default=3, metavar="N", help="timed calls, at the least (3)")
-    parser.add_argument("--blocks", action="store_true", help="time the pallas kernel's candidate block shapes")
-    parser.add_argument("--check", action="store_true", help="check and time pallas against xla on this device")
-    parser.add_argument("--no-baseline", action="store_true", help="leave the plain evosax program out")
-    parser.add_argument("--no-split", action="store_true", help="do not time ask, evaluation and tell apart")
-    parser.add_argument("--json", action="store_true", help="print a JSON object a line")
-    own = parser.strict(arguments)
-    for name in own.workloads:
-        check_choice("workload", name, [*WORKLOADS, "indrnn"])
-    for name in ("population", "batch", "steps", "repeats"):
-        if getattr(own, name) is not None:
-            check_count(f"--{name}", getattr(own, name), high=10**6)
-    for rate in own.rates:
-        check_number("--rates", rate, high=0.9, strict=True)
-    for strategy in own.strategies:
-        catalog.strategy(strategy, population=own.population or 64)
-    for backend in own.backends or ():
-        backends.choose(backend, workloads.network(WORKLOADS["control-64"]), 1, 1)
-    return own
+def bench_command(
+    *workloads: str,
+    strategies: Sequence[str] = ("open_es", "low_rank_es"),
+    backends: Sequence[str] | None = None,
+    seeds: Sequence[int] = (0, 1, 2),
+    window: Sequence[int] = (20, 60),
+    rates: Sequence[float] | None = None,
+    population: int | None = None,
+    batch: int | None = None,
+    steps: int | None = None,
+    repeats: int = 3,
+    blocks: bool = False,
+    check: bool = False,
+    baseline: bool = True,
+    split: bool = True,
+    json: bool = False,
+    report: Path | None = None,
+    minutes: float = 8.0,
+    only: Sequence[str] | None = None,
+) -> None:
+    """Times the generations of default runs beside a plain evosax program.
 
+    The workloads are control-64, control-256, spikes-128 and spikes-700 (all four), and indrnn.
 
-def _backends(own: argparse.Namespace, shape: Workload) -> list[str]:
-    if own.blocks:
-        from neuroevo.kernels import pallas
-
-        return [f"pallas:{blocks}".rstrip(":") for blocks in pallas.candidates(shape.hidden, shape.batch, "full")]
-    return own.backends or ["pallas" if own.check or jax.default_backend() != "cpu" else "events", "xla"]
-
-
-def _rows(own: argparse.Namespace, name: str) -> Iterator[dict[str, Any]]:
-    if name == "indrnn":
-        yield from indrnn.rows(own.steps or 1000, own.repeats)
+    Args:
+        strategies: the strategies to time.
+        backends: the back ends to time (auto).
+        seeds: a figure is the median over these.
+        window: time from the end of one of these generations to the end of the other.
+        rates: firing targets, in place of the default one.
+        population: in place of the workload's.
+        batch: in place of the workload's.
+        steps: in place of the workload's.
+        repeats: the fewest timed calls of anything that is not a run.
+        blocks: time one generation with each block shape of the pallas kernel.
+        check: check one generation of pallas against xla, and time both.
+        baseline: leave the plain evosax program out.
+        split: do not time the search, which is ask and tell, on its own.
+        json: print a JSON object a line.
+        report: check and time every kernel on an accelerator, into this Markdown or .json file.
+        minutes: the report's time budget.
+        only: the report's cases whose names start with these words. * matches anything.
+    """
+    _refuse_idle_flags(dict(locals()))
+    if report:
+        _report(report, minutes, only or ())
         return
-    sizes = {key: getattr(own, key) for key in ("population", "batch", "steps") if getattr(own, key)}
-    shape, split = WORKLOADS[name]._replace(**sizes), not (own.no_split or own.blocks or own.check)
-    plain = None if own.no_baseline else generations.baseline(shape, own.repeats, split)
-
-    def whole(strategy: str, row: dict[str, Any]) -> dict[str, Any]:
-        speed = {"steps_per_second": shape.population * shape.batch * shape.steps / row["seconds"]}
-        speed |= {"speedup": plain["seconds"] / row["seconds"]} if plain else {}
-        return {"workload": name, "strategy": strategy} | row | speed
-
-    if plain:
-        yield whole("Open_ES", {"backend": "baseline"} | plain)
-    for strategy in own.strategies:
-        thresholds: dict[float, float] = {}
-        for backend in _backends(own, shape):
-            extra = {"agreement": generations.agreement(shape, backend)} if own.check and backend != "xla" else {}
-            try:
-                subject = generations.Subject(shape, strategy, backend)
-            except Exception as error:
-                if not own.blocks:
-                    raise
-                warnings.warn(f"{backend} does not compile here: {str(error)[:200]}", stacklevel=1)
-                continue
-            for rate in own.rates:
-                if rate not in thresholds:  # found on the first back end, and the same on the others
-                    thresholds[rate] = subject.threshold_for(rate)
-                yield whole(strategy, subject.measure(thresholds[rate], own.repeats, split) | extra)
+    if len(window) != 2:
+        raise UsageError("--window takes two generations, as in --window 20 60.")
+    sizes = {"population": population, "batch": batch, "steps": steps}
+    wanted = Comparison(
+        strategies,
+        backends or (("pallas", "xla") if check else ("auto",)),
+        seeds,
+        Window(*window),
+        rates or (),
+        {name: size for name, size in sizes.items() if size is not None},
+        Effort(repeats),
+        blocks,
+        check,
+        baseline,
+        split,
+    )
+    _check(wanted, workloads)
+    _compare(wanted, workloads or tuple(WORKLOADS), json)
 
 
-def bench_command(arguments: Sequence[str]) -> None:
-    own, present = _parse(arguments), devices.available()
+def _refuse_idle_flags(arguments: dict[str, object]) -> None:
+    defaults = {"workloads": (), **(bench_command.__kwdefaults__ or {})}
+    for name in (name for name, value in arguments.items() if value != defaults[name]):
+        flag = "a workload" if name == "workloads" else f"--no-{name}" if defaults[name] is True else f"--{name}"
+        if arguments["report"] and name not in REPORT_FLAGS:
+            raise UsageError(f"the report has cases of its own, so it does not take {flag}. Choose with --only.")
+        if not arguments["report"] and name in REPORT_FLAGS:
+            raise UsageError(f"{flag} belongs to the report. Add --report FILE.")
+
+
+def _check(wanted: Comparison, workloads: Sequence[str]) -> None:
+    """Refuses a wrong flag before anything is timed."""
+    for name in workloads:
+        check_choice("workload", name, [*WORKLOADS, "indrnn"])
+    for name, size in {**wanted.sizes, "repeats": wanted.effort.calls}.items():
+        check_count(f"--{name}", size, high=10**6)
+    for seed in wanted.seeds:
+        check_count("--seeds", seed, low=0, high=2**32 - 1)
+    check_count("the first of --window", wanted.window.first, high=SHORTEST_DEFAULT_RUN - 1)
+    check_count("the last of --window", wanted.window.last, low=wanted.window.first + 1, high=SHORTEST_DEFAULT_RUN)
+    for rate in wanted.rates:
+        check_number("--rates", rate, high=0.9, strict=True)
+    for strategy in wanted.strategies:
+        ne.strategy(strategy, population=wanted.sizes.get("population", 64))
+    for backend in set(wanted.backends) - {"auto"}:
+        choice.choose(backend, ne.Network(), 1, 1)
+
+
+def _compare(wanted: Comparison, workloads: Sequence[str], as_json: bool) -> None:
+    present = devices.available()
     machine = {"devices": f"{len(present)} x {present[0].device_kind}", "jax": jax.__version__}
-    columns = {key: column for key, column in COLUMNS.items() if key != "agreement" or own.check}
-    if not own.json:
-        print(f"{machine['devices']}, JAX {machine['jax']}; the median time of a generation")
-        print(f"{'workload':<12}{'strategy':<12}" + "".join(f"{c[0]:>11}" for c in columns.values()) + "  back end")
-    sound = True
-    for name in own.workloads or WORKLOADS:
-        for row in _rows(own, name):
-            sound &= row.get("agreement", 1) >= backends.AGREEMENT
-            cells = [
-                format(row[key] * factor, style) if key in row else "-" for key, (_, factor, style) in columns.items()
-            ]
-            text = f"{name:<12}{row.get('strategy', ''):<12}" + "".join(f"{cell:>11}" for cell in cells)
-            print(json.dumps(row | machine) if own.json else f"{text}  {row['backend']}", flush=True)
-    if not sound:
-        raise RunError("the pallas kernel disagrees with the reference on this device. Use --backend xla.")
+    columns = [key for key in COLUMNS if key != "agreement" or wanted.check]
+    if not as_json:
+        print(f"{machine['devices']}, JAX {machine['jax']}; {_caption(wanted, workloads)}")
+        print(_aligned("workload", "strategy", [COLUMNS[key][0] for key in columns], "back end"), flush=True)
+    wrong = set()
+    for name in workloads:
+        for row in comparison.rows(wanted, name):
+            print(dumps(row | machine) if as_json else _line(row, columns), flush=True)
+            if row.get("agreement", 1.0) < parity.ENOUGH:
+                wrong.add(row["backend"])
+    if wrong:
+        raise RunError(f"{' and '.join(sorted(wrong))} disagrees with the reference on this device. Use --backend xla.")
+
+
+def _caption(wanted: Comparison, workloads: Sequence[str]) -> str:
+    if set(workloads) == {"indrnn"}:
+        return "the median time of a sequence, by hand and through the internal layer op"
+    if not wanted.of_runs:
+        return "the median time of a first generation"
+    runs, seeds = "runs with a firing target" if wanted.rates else "default runs", ", ".join(map(str, wanted.seeds))
+    return f"generations {wanted.window.first} to {wanted.window.last} of {runs}, the median of seeds {seeds}"
+
+
+def _line(row: Row, columns: Sequence[str]) -> str:
+    cells = [format(row[key] * COLUMNS[key][1], COLUMNS[key][2]) if key in row else "-" for key in columns]
+    target = f", target {row['firing_target']:g}" if "firing_target" in row else ""
+    return _aligned(row["workload"], row.get("strategy", ""), cells, row["backend"] + target)
+
+
+def _aligned(workload: str, strategy: str, cells: Sequence[str], backend: str) -> str:
+    return f"{workload:<12}{strategy:<12}" + "".join(f"{cell:>11}" for cell in cells) + f"  {backend}"
+
+
+def _report(path: Path, minutes: float, only: Sequence[str]) -> None:
+    check_number("--minutes", minutes, low=0.25, high=24 * 60)
+    outcomes = reports.write(path, minutes, only, terminal.say)
+    if not any(outcome.status == "done" for outcome in outcomes):
+        raise RunError(f"no case ran to its end. {path} says why.")
+    terminal.say(f"{tables.summary(outcomes)} The report is in {path}.")
