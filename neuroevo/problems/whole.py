@@ -15,7 +15,7 @@ from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Activity, Net
+from neuroevo.model.net import Activity, Net, layers_for
 from neuroevo.problems.environment import Environment, Report, Tree, report
 from neuroevo.problems.stepwise import anywhere, episode_keys
 
@@ -144,6 +144,7 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, together: int = 1) -
     world = _World(np.True_, *sums, net._shift, net._scale, offset, rest.encoder, *env.reset(reset_key))  # type: ignore[arg-type]
     world = jax.tree.map(lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype), world, plan.world)
     state = episode.State(rest.layers, scalar.pack(world))
+    layers = layers_for(net, plan.spec.x.dtype == bool)
 
     window = env.steps
     if plan.noise.size:
@@ -156,7 +157,7 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, together: int = 1) -
             times = first + jnp.arange(window, dtype=jnp.int32)
             noise = jax.vmap(lambda time: plan.noise.draw(jax.random.fold_in(step_key, time)))(times)
         length = np.int32(window) if window == env.steps else jnp.minimum(window, env.steps - first)
-        return episode.run(net._backend, plan.spec, net._layers, state, episode.Inputs(noise, length))  # type: ignore[arg-type]
+        return episode.run(net._backend, plan.spec, layers, state, episode.Inputs(noise, length))  # type: ignore[arg-type]
 
     if window == env.steps:
         state = advance(np.int32(0), state)

@@ -14,7 +14,19 @@ from neuroevo.kernels import events
 from neuroevo.kernels.episode import Inputs, Spec, State
 from neuroevo.kernels.events import ffi, sparse, update
 from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import Batch, Layout, Tree, carve, each_bit, integers, leaves, repeat, words
+from neuroevo.kernels.events.lanes import (
+    Batch,
+    Lanes,
+    Layout,
+    Network,
+    Tree,
+    carve,
+    each_bit,
+    leaves,
+    repeat,
+    typed,
+    words,
+)
 from neuroevo.kernels.events.narrow import Narrow
 from neuroevo.kernels.events.wide import Wide
 from neuroevo.kernels.layer import Layer
@@ -25,7 +37,7 @@ CACHE_BYTES = 2**17  # of weights, that all lanes together may keep going throug
 
 class _Static(NamedTuple):
     spec: Spec
-    network: type[Narrow] | type[Wide]
+    network: type[Network]
     most: int  # lanes that there is memory for
 
 
@@ -37,7 +49,7 @@ def check(spec: Spec) -> None:
 def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:
     layers = sparse.operands(layers)
     static = _Static(spec, Narrow if Narrow.fits(spec) else Wide, machine().lanes)
-    scratch = words(_layout(spec, static.most)) + static.most * static.network.words(spec, layers)
+    scratch = words(_layout(spec, static.most)) + static.network.words(spec, layers, static.most)
     operands, updated = (state, layers, inputs), len(jax.tree.leaves(state))
     return ffi.call(_emit, static, operands, state, scratch=scratch, updated=updated, grouped=False)
 
@@ -76,10 +88,11 @@ class _Loop:
         code.clear(scratch)
         memory = carve(code, scratch, layout)
         self.x, self.given = memory["x"], memory["given"]
-        self.world, self.steps_left = integers(memory["world"]), integers(memory["steps left"])
-        self.episodes, self.noise = integers(memory["episode"], I64), integers(memory["noise"], POINTER)
+        self.world, self.steps_left = typed(memory["world"], I32), typed(memory["steps left"], I32)
+        self.episodes, self.noise = typed(memory["episode"], I64), typed(memory["noise"], POINTER)
         rest = Buffer(code.address(scratch, words(layout)), F32, ())
-        self.network = static.network(code, self.spec, self.batch, self.layers, self.state.layers, rest, self.lanes)
+        lanes = Lanes(self.lanes, self.batch, self.layers, self.state.layers, self.episodes, rest)
+        self.network = static.network(code, self.spec, lanes)
         self.occupied, self.waiting = code.variable(I64(0)), code.variable(I64(0))  # a mask, and the next episode
 
     def emit(self) -> None:
@@ -172,7 +185,7 @@ class _Loop:
         code, size = self.code, len(self.spec.world)
 
         def read(i: int) -> Value:
-            row = code.row(self.world, i) if i < size else code.row(integers(self.given), i - size)
+            row = code.row(self.world, i) if i < size else code.row(typed(self.given, I32), i - size)
             return update.from_word(code, code.read(row, 0, self.lanes), program.inputs[i])
 
         outputs = update.emit_program(code, program, read, self.lanes)

@@ -2,23 +2,27 @@
 
 import contextlib
 import math
-from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
 
 import jax
+from llvmlite import ir
 
+from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import ffi
-from neuroevo.kernels.events.code import BIT, F32, I32, I64, Buffer, Code, Value, aligned, machine
+from neuroevo.kernels.events.code import BIT, F32, I64, Buffer, Code, Value, aligned, machine
 
 Layout = Mapping[Hashable, tuple[int, ...]]  # the shape of each array in a block of memory, in 4-byte words
+Block = dict[Hashable, Buffer]
 Tree = Any  # with a Buffer in place of each array
+Collect = Callable[[Value, Buffer], None]  # takes a lane and its readout
 
 
 def words(layout: Layout) -> int:
     return sum(aligned(math.prod(shape)) for shape in layout.values())
 
 
-def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> dict[Hashable, Buffer]:
+def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> Block:
     """The float arrays of one of several blocks that lie end to end."""
     start = code.row(Buffer(memory.pointer, F32, (0, words(layout))), block)
     buffers, offset = {}, 0
@@ -28,7 +32,7 @@ def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> dict[
     return buffers
 
 
-def integers(buffer: Buffer, element: Any = I32) -> Buffer:
+def typed(buffer: Buffer, element: ir.Type) -> Buffer:
     return buffer._replace(element=element)
 
 
@@ -77,6 +81,36 @@ class Batch:
             episode = code.udiv(episode, I64(self.shape[axis]))
         indices = [position.get(axis, 0) for axis in range(len(self.shape))]
         return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=_is_buffer)
+
+
+class Lanes(NamedTuple):
+    """What a network's code is given."""
+
+    count: int
+    batch: Batch
+    layers: Tree  # of all episodes
+    states: Tree
+    episodes: Buffer  # [count] int64: the one that each lane has
+    memory: Buffer  # the network's own
+
+
+class Network(Protocol):
+    """Emits the layers' part of the kernel. A mask has a bit for each lane."""
+
+    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None: ...
+
+    @staticmethod
+    def words(spec: Spec, layers: Tree, count: int) -> int:
+        """The memory that it needs for this many lanes."""
+
+    def enter(self, lane: Value, episode: Value, others: Value) -> None:
+        """The lane takes up an episode. `others` is the mask of the other lanes that have one."""
+
+    def leave(self, lane: Value, episode: Value) -> None:
+        """The episode has ended, and its state has to be in the results."""
+
+    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
+        """One step of each lane in the mask, from the floats x `[H * I, lanes]`."""
 
 
 def leaves(tree: Tree) -> list[Buffer]:

@@ -128,11 +128,11 @@ def power(x: Scalar, y: Scalar) -> Scalar:
     """Its error grows with the logarithm of the result, by about a unit in the last place for each factor of e."""
     if y.known and float(y.value).is_integer() and abs(y.value) <= 16:
         return integer_power(x, int(y.value))
-    size = exp(y * log(abs(x)))
+    size = select(apply("eq", abs(x), 1), 1.0, exp(y * log(abs(x))))
     whole = apply("eq", apply("floor", y), y)
     odd = whole & apply("ne", apply("floor", y * 0.5), y * 0.5)
     result = select((x < 0) & (x > -math.inf) & ~whole, math.nan, select(odd, times_sign(size, x), size))
-    return select(apply("eq", y, 0) | apply("eq", x, 1), 1.0, result)
+    return select(apply("eq", y, 0), 1.0, result)
 
 
 def integer_power(x: Scalar, y: int) -> Scalar:
@@ -153,10 +153,11 @@ def _sine(x: Scalar, quarters: int) -> Scalar:
     # Pi / 2 and the number of quarter turns are both cut into pieces of 12 bits, whose products are exact.
     first = round(math.pi / 2 * 2**11) / 2**11
     second = round((math.pi / 2 - first) * 2**23) / 2**23
+    third = math.pi / 2 - first - second
     high = apply("round", x * (2 / math.pi / 4096)) * 4096
     r = x + high * -first + high * -second
-    low = apply("round", r * (2 / math.pi))
-    r = r + low * -first + low * -second + (high + low) * (first + second - math.pi / 2)
+    low = apply("round", r * (2 / math.pi) + high * (-third * 2 / math.pi))
+    r = r + low * -first + low * -second + (high + low) * -third
     r = clip(r, -0.81, 0.81)
     turns = convert(low, INT) + quarters
     cosine = r * r * _near(_cos_rest, r * r, 0.0, 0.81**2, 4) + 1

@@ -185,9 +185,9 @@ class _Walk:
             return self._while(params, operands)
         return self._primitive(equation, operands)
 
-    def _spend(self, work: int) -> None:
+    def _spend(self, work: int, ahead: int = 0) -> None:
         self.work += work
-        if self.work > MAX_WORK:
+        if self.work + ahead > MAX_WORK:
             raise Unsupported(f"needs more than {MAX_INSTRUCTIONS} operations, which is the limit")
 
     def _primitive(self, equation: Any, operands: list[Value]) -> list[Value]:
@@ -239,8 +239,9 @@ class _Walk:
         consts, carry, sequences = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
         rows: dict[int, list[Value]] = {}
         for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
-            self._spend(1)
+            before = self.work
             results = self.call(params["jaxpr"], [*consts, *carry, *(_row(x, i) for x in sequences)])
+            self._spend(1, ahead=(self.work + 1 - before) * (params["length"] - len(rows) - 1))
             carry, rows[i] = results[:carried], results[carried:]
         stacked = [np.empty(v.aval.shape, object) for v in equation.outvars[carried:]]
         for i, row in rows.items():

@@ -1,0 +1,144 @@
+"""Whole episodes in one kernel, against the step-by-step loop and against returns that are known."""
+
+import episode_cases as cases
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import neuroevo as ne
+from neuroevo.model.net import build
+from neuroevo.problems import environment, stepwise, whole
+
+SMALL = ne.Network(hidden=(8,))
+
+
+def net_for(task, network=SMALL, backend="events"):
+    params = jax.tree.map(lambda x: x[0], cases.population(task, network))
+    return jax.jit(lambda p: build(network, p, np.zeros(task.inputs), np.ones(task.inputs), backend=backend))(params)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "precision"),
+    [
+        ("cartpole", {}, "float32"),
+        ("swingup", {"steps": 100}, "int8"),
+        pytest.param("swingup", {"steps": 100, "hard": True}, "float32", marks=pytest.mark.slow),
+    ],
+)
+def test_both_paths_agree_on_the_built_in_tasks(name, options, precision):
+    task, network = ne.task(name, **options), ne.Network(hidden=(32,), precision=precision)
+    returns, metrics = cases.assert_same_episodes(task, network, cases.population(task, network))
+    assert np.ptp(returns) > 0
+    assert metrics["activity"].counts[0].mean() > 1
+
+
+@pytest.mark.slow
+@settings(max_examples=6)
+@given(st.integers(0, 10**6), st.booleans())
+def test_both_paths_agree_on_random_environments(seed, low_rank):
+    task, network = cases.environment(seed), cases.network(seed)
+    cases.assert_same_episodes(task, network, cases.population(task, network, seed, low_rank))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("encoder", "hidden"), [("rate", (12, 5)), ("delta", (65,))])
+def test_both_paths_agree_with_a_spike_encoder(encoder, hidden):
+    task, network = ne.task("cartpole"), ne.Network(hidden=hidden, encoder=encoder, ticks=3, precision="int8")
+    cases.assert_same_episodes(task, network, cases.population(task, network))
+
+
+def countdown(steps, noisy=True):
+    """Episodes of 1 to 60 steps, whatever the net does. Each reward is the step's own random number."""
+
+    def reset(key):
+        left = jax.random.randint(key, (), 1, 61)
+        return left, left
+
+    def step(key, left, action):
+        return left - 1, left, jax.random.uniform(key) if noisy else 0.5, left == 1
+
+    return reset, step, ne.Continuous(1), steps
+
+
+def test_a_high_limit_costs_nothing_and_noise_carries_on_across_windows(monkeypatch):
+    monkeypatch.setattr(whole, "LONGEST_WINDOW", 16)
+    keys = jax.random.split(jax.random.key(0), 37)
+
+    @jax.jit
+    @jax.vmap
+    def truth(key):
+        reset_key, _, step_key = jax.random.split(key, 3)
+        rewards = jax.vmap(lambda t: jax.random.uniform(jax.random.fold_in(step_key, t)))(jnp.arange(60))
+        return jax.random.randint(reset_key, (), 1, 61), jnp.cumsum(rewards)
+
+    lengths, sums = jax.device_get(truth(keys))
+    for steps in (10**9, 41):
+        reset, step, actions, _ = countdown(steps)
+        task = ne.control(reset, step, actions=actions, steps=steps)
+        compiled = jax.jit(jax.vmap(task.score, (None, 0))).lower(net := net_for(task), keys).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**20
+        returns, metrics = compiled(net, keys)
+        np.testing.assert_array_equal(metrics["episode_length"], np.minimum(lengths, steps))
+        np.testing.assert_allclose(returns, sums[np.arange(37), np.minimum(lengths, steps) - 1], 1e-5)
+
+
+def test_asking_seldom_whether_all_have_ended_changes_nothing():
+    reset, step, actions, steps = countdown(41, noisy=False)
+    env = environment.checked(reset, step, actions, steps)
+    net, keys = net_for(ne.control(reset, step, actions=actions), backend="xla"), jax.random.split(jax.random.key(0), 9)
+    returns, _ = jax.jit(jax.vmap(lambda key: stepwise.run(env, net, key, stride=16)))(keys)
+    lengths = jax.jit(jax.vmap(lambda key: reset(stepwise.episode_keys(key)[0])[0]))(keys)
+    assert lengths.max() > steps > lengths.min()
+    np.testing.assert_array_equal(returns, np.minimum(lengths, steps) / 2)
+
+
+def test_an_episode_is_one_call_and_no_loop():
+    task = ne.task("swingup")
+    for function in (task.fitness, task.score):
+        text = jax.jit(function).lower(net_for(task), jax.random.key(0)).as_text()
+        assert text.count("custom_call @neuroevo_events") == 1
+        assert "while" not in text.split("func.func private")[0]
+
+
+def test_any_other_step_runs_step_by_step_and_says_why():
+    def step(key, x, action):
+        reward = jnp.linalg.eigvalsh(jnp.diag(x))[-1]
+        return x, x, reward, False
+
+    task = ne.control(lambda key: (jnp.array([1.0, 3.0]),) * 2, step, actions=ne.Continuous(1), steps=5)
+    line = step.__code__.co_firstlineno + 1
+    assert task.why_stepwise(SMALL, "events") == f"step uses `eigh` (test_episodes.py:{line})"
+    assert "xla" in ne.task("cartpole").why_stepwise(SMALL, "xla")
+    assert jax.jit(task.score)(net_for(task), jax.random.key(0))[0] == 15
+
+
+@pytest.mark.slow
+def test_gradients_are_those_of_the_reference():
+    task = ne.task("swingup", steps=10)
+    params = jax.tree.map(lambda x: x[0], cases.population(task, SMALL))
+
+    def gradient(backend):
+        def fitness(params):
+            return task.fitness(build(SMALL, params, np.zeros(5), np.ones(5), backend=backend), jax.random.key(0))[0]
+
+        return jax.jit(jax.grad(fitness))(params)["layer0.input"]
+
+    expected = gradient("xla")
+    assert np.abs(expected).max() > 0
+    np.testing.assert_allclose(gradient("events"), expected, 1e-3, 1e-8)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_task_keeps_its_precision_with_64_bit_numbers(dtype):
+    def step(key, x, action):
+        return x + dtype(2**-30), x, (x - 1) * 2**30 + 1, False
+
+    with jax.enable_x64(True):
+        task = ne.control(lambda key: (jnp.ones((), dtype),) * 2, step, actions=ne.Discrete(2), steps=4)
+        reason = task.why_stepwise(SMALL, "events")
+        assert reason is None if dtype is np.float32 else "float64" in reason
+        assert jax.jit(task.fitness)(net_for(task), jax.random.key(0))[0] == (4 if dtype is np.float32 else 10)
