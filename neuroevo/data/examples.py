@@ -110,7 +110,7 @@ def numbers(value: object, source: str, place: str) -> np.ndarray:
     """`value` as a boolean or real array. None and masked entries become NaN."""
     try:
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-            return value.astype(np.float64).filled(np.nan)
+            return np.ma.filled(value.astype(np.float64), np.nan)
         array = np.asarray(value)
         if array.dtype.kind in "biuf":
             return array

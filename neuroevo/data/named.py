@@ -82,7 +82,7 @@ def _assign(names: Iterable[str], like: Recipe, source: str) -> dict[str, Names]
     # A held-out split without labels cannot be scored.
     found = {split: own for split, own in found.items() if "y" in own or split == "train" or len(found) == 1}
     for role, given in (("y", like.label), ("groups", like.group)):
-        if given is not None and found and not any(role in own for own in found.values()):
+        if given is not None and found and len(names) > 1 and not any(role in own for own in found.values()):
             raise UsageError(f"{source}: there is no array {given!r}, but only {', '.join(names)}.")
     return found
 

@@ -58,7 +58,7 @@ def read_ts(path: Path, like: Recipe) -> Examples:
             series = _series(words, header.length, place)
             gaps += int(np.isnan(series).sum())
             interpolate(series)
-            absent += [(len(rows), channel) for channel in np.flatnonzero(np.isnan(series[0]))]
+            absent += [(len(rows), int(channel)) for channel in np.flatnonzero(np.isnan(series[0]))]
             rows.append(series)
             if not _needs_float64(series, like):
                 rows[-1] = series.astype(np.float32)

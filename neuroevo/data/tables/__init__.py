@@ -32,11 +32,11 @@ def read_table(path: Path, like: Recipe) -> Examples:
     ]
     labels, times = Labels(shape.marks[roles.label or 0]), Times(shape.marks[roles.time or 0])
     names, groups = Names(), Names()
-    readers = [*zip(roles.inputs, inputs, strict=True)]
-    others = ((roles.label, labels), (roles.time, times), (roles.example, names), (roles.group, groups))
+    readers: list[tuple[int | None, Inputs | Labels | Times | Names]] = [*zip(roles.inputs, inputs, strict=True)]
+    readers += [(roles.label, labels), (roles.time, times), (roles.example, names), (roles.group, groups)]
     count = 0
     for cells, lines in read_rows(path, shape, ragged=roles.series):
-        for i, reader in (*readers, *others):
+        for i, reader in readers:
             if i is not None:
                 reader.add(cells[i], lines, source)
         count += len(lines)
@@ -46,9 +46,10 @@ def read_table(path: Path, like: Recipe) -> Examples:
     y = None if roles.label is None else labels.values()
     group = None if roles.group is None else groups.values(source, shape.names[roles.group])
     recipe = _recipe(shape, roles, like)
+    if shape.header or not roles.series:  # in a bare series, even an empty column is a step
+        inputs = _usable(inputs, shape, source)
     if roles.series:
         return dataclasses.replace(as_series(inputs, count, source, recipe, like), y=y, groups=group)
-    inputs = _usable(inputs, shape, source)
     if roles.example is None:
         examples = _assemble(inputs, Steps(np.ones(count, np.int32), None), source, recipe, like)
     else:

@@ -121,7 +121,8 @@ class Inputs:
         self, target: np.ndarray, places: np.ndarray | None, categories: tuple[str, ...], source: str
     ) -> None:
         """Moves the column into `target` [rows of x, categories], as one-hot rows. A missing cell's row is zeros."""
-        position, unknown = {category: i for i, category in enumerate(categories)}, set()
+        position = {category: i for i, category in enumerate(categories)}
+        unknown: set[str] = set()
 
         def channels_of(words: Sequence[str]) -> np.ndarray:
             unknown.update(word for word in words if word not in position)

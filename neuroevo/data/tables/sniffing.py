@@ -1,8 +1,8 @@
 """Works out from the start of a file how its table is written: the separator, the header and the decimal marks."""
 
 import csv
-import gzip
 import itertools
+import os
 import re
 from collections import Counter
 from pathlib import Path
@@ -74,8 +74,8 @@ def _start_of(path: Path) -> tuple[str, float]:
     """The first whole lines, and the share of the file that they are."""
     with open_text(path) as file:
         text = file.read(SAMPLE_CHARACTERS)
-        raw = file.buffer.fileobj if isinstance(file.buffer, gzip.GzipFile) else file.buffer
-        share = raw.tell() / max(path.stat().st_size, 1)
+        position = os.lseek(file.fileno(), 0, os.SEEK_CUR)  # in the file as it is on disk, packed or not
+    share = position / max(path.stat().st_size, 1)
     if text.startswith(("PK\3\4", "\xd0\xcf\x11")) or text[:1000].count("\0") > min(len(text), 1000) / 10:
         raise UsageError(f"{path}: this is not text in UTF-8, or in UTF-16 with a byte order mark. Save it as CSV.")
     if len(text) < SAMPLE_CHARACTERS:
