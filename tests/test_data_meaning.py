@@ -42,7 +42,7 @@ def saved(tmp_path):
                 file["spikes/times"], file["spikes/units"] = arrays["times"], UNITS
                 file["labels"] = np.arange(20) % 2
         elif path.suffix == ".mat":
-            scipy.io.savemat(path, arrays)
+            scipy.io.savemat(path, arrays, do_compression=True)
         else:
             np.savez(path, **arrays)
         return path
@@ -236,6 +236,15 @@ def test_mat_files_as_matlab_users_have_them(saved):
         path.write_bytes(data)
         with pytest.raises(ne.UsageError, match=message):
             read_examples(path)
+
+
+def test_damage_that_crashes_scipy_is_an_error(tmp_path):
+    scipy.io.savemat(path := tmp_path / "a.mat", {"x": X, "y": Y})
+    data = bytearray(path.read_bytes())
+    data[data.index(b"x\0\0\0", 128) + 4] = 0  # the type of x's numbers
+    path.write_bytes(data)
+    with pytest.raises(ne.UsageError, match="damaged"):
+        read_examples(path)
 
 
 @given(st.integers(0, 2**32))

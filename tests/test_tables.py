@@ -69,6 +69,8 @@ FORMS = {
     "thousands spaces": GERMAN.replace("1200", "1\xa0200").replace("13400", "13\u202f400"),
     "thousands commas": TABLE.replace("1200.25", '"1,200.25"').replace("13400", '"13,400"'),
     "money and signs": TABLE.replace("800.5", "$800.50").replace("-1.5", "\u22121.5").replace("\n0.5", "\n50%"),
+    "accountants' minus": TABLE.replace("-1.5", "(1.5)"),
+    "code fence": f"```\n{TABLE}```\n",
     "all quoted": written(csv.reader(io.StringIO(TABLE)), quoting=csv.QUOTE_ALL),
     "bom and crlf": "\ufeff" + TABLE.replace("\n", "\r\n"),
     "cr": TABLE.replace("\n", "\r"),
@@ -132,6 +134,7 @@ def test_random_tables_come_back_as_they_were_written(read, seed, separator, com
         ("a,Class\n1,u\n2,v\n", [[1], [2]], ["u", "v"]),
         ("400,410,label\n1,2,0\n3,4,1\n", [[1, 2], [3, 4]], [0, 1]),
         ("0,1,2\n5,6,7\n8,9,9\n", [[5, 6, 7], [8, 9, 9]], None),
+        ("2019,2020,2021,sum\n5,3,4,12\n1,1,1,3\n", [[5, 3, 4, 12], [1, 1, 1, 3]], None),
         ("x,y\n1,2\n3,4\n", [[1, 2], [3, 4]], None),
         ("1.5,2,y\n3,4,n\n5,6,y\n", [[1.5, 2], [3, 4], [5, 6]], ["y", "n", "y"]),
         ("# a b label\n1  2 0\n 3 4 1\n", [[1, 2], [3, 4]], [0, 1]),
@@ -162,6 +165,7 @@ def test_headers_labels_and_kinds_of_column_are_recognised(read, text, x, y):
         (TABLE, {"group": "mass"}, "line 3: the cell in the column 'mass' is empty"),
         (TABLE, {"time": "length"}, "--task.example"),
         (TABLE, {"ignore": ["length", "mass", "site"]}, "no column is left"),
+        ("1,5,slip,2\n" + "0,1.5,2.5,3\n" * 3 + "0,5,2,3\n", {"label": 0}, "line 1: 'slip'"),
         (HEADER, {}, "no rows of data"),
         ("", {}, "empty"),
         (b"PK\3\4\0\0", {}, "Save it as CSV"),
@@ -316,6 +320,12 @@ def test_columns_that_give_the_label_away_or_number_the_rows_get_a_warning(read)
     assert doubts(lambda: read(text, ignore=["id", "code", "noisy", "ward", "remark"])) == []
     text = written([["metres", "other", "target"], *([v, w, 3.28 * v] for v, w in rng.random((50, 2)))])
     assert [doubt[:25] for doubt in doubts(lambda: read(text))] == ["the column 'metres' gives"]
+
+
+def test_words_that_differ_only_in_their_spelling_get_a_warning(read):
+    text = "site,label\n" + "Ulm,oak\nULM,oak.\n" * 2
+    found = doubts(lambda: prepare_splits(examples := read(text), 0, examples, classes=True))
+    assert "'Ulm' and 'ULM' are two categories" in found[0] and "'oak' and 'oak.' are two classes" in found[1]
 
 
 def test_batches_of_rows_leave_no_trace(read, monkeypatch):

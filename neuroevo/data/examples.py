@@ -1,7 +1,10 @@
 """The record that every source of data becomes, and the checks that all sources share."""
 
 import dataclasses
+import inspect
+import itertools
 import math
+import traceback
 import warnings
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
@@ -60,7 +63,10 @@ class Examples:
 
 def warn(source: str, doubt: str) -> None:
     """Says what was assumed about the data, or what looks like a mistake in it."""
-    warnings.warn(f"{source}: {doubt}", stacklevel=2)
+    # Python shows the line that a warning is charged to, which should be the user's.
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    ours = itertools.takewhile(lambda module: module.startswith("neuroevo"), modules)
+    warnings.warn(f"{source}: {doubt}", stacklevel=1 + len(list(ours)))
 
 
 def check_fits(kept: float, source: str, what: str) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,6 +54,16 @@ def lookalikes(words: Iterable[str]) -> tuple[str, str] | None:
     seen: dict[Label | None, str] = {}
     for word in words:
         if (other := seen.setdefault(as_label(word), word)) != word:
+            return other, word
+    return None
+
+
+def misspellings(words: Iterable[str]) -> tuple[str, str] | None:
+    """Two words that differ only in case, in a final full stop or in the form of their letters, if there are any."""
+    seen: dict[str, str] = {}
+    for word in words:
+        plain = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+        if len(plain) > 1 and (other := seen.setdefault(plain, word)) != word:  # a and A may well be two classes
             return other, word
     return None
 

@@ -1,6 +1,8 @@
 """Reads MATLAB's .mat files, through SciPy."""
 
 import math
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,23 @@ from neuroevo.data.examples import Examples, check_fits, numbers
 from neuroevo.data.named import read_archive
 from neuroevo.data.recipe import Recipe
 
+COMPRESSED = (15).to_bytes(4)  # the type of a compressed variable, in one of the two byte orders
+
 
 def read_mat(path: Path, like: Recipe, split: str) -> Examples:
+    if _crashes_scipy(path):
+        raise UsageError(f"{path}: the file is damaged. SciPy's reader crashed on it.")
     return read_archive(Mat(path), str(path), like, split)
+
+
+def _crashes_scipy(path: Path) -> bool:
+    """Tries a file in a process of its own, unless it is compressed, and so has checksums against damage."""
+    with path.open("rb") as file:
+        first_type = file.read(132)[128:]
+    if first_type in (b"", COMPRESSED, COMPRESSED[::-1]):
+        return False
+    command = [sys.executable, "-P", "-c", "import sys, scipy.io; scipy.io.loadmat(sys.argv[1])", str(path)]
+    return subprocess.run(command, capture_output=True, check=False).returncode not in (0, 1)
 
 
 class Mat:

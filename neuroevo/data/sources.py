@@ -138,14 +138,12 @@ def _read(file: Path, recipe: Recipe, split: str) -> Examples:
     raise UsageError(f"{file}: a data file's name must end in .csv, .tsv, .mat, .npz, .ts or .h5.{hint}")
 
 
-def as_examples(split: object, name: str, like: Recipe = PLAIN, *, bin_width: float | None = None) -> Examples:
+def as_examples(split: object, name: str, like: Recipe = PLAIN) -> Examples:
     """Checks a split and keeps its rows in order. `name` stands for it in messages.
 
     A split is an `Examples`, a tonic data set, or `(x, y)`, where x is [N, C], [N, T, C], a list of [T_i, C] or
-    either of the former, and y may be None. `like` is the training set's recipe, and `bin_width` replaces its own.
+    either of the former, and y may be None. `like` is the training set's recipe.
     """
-    if bin_width is not None:
-        like = dataclasses.replace(like, bin_width=bin_width)
     if isinstance(split, Examples):
         if len(split) == 0:
             raise UsageError(f"{split.source}: there are no examples.")

@@ -17,7 +17,7 @@ from neuroevo.data.examples import (
     warn,
     within,
 )
-from neuroevo.data.labels import Label, as_label, listing, lookalikes, natural_order, spelling
+from neuroevo.data.labels import Label, as_label, listing, lookalikes, misspellings, natural_order, spelling
 
 UNLABELLED = -1
 MANY_CLASSES = 20
@@ -125,6 +125,10 @@ def classes_of(train: Examples, named: Named) -> tuple[Label, ...]:
     if pair := lookalikes(named.words):
         warn(train.source, f"the labels {pair[0]!r} and {pair[1]!r} are two classes, so all labels are kept as text.")
         return natural_order(named.words)
+    if pair := misspellings(named.words):
+        warn(
+            train.source, f"the labels {pair[0]!r} and {pair[1]!r} are two classes. If they are one, spell them alike."
+        )
     labels = natural_order(label for label in map(as_label, named.words) if label is not None)
     if len(labels) < 2:
         found = f"every example has the label {labels[0]!r}" if labels else "no example has a label"

@@ -37,9 +37,11 @@ def number(text: str, mark: Decimal) -> float | None:
         return math.nan
     if text.lower() in TRUTH:
         return TRUTH[text.lower()]
-    digits = _UNITS.sub("", text.translate(_SIGNS), count=1)
+    digits = _UNITS.sub("", unicodedata.normalize("NFKC", text).translate(_SIGNS), count=1)
     if digits[:1] == "(" and digits[-1:] == ")":  # as accountants write a negative number
         digits = "-" + digits[1:-1]
+    elif digits[-1:] == "-":
+        digits = "-" + digits[:-1]
     if not _NUMBER[mark].fullmatch(digits):
         return None
     value = float(re.sub("[, ']", "", digits) if mark == "point" else re.sub("[. ']", "", digits).replace(",", "."))

@@ -11,7 +11,7 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import as_float32, is_narrow, origin_between, row_blocks, warn
-from neuroevo.data.labels import as_label, from_text, listing, natural_order
+from neuroevo.data.labels import as_label, from_text, listing, misspellings, natural_order
 from neuroevo.data.recipe import Column, Decimal
 from neuroevo.data.tables.cells import NO_LABEL, TRUTH, number, plain_numbers, tidy
 
@@ -102,6 +102,8 @@ class Inputs:
             self.require_numbers()
         if len(values):
             warn(self.first_word, f"stands among numbers, so the column {self.name!r} is read as categories.")
+        if pair := misspellings(self.words):
+            warn(source, f"in the column {self.name!r}, {pair[0]!r} and {pair[1]!r} are two categories.")
         return Column(self.name, tuple(map(str, natural_order([*self.words, *map(_as_category, values)]))))
 
     def _give_up(self, places: np.ndarray | None) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:

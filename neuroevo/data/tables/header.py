@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.tables.cells import is_number, is_word, tidy
+from neuroevo.data.tables.cells import is_number, is_word, number, tidy
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 TOP_ROWS = 50  # among which the header is looked for
@@ -82,8 +82,12 @@ class Top:
         if not self.numeric:
             return 2 * sum(self.is_alone(i, j) for j in range(len(self.table[i]))) > len(self.table[i])
         cells = [cell for cell in self.where_numbers_belong(i) if cell]
-        counts = len(cells) > 2 and cells == [str(j) for j in range(len(cells))]  # as pandas names columns
-        return (counts and self.table[i] not in self.table[i + 1 :]) or any(map(is_word, cells))
+        if len(cells) > 2 and cells == [str(j) for j in range(len(cells))]:  # as pandas names columns
+            return self.table[i] not in self.table[i + 1 :]
+        words = sum(map(is_word, cells))
+        values = [number(cell.replace(",", "."), "point") or 0.0 for cell in cells if is_number(cell)]
+        # Years or wavelengths may name columns. Among other numbers, a word is a slip in a row of data.
+        return words > 0 and (words >= len(values) or values == sorted(set(values)))
 
     def is_title(self, i: int) -> bool:
         return not self.is_full(i) and is_word(self.table[i][0]) and len(set(self.table[i][2:]) - {""}) == 0

@@ -44,6 +44,7 @@ def sniff(path: Path, like: Recipe) -> Shape:
     header, body = None if at is None else rows[at].cells, [row.cells for row in rows[first:]]
     if at is not None and first > at + 1:
         warn(str(path), f"line {rows[at + 1].line} is skipped. It is below the header, but holds no numbers.")
+    body = [cells for cells in body if len(cells) > 1] or body  # without notes
     given = _given_names(header, body)
     width = len(given)
     sample = [cells[:-1] for cells in itertools.zip_longest(*body, given, fillvalue="")][:width]
