@@ -71,6 +71,11 @@ def test_recordings_on_a_running_clock_give_the_spikes_that_they_give_from_zero(
     np.testing.assert_array_equal(later.x, expected.x[:1])
 
 
+def test_unix_times_that_float32_has_rounded_together_get_a_warning():
+    with pytest.warns(UserWarning, match="rounded"):
+        as_examples(recordings(np.float32(TIMES + 1.7e15).astype(int)), "x")
+
+
 def test_a_delay_that_tells_classes_apart_is_kept():
     delayed = TIMES // 2 + np.where(np.arange(20) % 2, 900_000, 100_000)[:, None]
     train = as_examples(recordings(delayed), "x")

@@ -113,6 +113,8 @@ def _start(firsts: np.ndarray, lasts: np.ndarray, window: float | None, source: 
         return "first"
     if longest > 0:
         warn(source, f"{facts}. If their clocks do not start with them, set start to first.")
+    elif firsts.min() > 0.75 * end:
+        warn(source, "each recording's events have one time, far from 0. Were the times rounded, as float32 does?")
     return "zero"
 
 
