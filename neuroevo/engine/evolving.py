@@ -11,6 +11,7 @@ from jax import Array
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
+from neuroevo.engine import firing
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Generation, Progress
 from neuroevo.engine.learner import Diagnostics, KeyWords, Learner
@@ -30,6 +31,7 @@ def _generation(experiment: Experiment) -> Generation:
         experiment.strategy,
         backend=options.backend,
         spike_cost=options.spike_cost,
+        firing_target=options.firing_target,
         chunk=options.chunk,
         start=experiment.start,
     )
@@ -43,9 +45,12 @@ def learner(experiment: Experiment) -> Learner:
     )
     any_key = np.zeros(2, np.uint32)
     data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
-    state_shapes, _ = start.trace(any_key)
+    network, target = experiment.network, experiment.options.firing_target
+    no_shifts = None if target is None else np.zeros(len(network.hidden), np.float32)
+    state_shapes, _ = start.trace(any_key, no_shifts)
     _, diagnostics = advance.trace(any_key, state_shapes, data_shapes)
     centre.trace(state_shapes, data_shapes)
+    counts_spikes = diagnostics.steps is not None
 
     @functools.cache
     def data() -> Data:
@@ -59,10 +64,21 @@ def learner(experiment: Experiment) -> Learner:
         return state, jax.tree.map(lambda x: x.item(), diagnostics)
 
     def init(key: KeyWords) -> Progress:
-        state, trial_key = start(key)
+        state, trial_key = start(key, no_shifts)
         if experiment.start is not None:
             return state
-        return state._replace(inputs=step(trial_key, state)[0].inputs)
+        seen = step(trial_key, state)[0].inputs  # trial generations are thrown away, but for what they measure
+
+        def shifted(shifts: np.ndarray) -> Progress:
+            return start(key, shifts)[0]._replace(inputs=seen)
+
+        def rates_with(shifts: np.ndarray) -> list[float]:
+            metrics = step(trial_key, shifted(shifts))[1].metrics
+            return [metrics[f"layer{i}/firing_rate"] for i in range(len(shifts))]
+
+        if target is None or not counts_spikes:
+            return state._replace(inputs=seen)
+        return shifted(firing.starting_shifts(rates_with, network, target))
 
     return Learner(
         compile=compile,
@@ -73,7 +89,7 @@ def learner(experiment: Experiment) -> Learner:
         state_shapes=state_shapes,
         parameters=generation.coding.size,
         population=generation.population(state_shapes),
-        counts_spikes=diagnostics.steps is not None,
+        counts_spikes=counts_spikes,
     )
 
 
@@ -130,4 +146,4 @@ def evolution(
 ) -> Evolution:
     """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
     given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
-    return Evolution(_generation(resolve(given)))
+    return Evolution(_generation(resolve(given, {"firing_target": None})))

@@ -21,6 +21,7 @@ class Options:
         seed: all randomness follows from it.
         backend: auto, xla, pallas or events.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
+        firing_target: steer the firing rate to stay under this many spikes per neuron per tick.
         init: start from the policy of this run folder, policy.npz or .nir file.
         minutes: stop after this long.
         target: stop when the validation score reaches this.
@@ -36,6 +37,7 @@ class Options:
     seed: int = 0
     backend: str = "auto"
     spike_cost: float = 0.0
+    firing_target: float | None = 0.1
     init: Path | None = None
     minutes: float | None = None
     target: float | None = None
@@ -54,6 +56,8 @@ class Options:
         check_count("seed", self.seed, low=0, high=2**32 - 1)
         check_number("spike_cost", self.spike_cost)
         check_number("checkpoint_seconds", self.checkpoint_seconds)
+        if self.firing_target is not None:
+            check_number("firing_target", self.firing_target, high=1, strict=True)
         if self.minutes is not None:
             check_number("minutes", self.minutes, strict=True)
         if self.target is not None:

@@ -14,11 +14,12 @@ from jax.stages import Lowered
 
 from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
+from neuroevo.engine import firing
 from neuroevo.engine.learner import Diagnostics
 from neuroevo.model import inputs, net
 from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
-from neuroevo.model.parameters import Params
+from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Data, Task, judge, same_structure
 from neuroevo.search.strategy import Population, SearchState, Strategy, tunable
@@ -65,21 +66,29 @@ class Generation:
         backend: str,
         devices: Sequence[jax.Device] | None = None,
         spike_cost: float = 0.0,
+        firing_target: float | None = None,
         chunk: int | None = None,
         start: Policy | None = None,
     ) -> None:
         self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
-        self.spike_cost, self.chunk, self.starting_policy = spike_cost, chunk, start
+        self.spike_cost, self.firing_target = spike_cost, firing_target
+        self.chunk, self.starting_policy = chunk, start
         self.coding = Coding(network, task.inputs, task.outputs)
         self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.training_data = None if task.data is None else task.data["train"]
 
-    def start(self, key: Array) -> tuple[Progress, Array]:
-        """A search that has seen no inputs yet, and the key for a trial generation that gathers their statistics."""
+    def start(self, key: Array, shifts: Array | None = None) -> tuple[Progress, Array]:
+        """A search that has seen no inputs yet, and the key for a trial generation that gathers their statistics.
+
+        `shifts` has a number for each hidden layer, which is added to the genes of its biases.
+        """
         start_key, trial_key = jax.random.split(jax.random.wrap_key_data(key))
         network_key, search_key = jax.random.split(start_key)
         params = self.coding.fresh(network_key) if self.starting_policy is None else self.starting_policy.params
+        if shifts is not None:
+            biases = [row for row in self.coding.genes.values() if row.role is Role.BIAS and row.layer is not None]
+            params = {**params, **{row.name: params[row.name] + row.scale * shifts[row.layer] for row in biases}}
         genome, frame = self.coding.encode(params)
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
@@ -179,8 +188,12 @@ class Generation:
     ) -> tuple[Progress, Diagnostics]:
         finite = jnp.isfinite(results.values[:, 0])
         scores = jnp.where(finite, results.values[:, 0], jnp.nan)
+        each = dict(zip(results.metrics, results.values[:, 1:].T, strict=True))
+        fitness = scores
+        if self.firing_target is not None and "firing_rate" in each:
+            fitness -= firing.penalty(scores, firing.spiking_rate(self.network, each), self.firing_target)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            search = self.strategy.tell(key, progress.search, population, _failures_last(scores))
+            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness))
         search = jax.tree.map(_strongly_typed, search)
 
         metrics = dict(zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True))
@@ -214,7 +227,8 @@ def _firing_metrics(activity: net.Activity, ticks_a_step: int) -> dict[str, Arra
 
 
 def _failures_last(scores: Array) -> Array:
-    """Replaces each NaN by a finite value a little below the worst score. One NaN would ruin most strategies."""
+    """Replaces what is not finite by a value a little below the worst. One NaN would ruin most strategies."""
+    scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
     low, high = jnp.nanmin(scores), jnp.nanmax(scores)
     worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
     return jnp.where(jnp.isnan(scores), worst, scores)

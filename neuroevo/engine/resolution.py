@@ -14,7 +14,7 @@ from typing import Any
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, starting
+from neuroevo.engine import backend_choice, catalog, firing, starting
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
@@ -39,9 +39,13 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
 
     options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
     start = starting.read(options.pop("init", None), own_network)
-    chosen = Options(**settings.check("", Options, options))
-
     network = _network(tuning["network"], start, own_network)
+    if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
+        options["firing_target"] = None
+    chosen = Options(**settings.check("", Options, options))
+    if not firing.spiking_layers(network):
+        chosen = dataclasses.replace(chosen, firing_target=None)
+
     if start is not None:
         start = starting.fit(start, task, network)
     require_memory(4 * GENOME_COPIES * Coding(network, task.inputs, task.outputs).size)

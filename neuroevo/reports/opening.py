@@ -17,6 +17,8 @@ RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}
 def describe(experiment: Experiment, learner: Learner) -> str:
     task, options, origin = experiment.task, experiment.options, experiment.strategy._origin
     search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, 'candidate')}"
+    if options.firing_target is not None:
+        search += f", firing under {100 * options.firing_target:.3g}%"
     lines = [
         f"task: {_task(task)}",
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",

@@ -22,7 +22,7 @@ PYTHON = "<python>"  # stands for what a Python program built, and a file cannot
 INIT, MASK = "init.npz", "mask.npz"  # a run's own copies of its starting policy, and of a mask that was no file
 
 # Settings that format 1 lacks, with the values that keep a run what it was: of the run, and by task or strategy.
-FORMAT_1: dict[str, Any] = {"init": "none", "minutes": "none", "target": "none", "patience": "none", "chunk": "none"}
+FORMAT_1 = dict.fromkeys(("firing_target", "init", "minutes", "target", "patience", "chunk"), "none")
 FORMAT_1_SECTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("task", "dataset"): {"version": 1},
     ("task", "randman"): {"version": 1},

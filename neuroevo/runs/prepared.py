@@ -27,6 +27,8 @@ class Prepared(NamedTuple):
 def prepare(experiment: Experiment, quiet: bool) -> Prepared:
     collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
     learner, scorer = trace(experiment)
+    if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
+        experiment = experiment.with_options(firing_target=None)
     if not quiet and collectives.is_first():
         terminal.say(opening.describe(experiment, learner))
     collectives.everyone(learner.compile)

@@ -1,0 +1,86 @@
+"""The champion is chosen on validation alone, and tested on what nothing was chosen on."""
+
+import math
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+import neuroevo as ne
+from neuroevo.engine.experiment import Options
+from neuroevo.engine.scoring import Score
+from neuroevo.runs import champion
+
+SMALL = {"network": ne.Network(hidden=4, ticks=1), "backend": "xla", "quiet": True, "validate_every": 2}
+
+
+def winner(entries, data=None, **options):
+    """The index of the champion among (validation score, its standard error, firing rate)."""
+    experiment = SimpleNamespace(task=SimpleNamespace(data=data), options=Options(**{"firing_target": None} | options))
+    chosen = None
+    for generation, (value, stderr, rate) in enumerate(entries):
+        score = Score(value)
+        score.stderr, score.firing_rate = stderr, rate
+        chosen = champion.choose(experiment, chosen, champion.enter(experiment, None, generation, score))
+    return chosen.entry.generation
+
+
+@pytest.mark.parametrize(
+    ("entries", "settings", "expected"),
+    [
+        ([(1, 9, 0), (3, 9, 0), (2.9, 9, 0)], {}, 1),  # episodes get no margin
+        ([(3, 0, 0), (3, 0, 0)], {}, 1),  # the later of equals
+        ([(math.nan, 0, 0), (-5, 0, 0), (math.nan, 0, 0), (math.inf, 0, 0)], {}, 1),
+        ([(0.9, 0.02, 0), (0.89, 0.02, 0)], {"data": {}}, 1),
+        ([(0.9, 0.02, 0), (0.87, 0.02, 0)], {"data": {}}, 0),
+        ([(0.9, 0.02, 0), (0.885, 0.02, 0), (0.87, 0.02, 0)], {"data": {}}, 1),  # margins do not add up
+        ([(10, 0, 0.5), (9, 0, 0.1)], {"spike_cost": 5.0}, 1),  # 7.5 against 8.5
+        ([(10, 0, 0.5), (9, 0, 0.1)], {"spike_cost": 2.0}, 0),  # 9 against 8.8
+        ([(10, 0, 0.5), (9, 0, 0.1), (9.5, 0, 0.1), (9.2, 0, 0.1)], {"firing_target": 0.1}, 2),
+        ([(1, 0, 0.1), (9, 0, 0.2), (8, 0, 0.2)], {"firing_target": 0.1}, 1),  # where the target cannot be met
+    ],
+)
+def test_the_rule(entries, settings, expected):
+    assert winner(entries, **settings) == expected
+
+
+def test_the_test_split_has_no_say(tmp_path):
+    rng = np.random.default_rng(0)
+    x, other = rng.normal(size=(2, 60, 2))
+    runs = [
+        ne.evolve(
+            ne.classification(train=(x, x[:, 0] > 0), test=test, validation=0.3),
+            strategy=ne.strategy(population=16),
+            generations=8,
+            out=tmp_path / str(i),
+            **SMALL,
+        )
+        for i, test in enumerate([(other, other[:, 0] > 0), (9 * other + 1, other[:, 0] < 0)])
+    ]
+    assert (runs[0].folder / "policy.npz").read_bytes() == (runs[1].folder / "policy.npz").read_bytes()
+    assert runs[0].result["test_score"] > 0.7 > 0.4 > runs[1].result["test_score"]
+
+
+def test_training_validation_and_test_have_different_keys(tmp_path):
+    seen = []
+
+    def fitness(net, key):
+        jax.debug.callback(lambda words: seen.append(tuple(words.tolist())), jax.random.key_data(key))
+        return 0.0
+
+    def keys_since_last():
+        jax.effects_barrier()
+        found = set(seen)
+        seen.clear()
+        return found
+
+    stages, task = [], ne.Task(fitness, inputs=1, outputs=1)
+    options = {"generations": 4, "test_episodes": 128, "out": tmp_path, **SMALL}
+    ne.evolve(task, strategy=ne.strategy(population=4), callback=lambda _: stages.append(keys_since_last()), **options)
+    first, second, third, fourth = stages
+    validation, test = second & fourth, keys_since_last()
+    training = [first, second - validation, third, fourth - validation]
+    assert (len(validation), len(test)) == (128, 128)
+    assert list(map(len, training)) == [2, 1, 1, 1]  # one key for all candidates; a trial generation comes first
+    assert len(validation.union(test, *training)) == 128 + 128 + 5

@@ -1,0 +1,95 @@
+"""Runs and tasks in one process share compiled programs, and nothing else."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+import chex
+import jax
+import pytest
+from run_helpers import TINY, outcome
+
+import neuroevo as ne
+from neuroevo.base import devices
+
+TASK = """import neuroevo as ne
+{}
+def t():
+    {}
+    return ne.Task(lambda net, key: 0.0, inputs=helper.SIZE, outputs=1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in ("helper", "sizes", "helper.inner"):
+        sys.modules.pop(name, None)
+
+
+def project(name, files, top="import helper", inside="pass"):
+    for file, text in {"t.py": TASK.format(top, inside), **files}.items():
+        Path(name, file).parent.mkdir(parents=True, exist_ok=True)
+        Path(name, file).write_text(text)
+    return f"{name}/t.py"
+
+
+def test_each_task_gets_its_own_neighbours():
+    a = project("A", {"helper.py": "from sizes import SIZE", "sizes.py": "SIZE = 1"})
+    b = project("B", {"helper.py": "from sizes import SIZE", "sizes.py": "SIZE = 2"})
+    c = project("C", {"helper/__init__.py": "from helper.inner import SIZE", "helper/inner.py": "SIZE = 3"})
+    assert [ne.task(file).inputs for file in (a, b, c, a)] == [1, 2, 3, 1]
+    Path("A/sizes.py").write_text("SIZE = 44")
+    assert [ne.task(file).inputs for file in (a, b)] == [44, 2]
+
+
+def test_a_late_import_that_would_get_anothers_module_is_refused():
+    a, b = (project(name, {"helper.py": f"SIZE = {size}"}, "", "import helper") for name, size in ("A1", "B2"))
+    assert ne.task(a).inputs == 1
+    with pytest.raises(ne.UsageError, match=r"A.helper\.py. Move that import"):
+        ne.task(b)
+
+
+def test_a_neighbour_cannot_hide_a_library():
+    files = {"helper.py": "import chex\nSIZE = len(chex.__name__)", "chex.py": "raise SystemExit"}
+    assert ne.task(project("A", files)).inputs == 4
+
+
+def test_two_runs_in_threads_are_each_the_run_alone():
+    task, network = ne.task("cartpole", steps=37), ne.Network(hidden=7)
+
+    def run(seed, name):
+        options = {"generations": 20, "test_episodes": 128, "backend": "events", "quiet": True}
+        return outcome(ne.evolve(task, network, ne.strategy(population=8), seed=seed, out=name, **options).folder)
+
+    with mock.patch("neuroevo.reports.board.champion", return_value=[]):
+        with ThreadPoolExecutor(2) as pool:
+            together = list(pool.map(run, (0, 1), "ab"))
+        assert together == list(map(run, (0, 1), "cd"))
+    assert together[0] != together[1]
+
+
+@pytest.mark.parametrize("strategy", ["open_es", "pgpe"])
+def test_another_sigma_step_size_cost_or_length_needs_no_compilation(strategy):
+    def run(name, search, **options):
+        return ne.evolve(TINY, strategy=ne.strategy(strategy, **search), out=name, quiet=True, **options).history
+
+    first = run("a", {}, generations=2)
+    with mock.patch.object(devices, "compile_patiently", side_effect=AssertionError("compiled")):
+        second = run("b", {"sigma": 0.1, "learning_rate": 0.01}, generations=3, spike_cost=2.0, firing_target=0.3)
+    assert (first[0]["learning_rate"], second[0]["learning_rate"]) == pytest.approx((0.2, 0.01))
+    assert second[0]["sigma"] < 0.11 < first[0]["sigma"]
+
+
+def test_a_loop_of_ones_own_traces_its_generation_once():
+    tiny = ne.task(TINY)
+    chex.clear_trace_counter()
+    task = ne.Task(chex.assert_max_traces(tiny.fitness, n=1), inputs=2, outputs=1, defaults=tiny.defaults)
+    init, step = ne.evolution(task, backend="xla")
+    state = init(jax.random.key(0))
+    for key in jax.random.split(jax.random.key(1), 3):
+        state, info = step(key, state)
+    assert info["evaluations"] == 8
