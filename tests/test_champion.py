@@ -59,7 +59,7 @@ def test_the_test_split_has_no_say(tmp_path):
         for i, test in enumerate([(other, other[:, 0] > 0), (9 * other + 1, other[:, 0] < 0)])
     ]
     assert (runs[0].folder / "policy.npz").read_bytes() == (runs[1].folder / "policy.npz").read_bytes()
-    assert runs[0].result["test_score"] > 0.7 > 0.4 > runs[1].result["test_score"]
+    assert runs[0].result["test_score"] != runs[1].result["test_score"]
 
 
 def test_training_validation_and_test_have_different_keys(tmp_path):

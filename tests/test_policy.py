@@ -166,8 +166,8 @@ def test_a_policy_from_before_names_were_stored_reads_by_position(tmp_path):
     meta, arrays = files.read_archive(tmp_path / "policy.npz", "policy")
     meta |= {"format": 1, "decoding": {"actions": meta["decoding"]["actions"]}}
     (tmp_path / "policy.npz").write_bytes(files.archive("policy", meta, arrays))
-    with pytest.warns(UserWarning, match="still fired for False"):
-        old = ne.load_policy(tmp_path)
+    old = ne.load_policy(tmp_path)
+    assert old.decoding.flatten(np.array([True, False])).dtype == np.float32  # as its encoder took booleans
     assert jax.jit(old.decoding.flatten)(OrderedDict(z=1, a=(2, 3))).tolist() == [1, 2, 3]
 
 

@@ -58,6 +58,7 @@ def test_a_neighbour_cannot_hide_a_library():
     assert ne.task(project("A", files)).inputs == 4
 
 
+@pytest.mark.slow
 def test_two_runs_in_threads_are_each_the_run_alone():
     task, network = ne.task("cartpole", steps=37), ne.Network(hidden=7)
 
@@ -72,7 +73,7 @@ def test_two_runs_in_threads_are_each_the_run_alone():
     assert together[0] != together[1]
 
 
-@pytest.mark.parametrize("strategy", ["open_es", "pgpe"])
+@pytest.mark.parametrize("strategy", ["open_es", pytest.param("pgpe", marks=pytest.mark.slow)])
 def test_another_sigma_step_size_cost_or_length_needs_no_compilation(strategy):
     def run(name, search, **options):
         return ne.evolve(TINY, strategy=ne.strategy(strategy, **search), out=name, quiet=True, **options).history

@@ -1,7 +1,6 @@
 """policy.npz. Loading one never runs stored code."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -78,11 +77,8 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None) -> Policy:
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
     if meta["format"] == 1 and _encodes_spikes(policy):
-        warnings.warn(
-            f"{path} seems to have evolved on boolean input when the {policy.network.encoder} encoder still fired for "
-            "False. Give it the input as 0.0 and 1.0 for the same results, or evolve it again.",
-            stacklevel=2,
-        )
+        # Its encoder took booleans for the numbers 0 and 1, and its weights were made for that.
+        return dataclasses.replace(policy, decoding=dataclasses.replace(policy.decoding, spikes=False))
     return policy
 
 

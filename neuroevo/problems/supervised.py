@@ -11,13 +11,14 @@ from jax import Array
 
 from neuroevo.base import noise as gaussian
 from neuroevo.base.errors import check_choice, check_count, check_number
-from neuroevo.data import Examples, prepare_splits
+from neuroevo.data import Examples, prepare_splits, prepare_test
 from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
+from neuroevo.model.policy import Policy
 from neuroevo.problems import objectives, tuning
 from neuroevo.problems.objectives import Loss, Objective
-from neuroevo.problems.task import Episode, Task
+from neuroevo.problems.task import SPLITS, Episode, Task
 
 Source = Any  # `(x, y)`, or anything else that `prepare_splits` reads
 Result = tuple[Array, dict[str, Array | Activity]]  # a fitness or scores, and metrics
@@ -87,13 +88,27 @@ def regression(
     if targets.ndim == 3:
         readout, targets = "steps", targets[np.arange(targets.shape[1]) < splits["train"].lengths[:, None]]
     offset, spread = targets.mean(0), np.where(targets.std(0) > 0, targets.std(0), 1.0)
-
-    splits = {
-        name: replace(split, y=((split.y - offset) / spread).astype(np.float32)) for name, split in splits.items()
-    }
     decoding = Decoding(readout=readout, offset=tuple(offset.tolist()), spread=tuple(spread.tolist()))
+    splits = {name: _standardised(split, decoding) for name, split in splits.items()}
     objective = objectives.for_values(loss, decoding, calibrate)
     return _task(splits, len(offset), decoding, objective, batch, noise, defaults)
+
+
+def for_testing(policy: Policy, examples: Examples) -> Task:
+    """A task that only scores `policy` on `examples`. It needs no training set: the policy has its labels."""
+    decoding = policy.decoding
+    examples = prepare_test(examples, decoding.recipe or examples.recipe, policy.inputs, decoding.labels)
+    if decoding.labels:
+        objective = objectives.for_classes("cross_entropy", decoding, calibrate=False)
+    else:
+        objective = objectives.for_values("mse", decoding, calibrate=False)
+        examples = _standardised(examples, decoding)
+    return _task(dict.fromkeys(SPLITS, examples), policy.outputs, decoding, objective, 1, 0.0, None)
+
+
+def _standardised(examples: Examples, decoding: Decoding) -> Examples:
+    y = (np.asarray(examples.y) - np.array(decoding.offset)) / np.array(decoding.spread)
+    return replace(examples, y=y.astype(np.float32))
 
 
 def _task(

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from neuroevo.base.errors import UsageError
+from neuroevo.data import read_examples
 from neuroevo.engine.resolution import Table
 from neuroevo.engine.scoring import Score, evaluate
+from neuroevo.problems import supervised
 from neuroevo.problems.task import Task
 from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder, stored
@@ -29,7 +31,11 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
     neuron = config["network"].get("neuron")
     if configs.made_in_python(neuron):
         raise UsageError(f"the neuron of {place} was built in Python: use ne.load(folder, neuron=...).")
-    policy, task = folder.load(place, neuron=neuron).policy, stored.task(place, config["task"])
+    policy, section = folder.load(place, neuron=neuron).policy, config["task"]
+    if section["name"] == "dataset" and section.get("test") and not _has_training_files(section):
+        task = supervised.for_testing(policy, read_examples(section["test"], like=policy, split="test"))
+    else:
+        task = stored.task(place, section)
     changed = _warn_of_changes(place, config, changes["task"], task)
     score = evaluate(
         policy,
@@ -39,6 +45,10 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
         backend=backend,
     )
     return Retest(score, "episodes" if task.data is None else "examples", changed)
+
+
+def _has_training_files(dataset: Table) -> bool:
+    return all(dataset[split].is_file() for split in ("train", "validation") if dataset.get(split))
 
 
 def _warn_of_changes(place: Path, config: Table, asked: Table, task: Task) -> list[str]:

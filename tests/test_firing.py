@@ -1,0 +1,62 @@
+"""The firing target."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from run_helpers import TINY
+from scipy.stats import norm
+
+import neuroevo as ne
+from neuroevo.engine import firing
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
+def test_the_penalty_follows_the_rewards_scale_and_spares_those_under_the_target(scale):
+    # Both are evenly spaced, so each step of rate over the target costs 1.5 steps of fitness.
+    fitness, rates = scale * jnp.array([0.0, 1, 2, 3, 4, jnp.nan]), jnp.array([0.06, 0.08, 0.1, 0.12, 0.14, jnp.nan])
+    np.testing.assert_allclose(firing.penalty(fitness, rates, 0.1)[:5] / scale, [0, 0, 0, 1.5, 3], atol=1e-4)
+
+
+def test_a_population_that_ties_is_still_steered():
+    fitness = jnp.full(3, 500.0)
+    assert (np.diff(fitness - firing.penalty(fitness, jnp.array([0.2, 0.21, 0.22]), 0.1)) < 0).all()
+
+
+@pytest.mark.parametrize("slope", [0.05, 0.15, 0.6])
+def test_the_start_is_near_the_target_and_never_raised(slope):
+    def rates(shifts):
+        return norm.cdf(norm.ppf([0.4, 0.01, 0.5]) + slope * shifts)
+
+    network = ne.Network(hidden=(4, 4, 4), neuron=("lif", "lif", "relu"))
+    busy, quiet, graded = rates(firing.starting_shifts(rates, network, 0.05))
+    assert 0.03 <= busy <= 0.055 and (quiet, graded) == pytest.approx((0.01, 0.5))
+
+
+def test_a_run_that_is_paid_for_spikes_stays_under_its_target(tmp_path):
+    def fitness(net, key):
+        output = net(ne.normal(key, (200, 3)))
+        return 1e4 * output.counts[0].sum(), {"activity": output.activity}
+
+    def rates(target):
+        options = {"generations": 60, "validation_episodes": 8, "test_episodes": 8, "quiet": True}
+        task, network = ne.Task(fitness, inputs=3, outputs=1), ne.Network(hidden=16, gain=3.0)
+        run = ne.evolve(task, network, firing_target=target, out=tmp_path / str(target), **options)
+        return run.history[0]["firing_rate"], run.history[-1]["firing_rate"]
+
+    (first, last), (_, unsteered) = rates(0.05), rates(1.0)
+    assert 0.025 < first < 0.07 and 0.025 < last < 0.055 and unsteered > 0.5
+
+
+@pytest.mark.slow
+def test_without_spikes_or_activity_there_is_no_target(tmp_path):
+    tiny = ne.task(TINY)
+    mute = dataclasses.replace(tiny, fitness=lambda net, key: tiny.fitness(net, key)[0])
+    for name, task, network in (("relu", tiny, ne.Network(neuron="relu")), ("mute", mute, None)):
+        runs = [
+            ne.evolve(task, network, generations=2, firing_target=target, out=tmp_path / f"{name}{target}", quiet=True)
+            for target in (0.01, None)
+        ]
+        assert runs[0].config["firing_target"] == "none"
+        assert runs[0].history[-1]["fitness_mean"] == runs[1].history[-1]["fitness_mean"]
