@@ -90,17 +90,17 @@ def test_asking_seldom_whether_all_have_ended_changes_nothing():
     env = environment.checked(reset, step, actions, steps)
     net, keys = net_for(ne.control(reset, step, actions=actions), backend="xla"), jax.random.split(jax.random.key(0), 9)
     returns, _ = jax.jit(jax.vmap(lambda key: stepwise.run(env, net, key, stride=16)))(keys)
-    lengths = jax.jit(jax.vmap(lambda key: reset(stepwise.episode_keys(key)[0])[0]))(keys)
+    lengths = jax.jit(jax.vmap(lambda key: reset(environment.episode_keys(key)[0])[0]))(keys)
     assert lengths.max() > steps > lengths.min()
     np.testing.assert_array_equal(returns, np.minimum(lengths, steps) / 2)
 
 
-def test_an_episode_is_one_call_and_no_loop():
+def test_an_episode_needs_no_loop_of_xla():
     task = ne.task("swingup")
     for function in (task.fitness, task.score):
         text = jax.jit(function).lower(net_for(task), jax.random.key(0)).as_text()
-        assert text.count("custom_call @neuroevo_events") == 1
-        assert "while" not in text.split("func.func private")[0]
+        assert text.count("custom_call @neuroevo_events") == 2  # its start, and all of its steps
+        assert "while" not in text
 
 
 def test_any_other_step_runs_step_by_step_and_says_why():

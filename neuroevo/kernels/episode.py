@@ -13,6 +13,7 @@ is left as it is, so a long one can run as several calls. The op has no gradient
 """
 
 import importlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, cast
 
@@ -28,6 +29,8 @@ from neuroevo.kernels.scalar import Program
 
 # The back ends that can run an episode whole, and the module with each one's `Kernel`.
 KERNELS = {"events": "neuroevo.kernels.events.episodes"}
+
+Words = Sequence[Array]  # vectors of int32
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +84,15 @@ def check(backend: str, spec: Spec | None = None) -> None:
     kernel = _load(backend)
     if spec is not None:
         kernel.check(spec)
+
+
+def prepare(backend: str, function: Callable[..., Words], *like: jax.ShapeDtypeStruct) -> Callable[..., Words]:
+    """A function that makes the op's inputs from arrays like these, in the form that is quickest to compile.
+
+    That is the function itself, unless the kernel's module has a `prepare` of its own.
+    """
+    own = getattr(_load(backend), "prepare", None)
+    return function if own is None else own(function, *like)
 
 
 def run(backend: str, spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs) -> State:

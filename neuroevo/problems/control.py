@@ -1,10 +1,11 @@
 """Control tasks: a network in a loop with an environment."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from neuroevo.base import devices
@@ -14,7 +15,7 @@ from neuroevo.model.decoding import Continuous, Discrete
 from neuroevo.model.net import Net
 from neuroevo.model.network import Network, layers
 from neuroevo.problems import environment, stepwise, tuning, whole
-from neuroevo.problems.environment import Report
+from neuroevo.problems.environment import Report, own_key
 from neuroevo.problems.task import Episode, Task
 
 
@@ -51,21 +52,24 @@ def control(
     env = environment.checked(reset, step, actions, steps)
     plan = whole.planner(env)
 
-    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-    def episode(together: int, net: Net, key: Array) -> Report:
+    @jax.custom_jvp
+    def episode(net: Net, key: Array, index: Array | None) -> Report:
         found = plan(whole.Kind.of(net))
-        return stepwise.run(env, net, key) if isinstance(found, str) else whole.run(env, found, net, key, together)
+        if isinstance(found, str) or key.dtype != env.key.dtype:
+            return stepwise.run(env, net, own_key(key, index))
+        return whole.run(env, found, net, key, index, together=1 if index is None else episodes)
 
     @episode.defjvp
-    def _(together: int, primals: tuple[Net, Array], tangents: tuple[Net, Array]) -> tuple[Report, ...]:
-        return jax.jvp(lambda net: stepwise.differentiable(env, net, primals[1]), primals[:1], tangents[:1])
+    def _(primals: tuple[Net, Array, Array | None], tangents: tuple[Net, ...]) -> tuple[Report, ...]:
+        key = own_key(*primals[1:])
+        return jax.jvp(lambda net: stepwise.differentiable(env, net, key), primals[:1], tangents[:1])
 
     def fitness(net: Net, key: Array) -> Report:
-        returns, metrics = jax.vmap(lambda key: episode(episodes, net, key))(jax.random.split(key, episodes))
+        returns, metrics = jax.vmap(episode, (None, None, 0))(net, _typed(key), jnp.arange(episodes, dtype=np.int32))
         return returns.mean(), {name: x.mean() if isinstance(x, Array) else x for name, x in metrics.items()}
 
     def score(net: Net, key: Array) -> Report:
-        return episode(1, net, key)
+        return episode(net, _typed(key), None)
 
     def record(net: Net, key: Array, limit: int = steps) -> Episode:
         return stepwise.record(env, net, key, limit)
@@ -86,3 +90,7 @@ def control(
         record=record,
         why_stepwise=why_stepwise,
     )
+
+
+def _typed(key: Array) -> Array:
+    return jax.random.wrap_key_data(key) if key.dtype == np.uint32 else key

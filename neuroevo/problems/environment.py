@@ -32,6 +32,7 @@ class Environment(NamedTuple):
     steps: int  # the longest episode
     inputs: int
     outputs: int
+    key: jax.ShapeDtypeStruct  # the kind that both were traced with
     start: tuple[Tree, Tree]  # the shapes and types of what `reset` gives
     metrics: tuple[str, ...]
 
@@ -47,7 +48,18 @@ def checked(
     x = jax.eval_shape(decoding.flatten, start[1])
     action = jax.eval_shape(decoding.act, jax.ShapeDtypeStruct((actions.outputs,), jnp.float32))
     metrics = tuple(jax.eval_shape(take, key, *start, action).metrics)
-    return Environment(reset, take, decoding, steps, x.size, actions.outputs, start, metrics)
+    return Environment(reset, take, decoding, steps, x.size, actions.outputs, key, start, metrics)
+
+
+def own_key(key: Array, index: Array | None) -> Array:
+    """The key of one of several episodes. With JAX's default keys it is `split(key, count)[index]`."""
+    return key if index is None else jax.random.fold_in(key, index)
+
+
+def episode_keys(key: Array) -> tuple[Array, Array, Array]:
+    """For `reset`, for the net's encoder, and the one into which each step's time is folded."""
+    reset_key, net_key, step_key = jax.random.split(key, 3)
+    return reset_key, net_key, step_key
 
 
 def report(reward: Array, metrics: Mapping[str, Array], activity: Activity) -> Report:

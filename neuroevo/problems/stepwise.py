@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.model.net import Net, NetState, advance
-from neuroevo.problems.environment import Environment, Report, Tree, report
+from neuroevo.problems.environment import Environment, Report, Tree, episode_keys, report
 from neuroevo.problems.task import Episode
 
 STRIDE = 16  # steps that an accelerator takes before it asks whether all episodes have ended, which stalls it
@@ -32,12 +32,6 @@ def anywhere(flag: Array) -> Array:
 @anywhere.def_vmap
 def _anywhere_in_batch(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return anywhere(flag.any(0)), False
-
-
-def episode_keys(key: Array) -> tuple[Array, Array, Array]:
-    """For `reset`, for the net's encoder, and the one into which each step's time is folded."""
-    reset_key, net_key, step_key = jax.random.split(key, 3)
-    return reset_key, net_key, step_key
 
 
 def _start(env: Environment, net: Net, key: Array) -> tuple[_Loop, Array]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,18 +10,19 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from neuroevo.kernels import episode, scalar
+from neuroevo.kernels import episode, layer, scalar
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, layers_for
-from neuroevo.problems.environment import Environment, Report, Tree, report
-from neuroevo.problems.stepwise import anywhere, episode_keys
+from neuroevo.problems.environment import Environment, Report, Tree, episode_keys, own_key, report
+from neuroevo.problems.stepwise import anywhere
 
 # Noise is drawn for a window of steps at a time, so that a high limit on steps costs neither memory nor time.
 LONGEST_WINDOW, SHORTEST_WINDOW = 1024, 8
 NOISE_AT_ONCE = 2**15  # numbers, for all episodes of a candidate
+PROMOTIONS = 3  # times that `step` is traced, at most, until its state keeps its types
 
 
 class Kind(NamedTuple):
@@ -36,7 +37,7 @@ class Kind(NamedTuple):
 
     @classmethod
     def of(cls, net: Net) -> "Kind":
-        sizes = tuple(layer.bias.size for layer in net._layers)
+        sizes = tuple(weights.bias.size for weights in net._layers)
         return cls(net._backend, net._cells, sizes, net._ticks, net._encoder, net._decoding)
 
 
@@ -57,13 +58,14 @@ class _World(NamedTuple):
 
 class Plan(NamedTuple):
     spec: episode.Spec
-    noise: scalar.Noise
     world: _World  # its shapes and types
+    start: Callable[..., episode.Words]  # (key, index, shift, scale, offset) -> the world, and the steps' key
+    draw: Callable[..., episode.Words] | None  # (the steps' key, time) -> a step's noise
+    largest: int  # the most numbers that a draw holds at once
 
 
 def planner(env: Environment) -> Callable[[Kind], Plan | str]:
     """A cached function that gives a plan for whole episodes, or the reason why there is none."""
-    programs = functools.cache(functools.partial(_programs, env))
 
     @functools.cache
     def plan(kind: Kind) -> Plan | str:
@@ -71,22 +73,30 @@ def planner(env: Environment) -> Callable[[Kind], Plan | str]:
             episode.check(kind.backend)
             # A jaxpr remembers its mesh, and these serve under any.
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-                world, x, sense, act, noise = programs(kind.decoding or env.decoding, kind.encoder, kind.ticks)
-            spec = episode.Spec(kind.cells, kind.sizes, kind.ticks, env.outputs, x, sense, act)
-            episode.check(kind.backend, spec)
+                return _plan(env, kind)
         except Unsupported as reason:
             return str(reason)
-        return Plan(spec, noise, world)
 
     return plan
 
 
-def _programs(
-    env: Environment, decoding: Decoding, encoder: str, ticks: int
-) -> tuple[_World, jax.ShapeDtypeStruct, scalar.Program, scalar.Program, scalar.Noise]:
+def _like(*shape: int, dtype: type = np.float32) -> Any:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _plan(env: Environment, kind: Kind) -> Plan:
+    decoding = kind.decoding or env.decoding
+
+    def begin(key: Array, shift: Array, scale: Array, offset: Array) -> tuple[_World, Array]:
+        reset_key, net_key, step_key = episode_keys(key)
+        zero, events = jnp.float32(0), jnp.zeros(front.encoded_channels(kind.encoder, env.inputs), np.float32)
+        sums = zero, zero, dict.fromkeys(env.metrics, zero), front.no_moments(env.inputs), events
+        encoder = front.encoder_state(kind.encoder, env.inputs, net_key)
+        return _World(jnp.bool_(True), *sums, shift, scale, offset, encoder, *env.reset(reset_key)), step_key
+
     def sense(world: _World) -> tuple[_World, Array]:
-        x, valid = decoding.flatten(world.observation)[None], np.ones(1, bool)
-        sensed = front.sense(encoder, ticks, world.shift, world.scale, world.encoder, x, valid)
+        x, valid = decoding.flatten(world.observation)[None], jnp.ones(1, bool)
+        sensed = front.sense(kind.encoder, kind.ticks, world.shift, world.scale, world.encoder, x, valid)
         moments, events = front.merge(world.moments, sensed.moments), world.events + sensed.events
         return world._replace(moments=moments, events=events, encoder=sensed.encoder), sensed.x[0]
 
@@ -96,20 +106,10 @@ def _programs(
         world = world._replace(alive=~new.done, steps=world.steps + 1, reward=world.reward + new.reward)
         return world._replace(metrics=metrics, state=new.state, observation=new.observation)
 
-    def floats(*shape: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, np.float32)
-
-    key, number, vector = jax.eval_shape(jax.random.key, 0), floats(), floats(env.inputs)
-    world = _World(
-        jax.ShapeDtypeStruct((), bool),  # type: ignore[arg-type]
-        *(number, number, dict.fromkeys(env.metrics, number)),  # type: ignore[arg-type]
-        *(front.Moments(vector, vector, vector, number), floats(front.encoded_channels(encoder, env.inputs))),  # type: ignore[arg-type]
-        *(vector, vector, floats(env.outputs)),  # type: ignore[arg-type]
-        jax.eval_shape(functools.partial(front.encoder_state, encoder, env.inputs), key),
-        *env.start,
-    )
-    for _ in range(2):  # as in JAX's loops, a Python number from `reset` takes the type that `step` gives it
-        acting, after = jax.make_jaxpr(act, return_shape=True)(key, world, floats(env.outputs))
+    fixed = _like(env.inputs), _like(env.inputs), _like(env.outputs)
+    world, _ = jax.eval_shape(begin, env.key, *fixed)
+    for _ in range(PROMOTIONS):  # as in JAX's loops, a Python number from `reset` takes the type that `step` gives it
+        acting, after = jax.make_jaxpr(act, return_shape=True)(env.key, world, _like(env.outputs))
         if _types(after) == _types(world):
             break
         world = jax.tree.map(_promoted, world, after)
@@ -117,7 +117,29 @@ def _programs(
         raise Unsupported("step changes the type of its state")
     acts, noise = _translated("step", acting, keyed=True)
     sensing, (_, x) = jax.make_jaxpr(sense, return_shape=True)(world)
-    return world, x, _translated("the observation's encoding", sensing)[0], acts, noise
+    senses, _ = _translated("reading the observation", sensing)
+    spec = episode.Spec(kind.cells, kind.sizes, kind.ticks, env.outputs, x, senses, acts)
+    episode.check(kind.backend, spec)
+
+    @functools.cache
+    def starter(indexed: bool) -> Callable[..., episode.Words]:
+        def start(key: Array, index: Array, *fixed: Array) -> episode.Words:
+            first, step_key = begin(own_key(key, index if indexed else None), *fixed)
+            first = jax.tree.map(lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype), first, world)
+            return [scalar.pack(first), *([scalar.pack(step_key)] if noise.size else [])]
+
+        return episode.prepare(kind.backend, start, env.key, _like(dtype=np.int32), *fixed)
+
+    def start(key: Array, index: Array | None, *fixed: Array) -> episode.Words:
+        return starter(index is not None)(key, np.int32(0) if index is None else index, *fixed)
+
+    def draw(key: Array, time: Array) -> episode.Words:
+        return [noise.draw(jax.random.fold_in(scalar.unpack(key, env.key), time))]
+
+    if not noise.size:
+        return Plan(spec, world, start, None, 0)
+    key = jax.eval_shape(scalar.pack, env.key)
+    return Plan(spec, world, start, episode.prepare(kind.backend, draw, key, _like(dtype=np.int32)), noise.largest)
 
 
 def _types(tree: Tree) -> list[np.dtype]:
@@ -135,37 +157,30 @@ def _translated(subject: str, closed: ClosedJaxpr, keyed: bool = False) -> tuple
         raise Unsupported(f"{subject} {reason}") from None
 
 
-def run(env: Environment, plan: Plan, net: Net, key: Array, together: int = 1) -> Report:
-    """One episode, of `together` that the caller maps over."""
-    reset_key, net_key, step_key = episode_keys(key)
-    rest, zero = net.reset(net_key), np.float32(0)
+def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None, together: int) -> Report:
+    """The episode of `own_key(key, index)`, as one of `together` that the caller maps over."""
     offset = np.zeros(env.outputs, np.float32) if net._offset is None else net._offset
-    sums = zero, zero, dict.fromkeys(env.metrics, zero), rest.inputs, rest.input_events
-    world = _World(np.True_, *sums, net._shift, net._scale, offset, rest.encoder, *env.reset(reset_key))  # type: ignore[arg-type]
-    world = jax.tree.map(lambda x, like: x if x.dtype == like.dtype else x.astype(like.dtype), world, plan.world)
-    state = episode.State(rest.layers, scalar.pack(world))
+    world, *step_key = plan.start(key, index, net._shift, net._scale, offset)
     layers = layers_for(net, plan.spec.x.dtype == bool)
+    state = episode.State(tuple(map(layer.rest, net._cells, layers)), world)
 
     window = env.steps
-    if plan.noise.size:
-        room = NOISE_AT_ONCE // (together * plan.noise.largest)
-        window = min(env.steps, LONGEST_WINDOW, max(SHORTEST_WINDOW, room))
+    if plan.draw:
+        window = min(env.steps, LONGEST_WINDOW, max(SHORTEST_WINDOW, NOISE_AT_ONCE // (together * plan.largest)))
 
-    def advance(first: Array | np.int32, state: episode.State) -> episode.State:
+    def advance(first: Any, length: Any, state: episode.State) -> episode.State:
         noise = None
-        if plan.noise.size:
-            times = first + jnp.arange(window, dtype=jnp.int32)
-            noise = jax.vmap(lambda time: plan.noise.draw(jax.random.fold_in(step_key, time)))(times)
-        length = np.int32(window) if window == env.steps else jnp.minimum(window, env.steps - first)
-        return episode.run(net._backend, plan.spec, layers, state, episode.Inputs(noise, length))  # type: ignore[arg-type]
+        if plan.draw:
+            (noise,) = jax.vmap(plan.draw, (None, 0))(*step_key, first + jnp.arange(window, dtype=np.int32))
+        return episode.run(net._backend, plan.spec, layers, state, episode.Inputs(noise, length))
 
     if window == env.steps:
-        state = advance(np.int32(0), state)
+        state = advance(0, np.int32(window), state)
     else:
         _, state = jax.lax.while_loop(
             lambda loop: (loop[0] < env.steps) & anywhere(loop[1].world[0] != 0),
-            lambda loop: (loop[0] + window, advance(*loop)),
+            lambda loop: (loop[0] + window, advance(loop[0], jnp.minimum(window, env.steps - loop[0]), loop[1])),
             (jnp.int32(0), state),
         )
     _, steps, reward, metrics, moments, events = scalar.unpack(state.world, tuple(plan.world[:6]))
-    return report(reward, metrics, Activity(tuple(layer.counts for layer in state.layers), steps, moments, events))
+    return report(reward, metrics, Activity(tuple(after.counts for after in state.layers), steps, moments, events))

@@ -8,11 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-
 from neuroevo.kernels import events
 from neuroevo.kernels.episode import Inputs, Spec, State
-from neuroevo.kernels.events import ffi, sparse, update
+from neuroevo.kernels.events import ffi, programs, sparse, update
 from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
 from neuroevo.kernels.events.lanes import (
     Batch,
@@ -21,6 +19,7 @@ from neuroevo.kernels.events.lanes import (
     Network,
     Tree,
     carve,
+    copy,
     each_bit,
     leaves,
     repeat,
@@ -41,6 +40,9 @@ class _Static(NamedTuple):
     most: int  # lanes that there is memory for
 
 
+prepare = programs.prepare
+
+
 def check(spec: Spec) -> None:
     for cell in spec.cells:
         events.check(cell)
@@ -50,8 +52,7 @@ def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, opt
     layers = sparse.operands(layers)
     static = _Static(spec, Narrow if Narrow.fits(spec) else Wide, machine().lanes)
     scratch = words(_layout(spec, static.most)) + static.network.words(spec, layers, static.most)
-    operands, updated = (state, layers, inputs), len(jax.tree.leaves(state))
-    return ffi.call(_emit, static, operands, state, scratch=scratch, updated=updated, grouped=False)
+    return ffi.call(_emit, static, (state, layers, inputs), state, scratch=scratch, grouped=False)
 
 
 def _layout(spec: Spec, lanes: int) -> Layout:
@@ -80,7 +81,7 @@ def _emit(code: Code, static: _Static, whole: ffi.Whole) -> None:
 class _Loop:
     def __init__(self, code: Code, static: _Static, whole: ffi.Whole) -> None:
         self.code, self.spec = code, static.spec
-        (_, self.layers, self.inputs), self.state = whole.operands, whole.results
+        (self.before, self.layers, self.inputs), self.state = whole.operands, whole.results
         self.batch = Batch(code, whole, self.layers)
         self.lanes = _lanes(self.batch, self.layers, static.most)
         layout = _layout(self.spec, self.lanes)
@@ -133,7 +134,10 @@ class _Loop:
         with code.if_then(code.icmp_signed(">=", episode, I64(self.batch.size))):
             code.branch(end)
         code.store(code.add(episode, I64(1)), self.waiting)
-        world, (noise, length) = self.batch.pick((self.state.world, self.inputs), episode)
+        before, state, (noise, length) = self.batch.pick((self.before, self.state, self.inputs), episode)
+        for source, target in zip(leaves(before), leaves(state), strict=True):  # candidates may share their start
+            copy(code, source, target, source.shape[0])
+        world = state.world
         steps = code.scalar(length)
         if noise is not None:
             steps = code.intrinsic("smin", steps, I32(noise.shape[0]))

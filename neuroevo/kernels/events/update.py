@@ -1,5 +1,6 @@
 """Emits a scalar program, such as a neuron's update or an environment's step, as vector instructions."""
 
+import collections
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
@@ -43,6 +44,8 @@ def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int
 def emit_program(code: Code, program: Program, read: Callable[[int], Value], width: int) -> list[Value]:
     """The program's outputs. `read(position)` gives an input, as a vector of its type."""
 
+    uses = collections.Counter([*program.outputs, *(i for step in program.instructions for i in step.args)])
+
     def perform(step: Instruction, args: list[Value]) -> Value:
         kind = ir.VectorType(ELEMENTS[step.dtype], width)
         if step.op == "constant":
@@ -56,7 +59,12 @@ def emit_program(code: Code, program: Program, read: Callable[[int], Value], wid
         source = program.instructions[step.args[0]].dtype
         if step.op == "convert":
             return _convert(code, args[0], source, step.dtype, kind)
-        return _on_floats(code, step.op, args) if source == FLOAT else _on_integers(code, step.op, args, source)
+        if source != FLOAT:
+            return _on_integers(code, step.op, args, source)
+        products = [k for k, i in enumerate(step.args) if program.instructions[i].op == "mul" and uses[i] == 1]
+        if products and step.op in ("add", "sub"):
+            return _fused(code, step.op, args, products[0])
+        return _on_floats(code, step.op, args)
 
     return program.run(perform, read)
 
@@ -80,7 +88,15 @@ def _on_floats(code: Code, op: str, args: list[Value]) -> Value:
         return code.intrinsic(INTRINSICS[op], *args)
     if op == "rem":
         return _remainder(code, *args)
-    return getattr(code, f"f{op}")(*args, flags=["contract"])
+    return getattr(code, f"f{op}")(*args)
+
+
+def _fused(code: Code, op: str, args: list[Value], product: int) -> Value:
+    """A sum with a product. This chooses them, and not LLVM, so that rounding is the same at any width."""
+    (a, b), other = args[product].operands, args[1 - product]
+    if op == "add":
+        return code.multiply_add(a, b, other)
+    return code.multiply_add(code.fneg(a), b, other) if product else code.multiply_add(a, b, code.fneg(other))
 
 
 def _on_integers(code: Code, op: str, args: list[Value], dtype: np.dtype) -> Value:

@@ -24,7 +24,9 @@ MAX_INSTRUCTIONS = 8000  # a longer program takes seconds to compile
 MAX_WORK = 10 * MAX_INSTRUCTIONS  # expressions that may be made on the way, and so a bound on this module's time
 MAX_PAIRS = 2**18  # entries of an operand times entries of the result, where a rule may meet each with each
 
-CALLS = ("jit", "closed_call", "core_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
+# The primitives that only call a jaxpr, and the parameter that holds it.
+CALLS = dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr") | {"custom_vmap_call": "call"}
+CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
 RULES = arrays.RULES | indexing.RULES | linalg.RULES | keys.RULES
 QUADRATIC = {*indexing.RULES, *linalg.RULES, "dot_general", "sort", "top_k"}
 WIRING = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "concatenate", "copy")
@@ -172,7 +174,7 @@ class _Walk:
         if name == "jit" and params["name"] == "rounded" and equation.outvars[0].aval.dtype == np.float32:
             return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]  # see `cell.rounded`
         if name in CALLS:
-            return self.call(params.get("jaxpr", params.get("call_jaxpr")), operands)
+            return self.call(params[CALLS[name]], operands)
         if name == "custom_linear_solve":
             skipped, own = sum(params["const_lengths"][:2]), params["const_lengths"].solve
             arguments = operands[skipped : skipped + own] + operands[sum(params["const_lengths"]) :]
