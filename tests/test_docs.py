@@ -42,8 +42,6 @@ def test_idle_examples_are_found(text, count, tmp_path):
 
 @pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_every_example_is_run_by_something(page):
-    if page.name == "cli.md" and examples.read(page).configs:
-        pytest.xfail("its config has no name yet")
     assert idle_examples(examples.read(page)) == []
 
 

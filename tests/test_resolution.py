@@ -129,3 +129,17 @@ def test_making_a_record_leaves_jaxs_configuration_alone(monkeypatch):
     monkeypatch.setattr("neuroevo.base.devices._count_was_chosen", lambda: False)
     ne.Task(lambda net, key: 0.0, inputs=1, outputs=1)
     policy()
+
+
+@pytest.mark.parametrize(
+    ("layer", "expected"),
+    [
+        ({"network": {"hidden": 64}}, "float32"),
+        ({"network": {"hidden": 128}}, "int8"),
+        ({"network": {"hidden": 128, "neuron": "relu"}}, "float32"),
+        ({"network": {"hidden": 128, "precision": "float32"}}, "float32"),
+        ({"network": {"hidden": 128, "recurrence": "none"}}, "float32"),
+    ],
+)
+def test_int8_is_the_default_for_wide_spiking_layers(layer, expected):
+    assert resolved(**layer).network.precision == expected

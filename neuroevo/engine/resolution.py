@@ -22,6 +22,7 @@ from neuroevo.model.genome import Coding
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
+from neuroevo.problems.tuning import precision_for
 from neuroevo.search.strategy import Strategy
 
 Layer = Mapping[str, Any]
@@ -39,7 +40,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
 
     options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
     start = starting.read(options.pop("init", None), own_network)
-    network = _network(tuning["network"], start, own_network)
+    network = _network(task, tuning["network"], start, own_network)
     if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
         options["firing_target"] = None
     chosen = Options(**settings.check("", Options, options))
@@ -109,7 +110,7 @@ def _names_another(below: Table, above: Table) -> bool:
     return Path(str(above.get("name", old))).name != Path(old).name
 
 
-def _network(tuning: Table, start: Policy | None, own: Table) -> Network:
+def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Network:
     if start is not None:
         base = networks.as_dict(start.network)
     elif _has_own_neuron(own):  # which has defaults of its own
@@ -118,6 +119,8 @@ def _network(tuning: Table, start: Policy | None, own: Table) -> Network:
         base = tuning
     network = Network(**settings.check("network", Network, base) | own)
     used: Table = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
+    if "precision" not in base | own and len(firing.spiking_layers(network)) == len(network.hidden):
+        used["precision"] = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
     return dataclasses.replace(network, **used)
 
 

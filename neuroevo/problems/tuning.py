@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from neuroevo.data import Examples
+from neuroevo.model.network import Network, layers
 
 CONTROL: dict[str, Any] = {"generations": 300, "network": {"tau": 4.0, "gain": 2.0, "readout_gain": 2.0}}
 WORK = 8e6  # ticks that a run on a data set spends for each member of its population
+WIDE = 128  # neurons; from here on, 8-bit rows are faster
 
 
 def overlay(general: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -40,6 +42,15 @@ def for_data(train: Examples, outputs: int, batch: int, readout: str) -> dict[st
     work = min(batch, len(train)) * steps * (ticks + train.channels / (400 if train.spikes else 40))
     generations = int(np.clip(round(WORK / work, -2), 300, 2000))
     return {"network": network, "strategy": {} if few else {"weight_decay": 0.005}, "generations": generations}
+
+
+def precision_for(network: Network, inputs: int, *, spike_inputs: bool) -> str:
+    """int8 where summing the rows of spikes is most of the work. Elsewhere its rounding costs more than it saves."""
+    first = network.hidden[0]
+    if spike_inputs and inputs * first >= WIDE**2:
+        return "int8"
+    wide = any(layer.recurrence == "full" and layer.size >= WIDE for layer in layers(network))
+    return "int8" if wide and (spike_inputs or inputs <= 2 * first) else "float32"
 
 
 def noise_for(train: Examples) -> float:
