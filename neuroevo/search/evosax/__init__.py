@@ -1,4 +1,8 @@
-"""evosax's algorithms as strategies. Importing this starts JAX's back end, so it claims the cores first."""
+"""evosax's algorithms as strategies. Importing this starts JAX's back end, so it claims the cores first.
+
+`bridge` checks the settings and makes the `Strategy`, whose functions are in `sampling` and `updates`. `building`
+constructs evosax's object, and `quirks` holds all that differs from one algorithm to the next.
+"""
 
 from neuroevo.base import devices
 

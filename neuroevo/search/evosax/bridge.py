@@ -1,31 +1,25 @@
 """Turns an evosax class into a `Strategy`."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from evosax.algorithms.base import EvolutionaryAlgorithm
-from evosax.algorithms.distribution_based.sv.base import SV_ES
-from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice, check_number
-from neuroevo.search.evosax import memory, quirks
-from neuroevo.search.evosax import separable as keyed
+from neuroevo.search.evosax import building, memory, quirks, sampling, updates
+from neuroevo.search.evosax.building import Built
+from neuroevo.search.evosax.records import AdapterState, Candidates, Setup
 from neuroevo.search.flat import Layout
 from neuroevo.search.strategy import Genome, Schedule, Strategy, schedule
 
 OWN = "own."  # marks a setting as the class's own, which may be named like an argument of `from_evosax`
 
-
-class Search(NamedTuple):
-    layout: Layout
-    evosax: Any
-    generation: Array
-    origin: Array | None  # what is added to the vectors of an algorithm that searches around zero
-    level: Array  # the mean step size after the last `tell`
-    leader: Array  # of several searches, the one whose last generation did best
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 
 def from_evosax(
@@ -59,117 +53,89 @@ def from_evosax(
     quirks.check_population(algorithm, population, separable, settings)
     check_number("strategy.weight_decay", weight_decay)
     check_number("strategy.elite_ratio", settings.get("elite_ratio", 1), high=1, strict=True)
-    known, bred = quirks.arguments(algorithm), issubclass(algorithm, PopulationBasedAlgorithm)
-    if bred and (learning_rate is not None or weight_decay):
+    if quirks.keeps_population(algorithm) and (learning_rate is not None or weight_decay):
         raise UsageError(f"{algorithm.__name__} has no mean to step, so it takes no learning_rate or weight_decay.")
-    if optimizer is not None and "optimizer" not in known:
+
+    default_rate = 1.0
+    if "optimizer" in quirks.arguments(algorithm):
+        default_optimizer, default_rate = quirks.default_optimizer(algorithm)
+        optimizer = optimizer or default_optimizer
+        check_choice("strategy.optimizer", optimizer, building.OPTIMIZERS)
+    elif optimizer is not None:
         raise UsageError(f"{algorithm.__name__} takes no optimizer.")
-    usual, usual_rate = quirks.default_optimizer(algorithm) if "optimizer" in known else (None, 1.0)
-    spread = _as_schedule("sigma", sigma)
-    rate = _as_schedule("learning_rate", usual_rate if learning_rate is None else learning_rate)
-    if usual:
-        check_choice("strategy.optimizer", optimizer or usual, quirks.OPTIMIZERS)
+
+    setup = Setup(
+        algorithm=algorithm,
+        population=population,
+        sigma=_as_schedule("sigma", sigma),
+        learning_rate=_as_schedule("learning_rate", default_rate if learning_rate is None else learning_rate),
+        optimizer=optimizer,
+        weight_decay=weight_decay,
+        separable=separable,
+        settings=settings,
+    )
+    return _strategy(setup, logs_rate=optimizer is not None or learning_rate is not None)
+
+
+def _strategy(setup: Setup, logs_rate: bool) -> Strategy:
+    """evosax's object needs the genome's size, so it is built on first use, and once for each layout."""
 
     @functools.cache
-    def built(layout: Layout) -> tuple[Any, Any]:
-        with jax.ensure_compile_time_eval():
-            own = {"optimizer": quirks.OPTIMIZERS[optimizer or usual](float(rate(0)))} if usual else {}
-        return quirks.build(algorithm, layout.size, population, spread, own | settings, average_ties=separable)
+    def built(layout: Layout) -> Built:
+        return building.build(setup, layout.size)
 
     @functools.cache
     def check_memory(layout: Layout) -> None:
-        def generation(words: Array) -> Search:
+        def generation(words: Array) -> AdapterState:
             key = jax.random.wrap_key_data(words)
-            members, search = ask(key, first(key, layout, jnp.zeros(layout.size, jnp.float32)))
-            return tell(key, search, members, jnp.zeros(population, jnp.float32))
+            state = sampling.first_state(built(layout), key, layout, jnp.zeros(layout.size))
+            members, state = ask(key, state)
+            return tell(key, state, members, jnp.zeros(setup.population))
 
-        memory.check(algorithm.__name__, generation, layout.size, population)
+        memory.check(setup.algorithm.__name__, generation, layout.size, setup.population)
 
-    def init(key: Array, genome: Genome) -> Search:
+    @_in_32_bits
+    def init(key: Array, genome: Genome) -> AdapterState:
         layout = Layout.of(genome)
         check_memory(layout)
-        return first(key, layout, layout.flatten(genome))
+        return sampling.first_state(built(layout), key, layout, layout.flatten(genome).astype(jnp.float32))
 
-    def first(key: Array, layout: Layout, genes: Array) -> Search:
-        origin = genes if issubclass(algorithm, quirks.AROUND_ZERO) else None
-        state = quirks.start(*built(layout), key, genes if origin is None else jnp.zeros_like(genes), spread(0))
-        state = state.replace(best_solution=None) if separable else _without_scratch(state)
-        strong = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)  # weak types cost a compilation
-        return Search(layout, strong, jnp.int32(0), origin, quirks.level(strong), jnp.int32(0))
+    @_in_32_bits
+    def ask(key: Array, state: AdapterState) -> tuple[Candidates | Array, AdapterState]:
+        return sampling.ask(built(state.layout), key, state)
 
-    def ask(key: Array, search: Search) -> tuple[Any, Search]:
-        if separable:
-            return jax.random.split(key, population // 2), search
-        es, params = built(search.layout)
-        vectors, state = es.ask(key, search.evosax, params)
-        if bred:  # the first generation scores the founders
-            vectors, state = _choose(
-                search.generation == 0, (search.evosax.population, search.evosax), (vectors, state)
-            )
-        # What `ask` notes for each candidate travels with the population, and stays out of checkpoints.
-        notes = {name: getattr(state, name) for name in quirks.scratch(state)}
-        return (vectors, notes), search._replace(evosax=_like(search.evosax, _without_scratch(state)))
+    @_in_32_bits
+    def tell(key: Array, state: AdapterState, members: Candidates | Array, fitness: Array) -> AdapterState:
+        return updates.tell(built(state.layout), key, state, members, jnp.asarray(fitness, jnp.float32))
 
-    def decode(search: Search, member: Any, *sign: Array) -> Genome:
-        return keyed.decode(search.layout, search.evosax, member, *sign) if separable else _genome(search, member[0])
+    @_in_32_bits
+    def mean(state: AdapterState) -> Genome:
+        return sampling.genome(state, quirks.centre(built(state.layout).es, state.evosax, state.leader))
 
-    def tell(key: Array, search: Search, members: Any, fitness: Array) -> Search:
-        (es, params), old, now = built(search.layout), search.evosax, search.generation
-        losses = quirks.loss(es, old, fitness)
-        if separable:
-            new = keyed.tell(es, params, key, members, losses, old)
-        else:
-            new = _without_scratch(es.tell(key, members[0], losses, old.replace(**members[1]), params)[0])
-            if not isinstance(es, SV_ES):  # evosax indexes its record holder, which sends the population to all devices
-                best = jnp.dot(jax.nn.one_hot(losses.argmin(), population), members[0], precision="highest")
-                new = new.replace(best_solution=jnp.where(losses.min() < old.best_fitness, best, old.best_solution))
-        if not bred:
-            share = rate(now) / rate(0) if usual else rate(now)  # the optimiser has the first step size built in
-            new = new.replace(mean=new.mean + (share - 1) * (new.mean - old.mean) - rate(now) * weight_decay * old.mean)
-        # A generation in which all tie says nothing, and must not move or shrink the search.
-        tied = (fitness == fitness[0]).all() & (not isinstance(es, quirks.UNROLLED))
-        new = _choose(tied, old, new)
-        if bred:
-            new = _choose(now == 0, _without_scratch(es.init(key, members[0], -fitness, params)), new)
-        if "std_schedule" in known and hasattr(new, "std"):  # SV_Open_ES never consults its schedule
-            due = quirks.std_unit(algorithm, es.num_dims) * spread(now)
-            new = new.replace(std=jnp.where(tied | isinstance(es, SV_ES), due, new.std))
-        elif hasattr(new, "std"):
-            # Where most tie, adaptation follows chance or reads failure, and would collapse or explode.
-            plateau = (fitness == jnp.sort(fitness)[population // 2]).sum() > population // 2
-            undone = jnp.where(plateau, search.level / jnp.maximum(quirks.level(new), 1e-30), 1.0)
-            new = quirks.rescaled(new, undone * (spread(now + 1) / spread(now)))
-        new = _like(old, new.replace(generation_counter=old.generation_counter + 1))
-        leader = fitness.reshape(quirks.groups(algorithm, settings), -1).mean(1).argmax().astype(jnp.int32)
-        return search._replace(evosax=new, generation=now + 1, level=quirks.level(new), leader=leader)
+    @_in_32_bits
+    def metrics(state: AdapterState) -> dict[str, Array]:
+        found = {}
+        if logs_rate:
+            found["learning_rate"] = setup.learning_rate(state.generation - 1)
+        if (sigma := quirks.reported_sigma(built(state.layout).es, state.evosax)) is not None:
+            found["sigma"] = sigma
+        return found
 
-    def mean(search: Search) -> Genome:
-        return _genome(search, quirks.centre(built(search.layout)[0], search.evosax, search.leader))
-
-    def metrics(search: Search) -> dict[str, Array]:
-        found = {"learning_rate": rate(search.generation - 1)} if usual or learning_rate is not None else {}
-        deviation = quirks.deviation(built(search.layout)[0], search.evosax)
-        return found if deviation is None else found | {"sigma": deviation}
-
-    return Strategy(init, ask, tell, mean, decode=decode, mirrored=separable, metrics=metrics)
+    decode = sampling.decode_pair if setup.separable else sampling.decode
+    return Strategy(init, ask, tell, mean, decode=decode, mirrored=setup.separable, metrics=metrics)
 
 
 def _as_schedule(name: str, value: float | Schedule) -> Schedule:
-    made = value if callable(value) else schedule(value, 1.0, 1, name=name)
-    return lambda generation: jnp.asarray(made(generation), jnp.float32)
+    given = value if callable(value) else schedule(value, 1.0, 1, name=name)
+    return lambda generation: jnp.asarray(given(generation), jnp.float32)
 
 
-def _genome(search: Search, vector: Array) -> Genome:
-    return search.layout.unflatten(vector if search.origin is None else search.origin + vector)
+def _in_32_bits(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """evosax states no dtypes. Under JAX_ENABLE_X64 its state would be a mix, and would fit no stored checkpoint."""
 
+    @functools.wraps(function)
+    def narrowed(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        with jax.enable_x64(False):
+            return function(*arguments, **keywords)
 
-def _without_scratch(state: Any) -> Any:
-    return state.replace(**dict.fromkeys(quirks.scratch(state)))
-
-
-def _choose(condition: Array, yes: Any, no: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), yes, no)
-
-
-def _like(old: Any, new: Any) -> Any:
-    return jax.tree.map(lambda a, b: jnp.asarray(b, a.dtype), old, new)
+    return narrowed

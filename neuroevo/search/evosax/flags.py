@@ -6,21 +6,22 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-import jax.numpy as jnp
 import numpy as np
 from evosax import algorithms as ea
-from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
 
 from neuroevo.base.errors import check_number
 from neuroevo.base.settings import REQUIRED, Setting
-from neuroevo.search.evosax import quirks
+from neuroevo.search.evosax import building, quirks
 from neuroevo.search.evosax.bridge import OWN, from_evosax
+from neuroevo.search.evosax.records import Setup
 from neuroevo.search.strategy import Strategy, schedule
 
 POPULATION, SIGMA, HORIZON = 128, 0.2, 1000
 # Set from `population`, `sigma` and `horizon`; and a path, which evosax would unpickle.
 HIDDEN = {"population_size", "std_init", "radius_max", "scale_factor", "num_generations", "params_path"}
-NUMBERS = {kind: kind for kind in (bool, int, float)} | {kind.__name__: kind for kind in (bool, int, float)}
+# The type of a setting, by its annotation, which may be a string.
+NUMBERS: dict[object, type] = {bool: bool, int: int, int | None: int, float: float}
+NUMBERS |= {"bool": bool, "int": int, "float": float}
 
 
 def registry() -> dict[str, type]:
@@ -44,9 +45,9 @@ def factory(algorithm: type) -> Callable[..., Strategy]:
         for name in ("sigma", "learning_rate"):
             if f"{name}_decay" in shared:
                 chosen[name] = schedule(chosen[name], chosen.pop(f"{name}_decay"), horizon, name=name)
-        return from_evosax(
-            algorithm, **chosen, **({"num_generations": horizon + 1} if "num_generations" in known else {})
-        )
+        if "num_generations" in known:
+            chosen["num_generations"] = horizon + 1
+        return from_evosax(algorithm, **chosen)
 
     parameters = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=setting.default, annotation=setting.kind)
@@ -59,6 +60,7 @@ def factory(algorithm: type) -> Callable[..., Strategy]:
 
 
 def _shared(algorithm: type) -> dict[str, Setting]:
+    """The settings that are ours, and mean the same for every algorithm that has them."""
     known = quirks.arguments(algorithm)
     found = {
         "population": Setting(int, POPULATION, "candidates in a generation."),
@@ -67,7 +69,7 @@ def _shared(algorithm: type) -> dict[str, Setting]:
     if "std_schedule" in known:
         found["sigma_decay"] = Setting(float, 1.0, "the share of sigma that is left at the horizon.")
     # A subclass with a learning_rate of its own keeps that name.
-    if "optimizer" in known and "learning_rate" not in known and not issubclass(algorithm, PopulationBasedAlgorithm):
+    if "optimizer" in known and "learning_rate" not in known and not quirks.keeps_population(algorithm):
         optimizer, rate = quirks.default_optimizer(algorithm)
         found |= {
             "optimizer": Setting(Literal["adam", "sgd"], optimizer, "what turns the gradient into a step."),
@@ -84,13 +86,16 @@ def _own(algorithm: type) -> dict[str, Setting]:
     """The plain numbers among the constructor's arguments and the `Params`. None leaves a default as it is."""
     found: dict[str, Setting] = {}
     for name, parameter in quirks.arguments(algorithm).items():
-        kind = NUMBERS.get(int if parameter.annotation == int | None else parameter.annotation)
-        default = quirks.groups(algorithm, {}) if name == "num_populations" else parameter.default
+        kind = NUMBERS.get(parameter.annotation)
+        default = quirks.searches(algorithm, {}) if name == "num_populations" else parameter.default
         if name not in HIDDEN and (kind or type(default) in (*NUMBERS, str)):
             found[name] = Setting(kind or type(default), default, "an argument of the algorithm's constructor.")
     if any(setting.default is REQUIRED for setting in found.values()):
         return found  # there is no instance to ask for its Params
-    es, params = quirks.build(algorithm, 8, POPULATION, lambda _: jnp.float32(SIGMA), {}, average_ties=False)
+    constant = schedule(SIGMA, 1.0, 1)
+    setup = Setup(algorithm=algorithm, population=POPULATION, sigma=constant, learning_rate=constant, settings={})
+    sample = building.build(setup, size=8)
+    es, params = sample.es, sample.fixed_params
     if es.elite_ratio < 1 and not isinstance(es, ea.CMA_ES | ea.CR_FM_NES | ea.MR15_GA):  # these fix or ignore it
         found["elite_ratio"] = Setting(float, es.elite_ratio, "the share of the population that is selected.")
     for field in dataclasses.fields(params):
