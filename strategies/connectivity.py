@@ -5,7 +5,7 @@ the second inhibits. Inputs come as [x, -x], and a bias as the inputs [1, -1], s
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,19 +21,20 @@ MARGIN = 0.001  # no bit becomes certain
 class State(NamedTuple):
     p: Genome  # [synapses of a weight, ...its shape]
     fixed: Genome  # time constants and thresholds, which are no synapses
-    adam: Any
+    adam: optax.OptState
     generation: Array
 
 
 def signs(name: str, shape: tuple[int, ...]) -> Array:
     """What each synapse of a weight adds to it, in the shape of its probabilities."""
     if name == "layer0.input" or name.endswith("bias"):
-        return jnp.stack([jnp.ones(shape), -jnp.ones(shape)])
+        return jnp.stack([jnp.ones(shape), -jnp.ones(shape)], dtype=jnp.float32)
     excites = jnp.indices(shape)[0] < shape[0] / 2
-    return jnp.where(excites, 1.0, -1.0)[None]
+    return jnp.where(excites, 1.0, -1.0).astype(jnp.float32)[None]
 
 
 def draw(p: Genome, key: Array) -> Genome:
+    """The bits of the candidate that `key` stands for."""
     bits, start = {}, 0
     for name, chance in sorted(p.items()):
         bits[name] = ne.normal(key, chance.shape, start=start) < jax.scipy.special.ndtri(chance)
@@ -83,10 +84,10 @@ def connectivity(
         if not synaptic:
             raise ne.UsageError("connectivity evolves only synapses. Add weights to network.evolve.")
         bits = {name: signs(name, genome[name].shape) * genome[name][None] > 0 for name in synaptic}
-        # All is open at the start, unless the start (from --init) is such a network already.
+        # Every bit starts at even odds, unless the start (from --init) is a one-bit network already.
         errors = jnp.stack([jnp.abs(x - genome[name]).max() for name, x in weights(bits).items()])
-        lean = jnp.where(errors.max() < 1e-3, 0.45, MARGIN)
-        p = {name: (0.5 + jnp.where(x, lean, -lean)).astype(jnp.float32) for name, x in bits.items()}
+        certainty = jnp.where(errors.max() < 1e-3, 0.45, MARGIN)
+        p = {name: (0.5 + jnp.where(x, certainty, -certainty)).astype(jnp.float32) for name, x in bits.items()}
         return State(p, {name: x for name, x in genome.items() if name not in p}, adam.init(p), jnp.int32(0))
 
     def ask(key: Array, state: State) -> tuple[Array, State]:
@@ -105,7 +106,7 @@ def connectivity(
             return jax.lax.scan(add, zeros, (keys.reshape(-1, size), ranks.reshape(-1, size)))[0]
 
         # The gradient is the mean of rank x (bit - p), and centred ranks sum to zero, so p drops out.
-        ranks = (jax.scipy.stats.rankdata(-fitness) - (population + 1) / 2) / (population - 1)
+        ranks = (jax.scipy.stats.rankdata(-fitness).astype(jnp.float32) - (population + 1) / 2) / (population - 1)
         steps, moments = adam.update(ne.population_sum(weighted_bits, keys, ranks / population), state.adam)
         p = jax.tree.map(lambda p, step: jnp.clip(p + step, MARGIN, 1 - MARGIN), state.p, steps)
         return State(p, state.fixed, moments, state.generation + 1)

@@ -52,16 +52,18 @@ def ga(
         raise ne.UsageError(f"strategy.elite_ratio must lie between 0 and 1, but is {elite_ratio}.")
     if not 0 <= weight_decay < float("inf"):
         raise ne.UsageError(f"strategy.weight_decay must be a finite number of at least 0, but is {weight_decay}.")
-    survivors, spread = max(1, int(elite_ratio * population)), ne.schedule(sigma, sigma_decay, horizon, name="sigma")
+    survivors = max(1, int(elite_ratio * population))
+    sigma_at = ne.schedule(sigma, sigma_decay, horizon, name="sigma")
 
     def init(key: Array, genome: Genome) -> State:
         return State(jax.tree.map(lambda x: jnp.broadcast_to(x, (survivors, *x.shape)), genome), jnp.int32(0))
 
     def ask(key: Array, state: State) -> tuple[Child, State]:
-        keys, place = jax.random.split(key, population + 1), jnp.arange(population)
+        keys, place = jax.random.split(key, population + 1), jnp.arange(population, dtype=jnp.int32)
         kept = place < survivors  # an elite member is its own child, without mutation
-        mother, father = jnp.where(kept[None], place[None], jax.random.randint(keys[0], (2, population), 0, survivors))
-        return Child(mother, father, jnp.where(kept, 0.0, spread(state.generation)), keys[1:]), state
+        drawn = jax.random.randint(keys[0], (2, population), 0, survivors, jnp.int32)
+        mother, father = jnp.where(kept[None], place[None], drawn)
+        return Child(mother, father, jnp.where(kept, 0.0, sigma_at(state.generation)), keys[1:]), state
 
     def decode(state: State, child: Child) -> Genome:
         genome, start = {}, 0
@@ -82,4 +84,4 @@ def ga(
     def mean(state: State) -> Genome:
         return jax.tree.map(lambda x: x.mean(0), state.elite)
 
-    return ne.Strategy(init, ask, tell, mean, decode=decode, metrics=lambda s: {"sigma": spread(s.generation - 1)})
+    return ne.Strategy(init, ask, tell, mean, decode=decode, metrics=lambda s: {"sigma": sigma_at(s.generation - 1)})

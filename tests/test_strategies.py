@@ -12,37 +12,30 @@ import numpy as np
 import optax
 import pytest
 from evosax import algorithms
-from jax.flatten_util import ravel_pytree
+from released import recorded
+from released.probes import GENOME, candidates, flat, state_layout
 
 import neuroevo as ne
 from neuroevo.base import devices, plugins, settings
 from neuroevo.engine import catalog
+from neuroevo.engine.programs import Program
 from neuroevo.search.evosax import separable
 
 FILES = list(plugins.builtin("strategies"))
 # Compiling takes the time, so the quick suite leaves most of the registry to the slow one.
 EVERY = FILES + [pytest.param(name, marks=pytest.mark.slow) for name in catalog.strategy_names()]
 POPULATION, SIGMA, GENERATIONS = 32, 0.2, 40
-GENOME = {"layer0.bias": np.float32([0.4, -0.5, 1]), "layer0.input": np.float32([[0.5, -1, 0.3], [1, 0.2, -0.7]])}
 START = np.concatenate([x.ravel() for x in GENOME.values()])
 TARGET = START + np.float32([1, -1, 1, -1, 1, 1, -1, 1, -1]) / 2
+HORIZON = 200
+# How near a search must come to the optimum of a sphere, which is 1.5 away. A mutation is about 0.6 long.
+NEAR = 0.075
+NEAR_WITH_CONSTANT_NOISE = {
+    **dict.fromkeys(["asebo", "esmc", "hillclimbing", "sv_cma_es"], 0.3),
+    **dict.fromkeys(["simplega", "simulatedannealing"], 0.6),  # these also give up their best
+}
+STAY_AT_THE_START = ("randomsearch", "diffusionevolution")  # they only ever sample around it
 TINY = ne.Network(hidden=(4,), ticks=1)
-
-
-def flat(genome):
-    def dense(x):
-        return x.base + x.left @ x.right if isinstance(x, ne.LowRank) else x
-
-    return ravel_pytree({name: dense(x) for name, x in genome.items()})[0]
-
-
-def candidates(strategy, state, members):
-    def one(member, *sign):
-        return flat(strategy.decode(state, member, *sign) if strategy.decode else member)
-
-    if not strategy.mirrored:
-        return jax.vmap(one)(members)
-    return jax.vmap(jax.vmap(one, (0, None)), (None, 0))(members, jnp.array([1.0, -1.0])).reshape(-1, START.size)
 
 
 class Trace(NamedTuple):
@@ -52,7 +45,7 @@ class Trace(NamedTuple):
     metrics: dict
 
 
-def searcher(strategy):
+def searcher(strategy, steepness=1):
     """`run(landscape)`, for a sphere, whole ties, and ties of all but a few that are worse or better."""
 
     @jax.jit
@@ -61,7 +54,9 @@ def searcher(strategy):
         members, state = strategy.ask(ask_key, state)
         x = candidates(strategy, state, members)
         few = jax.random.uniform(luck, (len(x),)) < 0.1
-        fitness = jnp.stack([-((x - TARGET[None]) ** 2).sum(1), jnp.full(len(x), 3.0), 3.0 - few, 3.0 + few])
+        fitness = jnp.stack(
+            [-steepness * ((x - TARGET[None]) ** 2).sum(1), jnp.full(len(x), 3.0), 3.0 - few, 3.0 + few]
+        )
         state = strategy.tell(tell_key, state, members, fitness[landscape])
         return state, (x.std(0).mean(), flat(strategy.mean(state)), strategy.metrics(state) if strategy.metrics else {})
 
@@ -84,7 +79,7 @@ def error(trace):
 @pytest.mark.parametrize("name", EVERY)
 def test_contract(name):
     known = settings.describe(catalog.strategy_factory(name))
-    given = {"population": POPULATION, "sigma": SIGMA, "horizon": GENERATIONS}
+    given = {"population": POPULATION, "sigma": SIGMA, "horizon": HORIZON}
     strategy = ne.strategy(name, **{key: value for key, value in given.items() if key in known})
     first, run, step = searcher(strategy)
     assert all(setting.help for setting in known.values())
@@ -97,8 +92,14 @@ def test_contract(name):
     if name in FILES:
         assert {"sigma", "learning_rate"} & set(known) <= set(sphere.metrics)
 
-    # It climbs. A one-bit network cannot begin at the genome, so the measure is where it does begin.
-    assert error(sphere) < 0.9 * ((tied.centre[0] - TARGET) ** 2).sum()
+    if name in recorded("states"):
+        assert state_layout(first) == recorded("states")[name], "released checkpoints would no longer fit"
+
+    end = run("sphere", sphere.state, range(GENERATIONS, HORIZON)).centre[-1]
+    if name == "connectivity":  # the nearest weights among -1.5, 0 and 1.5
+        np.testing.assert_array_equal(end, 1.5 * np.round(TARGET / 1.5))
+    elif name not in STAY_AT_THE_START:
+        assert np.linalg.norm(end - TARGET) < NEAR_WITH_CONSTANT_NOISE.get(name, NEAR)
     if "sigma" in known:
         np.testing.assert_allclose(tied.centre[0], START, atol=1e-5)
         assert SIGMA / 4 < sphere.spread[0] < SIGMA * 1.3  # gradientless descent has radii of up to sigma
@@ -114,6 +115,55 @@ def test_contract(name):
     stored = jax.tree.unflatten(jax.tree.structure(first), [np.array(x) for x in jax.tree.leaves(halfway)])
     resumed = run("sphere", stored, range(GENERATIONS // 2, GENERATIONS))
     np.testing.assert_array_equal(resumed.centre[-1], sphere.centre[-1])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", STAY_AT_THE_START)
+def test_a_search_that_stays_at_the_start_finds_an_optimum_within_its_reach(name):
+    own = {"horizon": HORIZON} if name == "diffusionevolution" else {}  # it samples by exp(fitness), so make that steep
+    strategy = ne.strategy(name, population=256, sigma=0.5, **own)
+    trace = searcher(strategy, steepness=20)[1]("sphere", generations=range(HORIZON))
+    assert np.linalg.norm(trace.centre[-1] - TARGET) < 0.5
+
+
+WIDENED = pytest.mark.xfail(reason="evosax's own init runs in 64 bits")
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[WIDENED] * (x in ("open_es", "low_rank_es"))) for x in [*FILES, "pso"]]
+)
+def test_64_bit_mode_changes_no_type(name):
+    def generation(key, fitness):
+        members, state = strategy.ask(key, strategy.init(key, GENOME))
+        state = strategy.tell(key, state, members, fitness)
+        return state, candidates(strategy, state, members), strategy.mean(state)
+
+    with jax.enable_x64(True):
+        strategy = ne.strategy(name, population=POPULATION)
+        traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32))
+        state, *genomes = traced.lower().out_info
+    assert state_layout(state) == recorded("states")[name]
+    assert {leaf.dtype for leaf in jax.tree.leaves(genomes)} == {np.dtype(np.float32)}
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.slow] * (x not in ("ars", "sep_cma_es"))) for x in FILES]
+)
+def test_another_sigma_or_step_size_needs_no_compilation(name):
+    def compiled(value):
+        known = settings.describe(catalog.strategy_factory(name))
+        changed = [key for key in known if key.startswith(("sigma", "learning_rate"))]
+        strategy = ne.strategy(name, population=POPULATION, **dict.fromkeys(changed, value))
+
+        def generation(words, fitness):
+            key = jax.random.wrap_key_data(words)
+            members, state = strategy.ask(key, strategy.init(key, GENOME))
+            return strategy.tell(key, state, members, fitness), candidates(strategy, state, members)
+
+        program = Program(generation, devices.mesh(jax.devices()))
+        return program.compile(np.zeros(2, np.uint32), np.zeros(POPULATION, np.float32))
+
+    assert compiled(0.3) is compiled(0.7)
 
 
 @pytest.mark.parametrize("name", EVERY)

@@ -12,6 +12,7 @@ from jax import Array
 from neuroevo.base.errors import UsageError, unknown
 from neuroevo.search.evosax import quirks, shaping
 from neuroevo.search.evosax.records import Algorithm, EvosaxParams, Settings, Setup
+from neuroevo.search.strategy import tunable
 
 # What each makes of a gradient, before the step size.
 OPTIMIZERS: dict[str, Callable[[], optax.GradientTransformation]] = {"adam": optax.scale_by_adam, "sgd": optax.identity}
@@ -26,9 +27,12 @@ class Built:
     fixed_params: EvosaxParams  # with evosax's defaults where a field follows from sigma
 
     def params(self) -> EvosaxParams:
-        """Sigma enters here, while a program is traced, so that runs with different sigmas can share the program."""
+        """Step sizes enter while a program is traced, so that runs that differ in them can share it."""
         derived = quirks.params_from_sigma(self.es, self.fixed_params, self.setup.sigma(0))
-        return self.fixed_params.replace(**{name: x for name, x in derived.items() if name not in self.setup.settings})
+        derived = {name: value for name, value in derived.items() if name not in self.setup.settings}
+        if "std_lr" in self.setup.settings and hasattr(self.fixed_params, "std_lr"):  # sigma's own step size
+            derived["std_lr"] = tunable(self.setup.settings["std_lr"])
+        return self.fixed_params.replace(**derived)
 
 
 def build(setup: Setup, size: int) -> Built:

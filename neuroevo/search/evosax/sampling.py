@@ -16,7 +16,9 @@ def first_state(built: Built, key: Array, layout: Layout, genes: Array) -> Adapt
     origin = None
     if isinstance(built.es, quirks.AROUND_ZERO):
         origin, genes = genes, jnp.zeros_like(genes)
-    inner = quirks.init(built.es, built.params(), key, genes, built.setup.sigma(0))
+    # evosax's own jit would keep the numbers of sigma's schedule to itself, and each sigma would need a compilation.
+    with jax.disable_jit(built.setup.separable):
+        inner = quirks.init(built.es, built.params(), key, genes, built.setup.sigma(0))
     inner = quirks.without_noise(inner)
     if built.setup.separable:
         inner = inner.replace(best_solution=None)  # no candidate is ever stored

@@ -51,7 +51,7 @@ def _schedule_the_mean(setup: Setup, generation: Array, old: EvosaxState, new: E
     """Takes the scheduled share of the mean's step, and decays the mean as AdamW does."""
     rate = share = setup.learning_rate(generation)
     if setup.optimizer:  # it has applied the first generation's step size already
-        share = rate * (1 / setup.learning_rate(0))
+        share = rate / setup.learning_rate(0)
     step = new.mean - old.mean
     return new.replace(mean=new.mean + (share - 1) * step - rate * setup.weight_decay * old.mean)
 
