@@ -79,6 +79,7 @@ def _backend_rows(wanted: Comparison, name: str, shape: Workload, strategy: str,
     if not wanted.of_runs:
         yield _row(generations.first_generation(shape, strategy, backend, wanted.effort), agreement=agreement)
         return
-    for rate in wanted.rates or [None]:
+    targets: Sequence[float | None] = wanted.rates
+    for rate in targets or [None]:
         speed = generations.default_runs(shape, strategy, backend, wanted.seeds, wanted.window, rate)
         yield _row(speed, firing_target=rate, agreement=agreement)
