@@ -1,6 +1,7 @@
 """`neuroevo bench`, against NumPy, a clock that the test moves, and runs that the test starts itself."""
 
 import ast
+import dataclasses
 import json
 import math
 from pathlib import Path
@@ -123,6 +124,14 @@ def test_the_check_fails_a_kernel_that_is_slightly_wrong(capsys):
     with mock.patch.object(events, "run", leaky):
         assert main(["bench", "spikes-128", *flags.split()]) == 1
     assert "events disagrees" in capsys.readouterr().err
+
+
+def test_episodes_that_miss_the_whole_kernel_are_named(recwarn):
+    task, network = workloads.task(CONTROL), workloads.network(CONTROL)
+    workloads.warn_if_stepwise(task, network, "events")
+    assert not recwarn
+    with pytest.warns(UserWarning, match="step by step: its reason"):
+        workloads.warn_if_stepwise(dataclasses.replace(task, why_stepwise=lambda *_: "its reason"), network, "events")
 
 
 def test_indrnn_refuses_to_time_a_wrong_result(monkeypatch):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 
 import neuroevo as ne
-from neuroevo.bench import blocks, generations, indrnn, parity, plain
+from neuroevo.bench import blocks, generations, indrnn, parity, plain, workloads
 from neuroevo.bench.timing import Effort
 from neuroevo.bench.workloads import WORKLOADS, Workload
 
@@ -71,6 +71,7 @@ def train(task: str, options: Mapping[str, Any]) -> Trained:
         run = ne.evolve(task, out=folder, quiet=True, minutes=RUN_MINUTES, **options)
         history = run.history
     assert run.result is not None
+    workloads.warn_if_stepwise(ne.task(task), run.policy.network, run.result["backend"])
     start, goal = history[0]["seconds"], RUNS[task]
     reached = (line["seconds"] - start for line in history if (line.get("validation_score") or 0.0) >= goal)
     return Trained(run.result, start, goal, next(reached, None))

@@ -61,7 +61,10 @@ def within(history: Sequence[Mapping[str, float]], window: Window, backend: str)
 
 def first_generation(shape: Workload, strategy: str, backend: str, effort: Effort) -> Speed:
     """Times a fresh search's first generation over and over. That suits the dense back ends, at any firing rate."""
-    return _repeat(workloads.task(shape), shape, strategy, backend, effort)
+    task = workloads.task(shape)
+    speed = _repeat(task, shape, strategy, backend, effort)
+    workloads.warn_if_stepwise(task, workloads.network(shape), backend)
+    return speed
 
 
 def search_seconds(shape: Workload, strategy: str, effort: Effort) -> float:

@@ -96,6 +96,7 @@ def check(kind: Kind, shape: Workload, backend: str) -> Parity:
     search = _reporting_fitness(ne.strategy(kind.strategy, population=shape.population), shape.population)
     init, reference_step = ne.evolution(task, network, search, backend="xla")
     _, step = ne.evolution(task, network, search, backend=backend)
+    workloads.warn_if_stepwise(task, network, backend)
     key, state = jax.random.key(1), init(jax.random.key(0))
     expected, got = (jax.device_get(generation(key, state)[1]) for generation in (reference_step, step))
 

@@ -23,7 +23,9 @@ def summary(outcomes: Iterable[Outcome]) -> str:
 
 
 def _status(outcome: Outcome) -> str:
-    return "DISAGREED" if isinstance(outcome.value, parity.Parity) and not outcome.value.sound else outcome.status
+    if isinstance(outcome.value, parity.Parity) and not outcome.value.sound:
+        return "DISAGREED"
+    return outcome.status
 
 
 def as_json(machine: Machine | None, outcomes: Outcomes) -> str:
@@ -94,7 +96,9 @@ def _measured(outcome: Outcome, over: Outcome) -> Row:
 def _parities(outcomes: Outcomes) -> Iterator[Row]:
     yield "kernel", "verdict", "candidates that agree", "firing rate", "on xla"
     for (kind,), outcome in _section(outcomes, "parity").items():
-        verdict = "passed" if _status(outcome) == "done" else _status(outcome)
+        verdict = _status(outcome)
+        if verdict == "done":
+            verdict = "passed, with a warning below" if outcome.detail else "passed"
         shares = (_cell(outcome, name, ".1%") for name in ("agreement", "firing_rate", "reference_firing_rate"))
         yield kind, verdict, *shares
 

@@ -1,5 +1,6 @@
 """The four workloads that speed is measured on, as ordinary tasks. They set shapes, and nothing else."""
 
+import warnings
 from typing import NamedTuple
 
 import jax
@@ -82,3 +83,9 @@ def task(shape: Workload) -> ne.Task:
 
 def network(shape: Workload) -> ne.Network:
     return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks)
+
+
+def warn_if_stepwise(task: ne.Task, network: ne.Network, backend: str) -> None:
+    """A figure for a control task is taken to be that of whole episodes in one kernel, unless this says otherwise."""
+    if backend not in ("xla", "auto") and task.why_stepwise and (reason := task.why_stepwise(network, backend)):
+        warnings.warn(f"on {backend} these episodes run step by step: {reason}.", stacklevel=2)
