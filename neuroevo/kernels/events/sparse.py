@@ -6,20 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from llvmlite import ir
 
-from neuroevo.kernels.events.code import (
-    F32,
-    I8,
-    I16,
-    I32,
-    I64,
-    POINTER,
-    Buffer,
-    Code,
-    Value,
-    constant,
-    index,
-    machine,
-)
+from neuroevo.kernels.events.code import F32, I8, I16, I32, I64, POINTER, Buffer, Code, Value, constant, index, machine
 from neuroevo.kernels.layer import LowRank, Quantised
 
 WORD = 64  # neurons or inputs that one turn of a loop lists
@@ -29,8 +16,6 @@ SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
 
 Matrix = Any  # a Buffer, or a Quantised of Buffers
 Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
-
-
 Tree = TypeVar("Tree")
 
 
