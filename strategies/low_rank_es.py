@@ -12,7 +12,7 @@ def low_rank_es(
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
     weight_decay: float = 0.03,
-    noise: str = "exact",
+    noise: str = "quick",
     horizon: int = 1000,
 ) -> ne.Strategy:
     """open_es with low-rank mutations: candidates share one weight matrix. The fastest on large networks.

@@ -11,7 +11,7 @@ def open_es(
     sigma_decay: float = 0.5,
     learning_rate_decay: float = 0.05,
     weight_decay: float = 0.03,
-    noise: str = "exact",
+    noise: str = "quick",
     horizon: int = 1000,
 ) -> ne.Strategy:
     """OpenAI's evolution strategy with Adam. The default.

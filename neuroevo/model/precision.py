@@ -73,11 +73,15 @@ def for_kernels(weights: Array | LowRank, precision: str, *, spikes: bool, rows:
         spikes: whether all that these weights multiply is 0 or 1. Only then can rows be summed as whole numbers.
         rows: a factor for each row, such as the inputs' normalisation. It does not move an integer matrix's grid.
     """
+    if not isinstance(weights, LowRank):
+        return _plain(weights, precision, spikes, rows)
+    assert not isinstance(weights.base, Quantised)
+    left = weights.left if rows is None else weights.left * rows[:, None]
+    return LowRank(_plain(weights.base, precision, spikes, rows), left, weights.right)
+
+
+def _plain(weights: Array, precision: str, spikes: bool, rows: Array | None) -> Array | Quantised:
     factor = 1.0 if rows is None else rows[:, None]
-    if isinstance(weights, LowRank):
-        base = for_kernels(weights.base, precision, spikes=spikes, rows=rows)
-        assert not isinstance(base, LowRank)
-        return LowRank(base, weights.left * factor, weights.right)
     if not is_integer(precision):
         return (weights * factor).astype(precision) if weights.ndim == 2 else weights
     quantised = _quantise(weights, precision)

@@ -72,10 +72,10 @@ def mirrored_es(
 
             def _tell(self, key: Array, keys: Array, fitness: Array, state: Any, params: Any) -> Any:
                 plus, minus = jnp.split(fitness, 2)
-                direction = population_sum(weighted_sum, keys, (plus - minus).astype(jnp.float32))
+                direction = population_sum(weighted_sum, keys, plus - minus)
                 # evosax's update is linear in the noise, so one member that is the weighted sum stands for all.
                 member = state.mean + state.std * layout.flatten(direction)
-                return super()._tell(key, member[None], jnp.ones(1, jnp.float32), state, params)
+                return super()._tell(key, member[None], jnp.ones(1), state, params)
 
         optimizer = optax.adamw(learning_rate, weight_decay=weight_decay)
         es = KeyedOpenES(population, jnp.zeros(1, jnp.float32), optimizer=optimizer, std_schedule=sigma)
@@ -85,8 +85,9 @@ def mirrored_es(
     def init(key: Array, genome: Genome) -> MirroredState:
         layout = Layout.of(genome)
         # evosax's archive of the luckiest sample is never a champion, and would be copied in each generation.
-        state = algorithm(layout)._init(key, None).replace(mean=layout.flatten(genome), best_solution=None)
-        return MirroredState(layout, state.replace(best_fitness=None))
+        with jax.enable_x64(False):  # evosax states no types, and a checkpoint must fit in either mode
+            state = algorithm(layout)._init(key, None)
+        return MirroredState(layout, state.replace(mean=layout.flatten(genome), best_solution=None, best_fitness=None))
 
     def ask(key: Array, state: MirroredState) -> tuple[Array, MirroredState]:
         return algorithm(state.layout)._ask(key, state.evosax, None)[0], state
@@ -98,8 +99,9 @@ def mirrored_es(
         return genome
 
     def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
-        es = algorithm(state.layout)
-        new = es._tell(key, keys, es.fitness_shaping_fn(None, -fitness, state.evosax, None), state.evosax, None)
+        es, fitness = algorithm(state.layout), jnp.asarray(fitness, jnp.float32)
+        with jax.enable_x64(False):
+            new = es._tell(key, keys, es.fitness_shaping_fn(None, -fitness, state.evosax, None), state.evosax, None)
         # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
         centre = jnp.where(fitness.min() == fitness.max(), state.evosax.mean, new.mean)
         return state._replace(evosax=new.replace(mean=centre, generation_counter=new.generation_counter + 1))

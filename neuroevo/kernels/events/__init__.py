@@ -1,6 +1,7 @@
 """The CPU back end: native code, generated with LLVM, that reads only the weight rows of neurons that fired."""
 
 import functools
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -39,8 +40,9 @@ def _check_installation() -> None:
         raise Unsupported(f"its native code gives wrong results under JAX {jax.__version__}")
 
 
-def _floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def _floats(*shape: int) -> Array:
+    """Stands for a result, of which only the shape is known."""
+    return cast(Array, jax.ShapeDtypeStruct(shape, jnp.float32))
 
 
 def prepare(inputs: Inputs) -> Inputs:

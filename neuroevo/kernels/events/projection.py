@@ -25,10 +25,10 @@ def list_spikes(x: Array) -> SpikeList:
     rows = x.reshape(-1, x.shape[-1])
     starts = jax.ShapeDtypeStruct((len(rows) + 1,), jnp.int32)
     channels = jax.ShapeDtypeStruct((x.size + sparse.BURST,), jnp.uint16)
-    return ffi.call(_emit_list, None, rows, SpikeList(starts, channels), scratch=1)
+    return SpikeList(*ffi.call(_emit_list, None, rows, (starts, channels), scratch=1))
 
 
-def _emit_list(code: Code, _: None, group: Group) -> None:
+def _emit_list(code: Code, static: None, group: Group) -> None:
     with group() as (x, (starts, channels), _):
         total = code.variable(I64(0))
         code.write(starts, 0, I32(0))
@@ -85,7 +85,7 @@ def product(listed: SpikeList, matrix: Matrix) -> Array:
     return ffi.call(_emit_product, None, operands, result, scratch=1, traversal=traversal)
 
 
-def _emit_product(code: Code, _: None, group: Group) -> None:
+def _emit_product(code: Code, static: None, group: Group) -> None:
     with group() as ((listed, matrix), result, _), code.loop(result.shape[0]) as row:
         sums = code.row(result, row)
         events = sparse.listed(code, listed, row)
