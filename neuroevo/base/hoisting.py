@@ -67,7 +67,7 @@ def _peak_bytes(equations: Sequence[JaxprEqn]) -> int:
     changes = [0] * (len(equations) + 1)
     for i, equation in enumerate(equations):
         for v in equation.outvars:
-            size = v.aval.size * v.aval.dtype.itemsize if hasattr(v.aval, "dtype") else 0
+            size = v.aval.size * v.aval.dtype.itemsize if isinstance(v.aval, jax.core.ShapedArray) else 0
             changes[i] += size
             changes[last_use.get(v, i) + 1] -= size
     return max(itertools.accumulate(changes))

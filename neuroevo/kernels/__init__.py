@@ -67,10 +67,11 @@ def _kernel(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs
 
 
 Operands = tuple[Layer, State, Inputs]
+Results = tuple[State, Trace]
 
 
 @_kernel.defjvp
-def _kernel_jvp(backend: str, spec: Spec, primals: Operands, tangents: Operands) -> tuple[tuple[State, Trace], ...]:
+def _kernel_jvp(backend: str, spec: Spec, primals: Operands, tangents: Operands) -> tuple[Results, Results]:
     return jax.jvp(functools.partial(xla.run, spec), primals, tangents)
 
 

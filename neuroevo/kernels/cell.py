@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -90,7 +90,7 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
         return results
 
     params, values = dict.fromkeys(neuron.params, SCALAR), [SCALAR] * (len(names) + 1)
-    stages = hoisting.split(step, params, values)
+    stages = hoisting.split(step, cast(Values, params), cast(Sequence[Array], values))
     passed = jax.eval_shape(stages.early, params)
 
     # Kernels take float32 vectors alone, so anything else crosses as its entries in float32.
@@ -135,7 +135,9 @@ def _binary_results(jaxpr: Jaxpr, arguments: Sequence[bool] = ()) -> list[bool]:
     known = {value for value, binary in zip(jaxpr.invars, arguments, strict=False) if binary}
 
     def is_binary(value: Var | Literal) -> bool:
-        return bool(value.val in (0, 1)) if isinstance(value, Literal) else value in known or value.aval.dtype == bool
+        if isinstance(value, Literal):
+            return bool(value.val in (0, 1))
+        return value in known or getattr(value.aval, "dtype", None) == jnp.bool_
 
     for equation in jaxpr.eqns:
         name, given = equation.primitive.name, [is_binary(value) for value in equation.invars]

@@ -1,7 +1,7 @@
 """Event lists, and products that read only the weight rows of the events."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
 from llvmlite import ir
@@ -23,7 +23,7 @@ def operands(tree: Tree) -> Tree:
     """Weights, or a tree that holds some, as a kernel takes them: without the float copy of `Quantised` ones."""
 
     def strip(leaf: Any) -> Any:
-        return leaf._replace(floats=None) if isinstance(leaf, Quantised) else leaf
+        return leaf._replace(floats=None) if isinstance(leaf, Quantised) else leaf  # type: ignore[arg-type]
 
     return jax.tree.map(strip, tree, is_leaf=lambda leaf: isinstance(leaf, Quantised))
 
@@ -189,7 +189,7 @@ def _add_row(
         code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
     for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
         if isinstance(matrix, Quantised):
-            weights = _widen(code, code.read(code.row(matrix.integers, row), offset, width), I16)
+            weights = _widen(code, code.read(code.row(cast(Buffer, matrix.integers), row), offset, width), I16)
             if events.indices is None:  # every row is read, whether it has a spike or not
                 weights = code.select(code.fcmp_unordered("!=", value, F32(0)), weights, constant(0, width, I16))
             code.store(code.add(code.load(total), weights), total)
