@@ -124,6 +124,7 @@ def test_floats_behave_as_in_jax_at_the_edges():
             "powers": jnp.stack([modest**y, x**3, x**-2, jnp.arctan2(x, y), jnp.hypot(x, y), jnp.nan_to_num(x)]),
             "whole": jnp.stack([x.astype(jnp.int32), x.astype(jnp.int8), x.astype(jnp.uint8)]),
             "unsigned": x.astype(jnp.uint32),
+            "next": lax.bitcast_convert_type(jnp.nan_to_num(jnp.nextafter(x, y)), jnp.int32),
             "tests": jnp.stack([x < y, x >= y, x == y, x != y, jnp.isfinite(x), jnp.signbit(x), x.astype(bool)]),
             "best": jnp.stack([jnp.argmax(jnp.stack([x, y, x])), jnp.argmin(jnp.stack([1.0, x, y]))]),
             "order": jnp.argsort(jnp.stack([x, y, 0.5])),
@@ -161,6 +162,7 @@ def arrays(x, i):
         "products": jnp.concatenate([TABLE @ x[:3], (matrix @ matrix.T).ravel(), jnp.cross(*matrix)]),
         "batched": jnp.einsum("bi,bj->bji", matrix, matrix[:, :2]),
         "soft": jnp.concatenate([jax.nn.softmax(x), jax.nn.softplus(x[:1]), jax.nn.one_hot(i[0], 4)]),
+        "series": jnp.stack([jnp.polyval(x[:3], x[3]), jnp.log2(abs(x[0])), jnp.sinc(x[0]), jnp.arcsin(x[0] / 9)]),
         "tests": jnp.stack([(x > 0).any(), (x > -1).all()]),
         "places": jnp.concatenate([matrix.argmax(1), lax.top_k(x, 2)[1], (x > 0).sum()[None]]),
     }
@@ -171,6 +173,8 @@ def indexing(x, i):
     return {
         "read": jnp.stack([x[i[0]], matrix[i[0], i[1]], jnp.asarray(TABLE)[i[0], i[1]]]),
         "rows": jnp.asarray(TABLE)[i],
+        "bools": (x > 0).at[i[0]].set(True),
+        "bytes": (250 + (x > 0)).astype(jnp.uint8).at[i].add(5),
         "flags": jnp.asarray(TABLE > 0)[i[0]],
         "filled": jnp.concatenate([jnp.take(x, i), x.at[i].get(mode="fill", fill_value=4.0)]),
         "each row": jnp.take_along_axis(matrix, i[:, None] % 3, 1),

@@ -110,6 +110,15 @@ def _round(x: Scalar, rounding_method: int) -> Scalar:
     return functions.times_sign(select(abs(x) - whole >= 0.5, whole + 1, whole), x)
 
 
+def _next_after(x: Scalar, y: Scalar) -> Scalar:
+    bits = bitcast(x, INT)
+    moved = bitcast(select((x < y) ^ (x < 0), bits + 1, bits - 1), FLOAT)
+    least = functions.times_sign(bitcast(constant(1, INT), FLOAT), y)
+    return select(
+        is_nan(x) | is_nan(y), math.nan, select(apply("eq", x, y), y, select(apply("eq", x, 0), least, moved))
+    )
+
+
 def _power(x: Scalar, y: Scalar) -> Scalar:
     return functions.power(x, cast(y, FLOAT))
 
@@ -136,7 +145,11 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "sign": _sign,
     "ceil": lambda x: -apply("floor", -x),
     "square": lambda x: x * x,
+    "one_minus_square": lambda x: (1 - x) * (1 + x),
+    **dict.fromkeys(("fma", "fmuladd"), lambda a, b, c: a * b + c),
+    "polynomial": lambda x, *terms: functools.reduce(lambda total, term: total * x + term, reversed(terms)),
     "pow": _power,
+    "nextafter": _next_after,
     "is_finite": lambda x: abs(x) < math.inf,
     "select_n": lambda which, *cases: choose(which, cases),
     "shift_left": functools.partial(_shift, "shl", INT),

@@ -253,6 +253,7 @@ FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     "rsqrt": lambda x: 1 / _root(x),
     "cbrt": lambda x: times_sign(exp(log(abs(x)) * (1 / 3)), x),
     "exp2": lambda x: exp(x * math.log(2)),
+    "log2": lambda x: log(x) * (1 / math.log(2)),
     "logistic": lambda x: 1 / (exp(-x) + 1),
     "tan": lambda x: sin(x) / cos(x),
     "atan": lambda x: atan2(x, constant(1, FLOAT)),

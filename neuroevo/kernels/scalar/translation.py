@@ -148,6 +148,8 @@ class _Walk:
                 if isinstance(reason, _Located) or not _place(equation):
                     raise
                 raise _Located(f"{reason} ({_place(equation)})") from None
+            except (TypeError, ValueError, LookupError, AttributeError) as error:  # JAX changes its primitives freely
+                raise Unsupported(f"uses `{equation.primitive.name}` in an unknown form ({error!r:.80})") from error
             values.update(zip(equation.outvars, results, strict=True))
         return [read(v) for v in jaxpr.outvars]
 
@@ -175,6 +177,9 @@ class _Walk:
             return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]  # see `cell.rounded`
         if name in CALLS:
             return self.call(params[CALLS[name]], operands)
+        if name == "call_hi_primitive":  # later series of JAX keep some of `jnp` as one equation until they compile
+            plain = functools.partial(equation.primitive.to_lojax, **params)
+            return self.call(jax.make_jaxpr(plain)(*(v.aval for v in equation.invars)), operands)
         if name == "custom_linear_solve":
             skipped, own = sum(params["const_lengths"][:2]), params["const_lengths"].solve
             arguments = operands[skipped : skipped + own] + operands[sum(params["const_lengths"]) :]
@@ -237,7 +242,10 @@ class _Walk:
 
     def _scan(self, equation: Any, operands: list[Value]) -> list[Value]:
         params = equation.params
-        fixed, carried = params["num_consts"], params["num_carry"]
+        if "ft_in" in params:  # from JAX 0.11 on
+            fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
+        else:
+            fixed, carried = params["num_consts"], params["num_carry"]
         consts, carry, sequences = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
         rows: dict[int, list[Value]] = {}
         for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
