@@ -10,10 +10,7 @@ from neuroevo.kernels.pallas import launch
 CASE = Case(recurrence="none", neurons=8, inputs=4, outputs=0, rows=2, steps=1, ticks=1, ragged=False, record=False)
 
 
-GPU = pytest.param("interpret=gpu-checked,resident=1,depth=4", marks=pytest.mark.xfail(reason="its grid runs in order"))
-
-
-@pytest.mark.parametrize("options", ["interpret=tpu-checked", GPU])
+@pytest.mark.parametrize("options", ["interpret=tpu-checked", "interpret=gpu-checked,resident=1,depth=4"])
 def test_candidates_that_write_the_same_block_are_reported(options, monkeypatch, capfd):
     real = launch._block_spec
 

@@ -28,7 +28,7 @@ from neuroevo.kernels.layer import Layer, Unsupported
 from neuroevo.kernels.scalar import Program
 
 # The back ends that can run an episode whole, and the module with each one's `Kernel`.
-KERNELS = {"events": "neuroevo.kernels.events.episodes"}
+KERNELS = {"events": "neuroevo.kernels.events.episodes", "pallas": "neuroevo.kernels.pallas.episodes"}
 
 Words = Sequence[Array]  # vectors of int32
 

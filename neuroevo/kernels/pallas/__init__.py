@@ -1,16 +1,19 @@
 """The `pallas` back end: a layer's time loop in one kernel, for GPUs and TPUs. A CPU interprets it.
 
-A call passes through `batching` (vmaps become rows and grid axes), `platforms` (which kernel), `gpu` or `tpu`
-(block shapes and compiler settings) and `launch` (the `pallas_call`), to `body`.
+A call passes through `batching` (vmaps become rows and grid axes), `platforms` (which kernel), `sharing` (candidates
+become rows), `gpu` or `tpu` (block shapes and compiler settings), `layout` and `launch` (the `pallas_call`), to `body`.
+`episodes` is the way in for whole episodes.
 """
 
 import functools
+import math
 
 import jax
+import jax.numpy as jnp
 
 from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, dequantised, extent
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
 from neuroevo.kernels.pallas import batching, blocks, inspection, platforms
 
 PLATFORMS = ("gpu", "tpu")
@@ -30,18 +33,23 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     """Runs a layer. `options`, such as "rows=16,neurons=128", overrides the rule for block shapes."""
     chosen = blocks.parse(options)
     check(spec.cell)
-    layer = dequantised(layer)
     if extent(inputs)[0] == 0:
         return xla.run(spec, layer, state, inputs)
     if layer.input is not None and inputs.x is not None:
         matrix = layer.input.base if isinstance(layer.input, LowRank) else layer.input
-        if matrix.size > LARGEST_FUSED_INPUT:  # it would crowd out the recurrent one; a plain product suits it
+        if (
+            math.prod(matrix.shape) > LARGEST_FUSED_INPUT
+        ):  # it would crowd out the recurrent one; a plain product suits it
             drive = xla.project(inputs.x, layer.input)
             drive = drive if inputs.drive is None else drive + inputs.drive
             layer, inputs = layer._replace(input=None), Inputs(None, drive, inputs.length)
     if any(leaf.size == 0 for leaf in jax.tree.leaves((layer, inputs))):
         raise Unsupported("the layer has no inputs, neurons or outputs, or weights of rank 0")
-    return batching.batched(functools.partial(platforms.run, spec, chosen))(layer, state, inputs)
+    x = inputs.x
+    if x is not None:  # bfloat16 holds spikes exactly, and tells the kernel that it need not split them
+        x = x.astype(jnp.bfloat16 if x.dtype == bool else jnp.float32)
+    inputs = Inputs(x, inputs.drive, jnp.clip(inputs.length, 0, extent(inputs)[0]).astype(jnp.int32))
+    return batching.batched(functools.partial(platforms.run, spec, chosen))(batching.lean(layer), state, inputs)
 
 
 def candidates(neurons: int, rows: int, recurrence: str) -> list[str]:

@@ -8,6 +8,7 @@ and have the rows B next to last:
 
     weights [*G, pre, post]    other parameters [*G, N]    state [*G, B, N]    x, drive [*G, T, H, B, width]
     length [*G, B or 1, 1]     trace [*G, T, B, O] and [*G, T, K, B, N]
+    world [*G, B, W]           noise [*G, T, B, Z]
 """
 
 import math
@@ -19,17 +20,28 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_batching import custom_vmap
 
-from neuroevo.kernels.layer import Inputs, Layer, State, Trace, extent
+from neuroevo.kernels.layer import Quantised
 
-Kernel = Callable[[Layer, State, Inputs], tuple[State, Trace]]
+Kernel = Callable[[Any, Any, Any], Any]  # (weights, state, inputs) of a layer or of an episode, to its results
+
+
+def lean(weights: Any) -> Any:
+    """The weights, with one copy of each integer matrix, and its scale as a vector of one entry."""
+
+    def leaf(value: Any) -> Any:
+        if isinstance(value, Quantised):
+            return value._replace(floats=None, scale=jnp.reshape(value.scale, 1))  # type: ignore[arg-type]
+        return value
+
+    return jax.tree.map(leaf, weights, is_leaf=lambda value: isinstance(value, Quantised))
 
 
 def batched(kernel: Kernel, depth: int = 0) -> Kernel:
     """`kernel`, for arrays with `depth` leading batch axes, of size 1 where an array is shared."""
 
     @custom_vmap
-    def call(layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
-        return _fold(kernel, depth, layer, state, inputs)
+    def call(weights: Any, state: Any, inputs: Any) -> Any:
+        return _fold(kernel, depth, weights, state, inputs)
 
     @call.def_vmap
     def one_more(size: int, mapped: Any, *operands: Any) -> Any:
@@ -44,10 +56,10 @@ def batch_shape(tree: Any, depth: int) -> tuple[int, ...]:
     return jnp.broadcast_shapes(*(leaf.shape[:depth] for leaf in jax.tree.leaves(tree)))
 
 
-def _fold(kernel: Kernel, depth: int, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
-    sizes, of_layer = batch_shape((layer, state, inputs), depth), batch_shape(layer, depth)
-    grid = [axis for axis in range(depth) if of_layer[axis] != 1]
-    rows = [axis for axis in range(depth) if of_layer[axis] == 1]
+def _fold(kernel: Kernel, depth: int, weights: Any, state: Any, inputs: Any) -> Any:
+    sizes, of_weights = batch_shape((weights, state, inputs), depth), batch_shape(weights, depth)
+    grid = [axis for axis in range(depth) if of_weights[axis] != 1]
+    rows = [axis for axis in range(depth) if of_weights[axis] == 1]
     row_shape = tuple(sizes[axis] for axis in rows)
 
     def without_rows(array: Array) -> Array:
@@ -63,11 +75,8 @@ def _fold(kernel: Kernel, depth: int, layer: Layer, state: State, inputs: Inputs
         order = [*grid, *range(depth, array.ndim - 1), *rows, array.ndim - 1]
         return jnp.moveaxis(array, range(array.ndim), order)
 
-    length = jnp.clip(inputs.length, 0, extent(inputs)[0]).astype(jnp.int32)[..., None]
+    length = inputs.length[..., None]
     ragged = any(length.shape[axis] != 1 for axis in rows)  # one length for all rows saves a mask on every tick
-    x = inputs.x
-    if x is not None:  # bfloat16 holds spikes exactly, and tells the kernel that it need not split them
-        x = with_rows(x.astype(jnp.bfloat16 if x.dtype == bool else jnp.float32))
-    drive = None if inputs.drive is None else with_rows(inputs.drive)
-    folded = Inputs(x, drive, with_rows(length) if ragged else without_rows(length)[..., None])
-    return jax.tree.map(unfold, kernel(jax.tree.map(without_rows, layer), jax.tree.map(with_rows, state), folded))
+    length = with_rows(length) if ragged else without_rows(length)[..., None]
+    inputs = jax.tree.map(with_rows, inputs._replace(length=None))._replace(length=length)
+    return jax.tree.map(unfold, kernel(jax.tree.map(without_rows, weights), jax.tree.map(with_rows, state), inputs))

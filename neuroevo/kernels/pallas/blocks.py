@@ -1,14 +1,16 @@
 """Block shapes: what a rule is told, what it decides, and the options that override it."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State
+from neuroevo.kernels import episode
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State
 from neuroevo.kernels.pallas.batching import batch_shape
+from neuroevo.kernels.pallas.sharing import PerRow
 
 INTERPRETERS = ("gpu", "tpu", "gpu-checked", "tpu-checked")
 
@@ -63,7 +65,9 @@ class Shapes:
     inputs: int
     neurons: int
     outputs: int
-    full: bool  # whether the recurrence is a matrix, so that one block must hold every neuron
+    full: bool  # whether the recurrence is a matrix
+    integer: bool  # whether that matrix is of whole numbers
+    joined: bool  # whether one program must own every neuron: for that matrix, or to round a readout's sum only once
 
     @property
     def candidates(self) -> int:
@@ -72,19 +76,38 @@ class Shapes:
 
 def measure(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Shapes:
     """Reads the sizes of folded arrays."""
-    depth = layer.bias.ndim - 1
     steps, held = jax.tree.leaves((inputs.x, inputs.drive))[0].shape[-4:-2]
-    recurrent = layer.recurrent
+    grid = batch_shape(layer, state.counts.ndim - 2)
+    return _shapes(layer, state, grid, steps, held, spec.ticks, 0 if inputs.x is None else inputs.x.shape[-1])
+
+
+def measure_episodes(spec: episode.Spec, layers: tuple[Layer, ...], state: episode.State) -> list[Shapes]:
+    """The sizes of one step of each layer."""
+    grid = batch_shape(layers, state.world.ndim - 2)
+    fed = [spec.x.shape, *((spec.ticks, size) for size in spec.sizes[:-1])]
+    return [
+        _shapes(layer, before, grid, 1, held, spec.ticks, inputs)
+        for layer, before, (held, inputs) in zip(layers, state.layers, fed, strict=True)
+    ]
+
+
+def _shapes(
+    layer: Layer, state: State, grid: tuple[int, ...], steps: int, held: int, ticks: int, inputs: int
+) -> Shapes:
+    recurrent: Any = layer.recurrent.base if isinstance(layer.recurrent, LowRank) else layer.recurrent
+    full = recurrent is not None and not isinstance(recurrent, PerRow) and len(recurrent.shape) == len(grid) + 2
     return Shapes(
-        grid=batch_shape(layer, depth),
+        grid=grid,
         rows=state.counts.shape[-2],
         steps=steps,
         held=held,
-        ticks=spec.ticks,
-        inputs=0 if inputs.x is None else inputs.x.shape[-1],
-        neurons=layer.bias.shape[-1],
+        ticks=ticks,
+        inputs=inputs,
+        neurons=state.counts.shape[-1],
         outputs=0 if state.readout is None else state.readout.shape[-1],
-        full=isinstance(recurrent, LowRank) or (recurrent is not None and recurrent.ndim == depth + 2),
+        full=full,
+        integer=isinstance(recurrent, Quantised),
+        joined=full or (layer.readout is not None and isinstance(layer.readout.weight, Quantised)),
     )
 
 
@@ -111,3 +134,8 @@ class Blocks:
     def streams(self, pre: int, post: int) -> bool:
         """Whether a matrix with this block is read a tile at a time on every use, rather than held on chip."""
         return pre > self.depth and pre * max(post, self.rows) > self.resident
+
+
+def for_layer(blocks: Blocks, shapes: Shapes) -> Blocks:
+    """The blocks of one layer of an episode, whose program holds all neurons of all layers."""
+    return replace(blocks, neurons=blocks.side(shapes.neurons))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from neuroevo.kernels.cell import rounded
 from neuroevo.kernels.layer import Spec, State
 from neuroevo.kernels.pallas import products
 from neuroevo.kernels.pallas.blocks import Blocks, Shapes
@@ -43,6 +44,11 @@ class Neurons:
         terms += [] if given is None else [given.read(step, tick)]
         return sum(terms[1:], terms[0]) + self.bias
 
+    def drive_from(self, source: products.Source) -> Array:
+        """The drive from a layer in the same program."""
+        assert self.project is not None
+        return self.project(source) + self.bias
+
     def fire(self, step: Array, tick: Any, drive: Array, state: State, keep: Keep) -> tuple[State, Array]:
         """Updates and records the cells and their counts. Returns the output too."""
         current = drive if state.feedback is None else drive + state.feedback
@@ -58,13 +64,43 @@ class Neurons:
         return state._replace(cell=cell, counts=state.counts + (output != 0).astype(jnp.float32)), output
 
 
+class Wiring:
+    """Where a block's output goes. Making one loads the recurrent weights, if they can stay on chip."""
+
+    def __init__(self, call: Call, layer: Any, exchange: Any) -> None:
+        self.call, self.exchange = call, exchange
+        self.recur = products.product(layer.recurrent, call.blocks) if call.shapes.full else None
+        self.own = None if call.shapes.full or layer.recurrent is None else layer.recurrent.read()
+
+    def publish(self, output: Array) -> products.Source:
+        """Registers cannot be sliced, so the operand of a tiled product passes through memory."""
+        output, exchange = output.astype(self.call.spike_type), self.exchange
+        if exchange is not None:
+            exchange.memory.barrier()
+            exchange.write(output)
+            exchange.memory.barrier()
+        return lambda tile: output if tile is None else exchange.read(across=tile)
+
+    def feed_back(self, state: State, output: Array, source: products.Source, keep: Keep) -> State:
+        if self.recur is not None:
+            return state._replace(feedback=keep(self.recur(source), state.feedback))
+        if self.own is not None:
+            return state._replace(feedback=keep(times(self.call, output, self.own), state.feedback))
+        return state
+
+
+def times(call: Call, a: Array, b: Array) -> Array:
+    """`a * b`, which in an integer network is rounded before anything is added to it."""
+    return a * b if call.spec.cell.fuses else rounded(a * b)
+
+
 def integrator(call: Call, readout: Any, once: Callable[[Array], Array]) -> Callable[..., Any]:
     """The readout's update, as a function of (its value, the layer's output, keep)."""
     if readout is None:
         return lambda *_: None
     project, bias, decay = products.product(readout.weight, call.blocks), readout.bias.read(), readout.decay.read()
     bias = once(bias)
-    return lambda value, source, keep: keep(decay * value + (project(source) + bias), value)
+    return lambda value, source, keep: keep(times(call, decay, value) + (project(source) + bias), value)
 
 
 def over_ticks(call: Call, run_tick: Callable[[Any, Any], Any], carry: Any) -> Any:
@@ -126,29 +162,17 @@ def run(call: Call, operands: Any, results: Any) -> None:
         state: State = load(initial)
         return state if state.readout is None else state._replace(readout=once(state.readout))
 
-    def publish(output: Array) -> products.Source:
-        """Registers cannot be sliced, so the operand of a tiled product passes through memory."""
-        output = output.astype(call.spike_type)
-        if exchange is not None:
-            exchange.memory.barrier()
-            exchange.write(output)
-            exchange.memory.barrier()
-        return lambda tile: output if tile is None else exchange.read(across=tile)
-
     neurons, integrate = Neurons(call, layer, inputs, trace), integrator(call, layer.readout, once)
-    recur = products.product(layer.recurrent, blocks) if shapes.full else None
-    own: Any = None if shapes.full or layer.recurrent is None else layer.recurrent.read().astype(jnp.float32)
+    wiring = Wiring(call, layer, exchange)
 
     def run_step(step: Array, keep: Keep, state: State) -> State:
         held = neurons.drive(step, 0) if shapes.held == 1 else None
 
         def run_tick(tick: Any, state: State) -> State:
             state, output = neurons.fire(step, tick, neurons.drive(step, tick) if held is None else held, state, keep)
-            source = publish(output)
+            source = wiring.publish(output)
             state = state._replace(readout=integrate(state.readout, source, keep))
-            if state.feedback is None:
-                return state
-            return state._replace(feedback=keep(output * own if recur is None else recur(source), state.feedback))
+            return wiring.feed_back(state, output, source, keep)
 
         state = over_ticks(call, run_tick, state)
         if state.readout is not None:

@@ -1,4 +1,4 @@
-"""The time loop of a fully recurrent layer whose state is too wide for a GPU's registers.
+"""The time loop of a layer that one program must own, and whose state is too wide for a GPU's registers.
 
 One program still owns all the neurons of its rows, so programs never wait for each other. It keeps their state in
 its block of the results, and on each tick walks it twice, a panel of neurons at a time: to fire, then to feed back.
@@ -38,15 +38,19 @@ def run(call: body.Call, operands: Any, results: Any) -> None:
                 drive, state = neurons.drive(step, 0 if call.shapes.held == 1 else tick), body.load(cells)
                 barrier()  # the thread that writes a value need not be the only one that reads it
                 state, output = neurons.fire(step, tick, drive, state, keep)
-                body.save(
-                    (cells.cell, cells.counts, exchange), (state.cell, state.counts, output.astype(call.spike_type))
-                )
+                body.save((cells.cell, cells.counts), (state.cell, state.counts))
+                exchange.write(output.astype(call.spike_type))
+                if layer.recurrent is not None and not call.shapes.full:
+                    cells.feedback.write(keep(body.times(call, output, layer.recurrent.read()), state.feedback))
 
             def feed_back(weights: Any, feedback: Any) -> None:
                 feedback.write(keep(products.product(weights, call.blocks)(source), feedback.read()))
 
             each_panel(fire, layer, inputs, ticks, cells, exchange)
             readout = integrate(readout, source, keep)
+            if not call.shapes.full:
+                barrier()  # the next tick overwrites what the readout has just read
+                return readout
             each_panel(feed_back, layer.recurrent, cells.feedback)
             return readout
 

@@ -12,11 +12,16 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from neuroevo.base.errors import UsageError
-from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
+from neuroevo.kernels import episode
+from neuroevo.kernels.layer import Spec, Trace, Unsupported
+from neuroevo.kernels.pallas import sharing
+from neuroevo.kernels.pallas.batching import batch_shape
 from neuroevo.kernels.pallas.blocks import Options, measure
 
-_layer_p = Primitive("pallas_layer")
-_layer_p.multiple_results = True
+AnySpec = Spec | episode.Spec
+
+_kernel_p = Primitive("pallas_kernel")
+_kernel_p.multiple_results = True
 
 
 def variant(platform: str) -> Any:
@@ -30,15 +35,22 @@ def variant(platform: str) -> Any:
     return gpu
 
 
-def run(spec: Spec, options: Options, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
-    """Runs a layer on folded arrays."""
+def run(spec: AnySpec, options: Options, *operands: Any) -> Any:
+    """Runs a layer, or whole episodes, on folded weights, state and inputs."""
     if options.interpret:  # the checking interpreter has effects, which must be known while tracing
         name, _, checked = options.interpret.partition("-")
         kind = "TPU v5e" if name == "tpu" else "H100"
-        return variant(name).run(spec, options, kind, _checker() if checked else True, layer, state, inputs)
-    leaves, structure = jax.tree.flatten((layer, state, inputs))
-    results = _layer_p.bind(*leaves, spec=spec, options=options, structure=structure)
-    return jax.tree.unflatten(jax.tree.structure(_results(spec, layer, state, inputs)), results)
+        return _run_on(name, spec, options, kind, _checker() if checked else True, operands)
+    leaves, structure = jax.tree.flatten(operands)
+    results = _kernel_p.bind(*leaves, spec=spec, options=options, structure=structure)
+    return jax.tree.unflatten(jax.tree.structure(_results(spec, *operands)), results)
+
+
+def _run_on(platform: str, spec: AnySpec, options: Options, device_kind: str, interpret: Any, operands: Any) -> Any:
+    module = variant(platform)
+    kernel = module.run_episodes if isinstance(spec, episode.Spec) else module.run
+    kernel = functools.partial(kernel, spec, options, device_kind, interpret)
+    return sharing.run(kernel, options.rows or module.MATRIX_ROWS, *operands)
 
 
 def _checker() -> Any:
@@ -47,8 +59,11 @@ def _checker() -> Any:
     return tpu.InterpretParams(detect_races=True, num_cores_or_threads=2)
 
 
-def _results(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Any:
-    shapes = measure(spec, layer, state, inputs)
+def _results(spec: AnySpec, weights: Any, state: Any, inputs: Any) -> Any:
+    if isinstance(spec, episode.Spec):
+        grid = batch_shape(weights, state.world.ndim - 2)
+        return jax.tree.map(lambda value: jax.core.ShapedArray((*grid, *value.shape[-2:]), value.dtype), state)
+    shapes = measure(spec, weights, state, inputs)
 
     def result(*shape: int) -> Any:
         return jax.core.ShapedArray((*shapes.grid, *shape), jnp.float32)
@@ -66,10 +81,10 @@ def _device_kind(platform: str) -> str:
     return str(jax.devices()[0].device_kind) if jax.default_backend() == platform else ""
 
 
-def _lower(platform: str, context: Any, *operands: Any, spec: Spec, options: Options, structure: Any) -> Any:
+def _lower(platform: str, context: Any, *operands: Any, spec: AnySpec, options: Options, structure: Any) -> Any:
     def call(*leaves: Any) -> list[Any]:
-        run = functools.partial(variant(platform).run, spec, options, _device_kind(platform), platform == "cpu")
-        return jax.tree.leaves(run(*jax.tree.unflatten(structure, leaves)))
+        operands = jax.tree.unflatten(structure, leaves)
+        return jax.tree.leaves(_run_on(platform, spec, options, _device_kind(platform), platform == "cpu", operands))
 
     try:
         return mlir.lower_fun(call, multiple_results=True)(context, *operands)
@@ -78,21 +93,21 @@ def _lower(platform: str, context: Any, *operands: Any, spec: Spec, options: Opt
         raise UsageError(f"the pallas back end cannot run this: {reason}. Use --backend xla.") from error
 
 
-@_layer_p.def_abstract_eval
-def _abstract(*leaves: Any, spec: Spec, options: Options, structure: Any) -> list[Any]:
+@_kernel_p.def_abstract_eval
+def _abstract(*leaves: Any, spec: AnySpec, options: Options, structure: Any) -> list[Any]:
     return jax.tree.leaves(_results(spec, *jax.tree.unflatten(structure, leaves)))
 
 
 @functools.partial(jax.jit, static_argnames=("spec", "options", "structure"))
 def _jitted(*leaves: Any, **params: Any) -> Any:
-    return _layer_p.bind(*leaves, **params)
+    return _kernel_p.bind(*leaves, **params)
 
 
-@_layer_p.def_impl
+@_kernel_p.def_impl
 def _eager(*leaves: Any, **params: Any) -> Any:
     with jax.disable_jit(False):
         return _jitted(*leaves, **params)
 
 
 for _name, _platform in {"cpu": "cpu", "cuda": "gpu", "rocm": "gpu", "tpu": "tpu"}.items():
-    mlir.register_lowering(_layer_p, functools.partial(_lower, _platform), platform=_name)
+    mlir.register_lowering(_kernel_p, functools.partial(_lower, _platform), platform=_name)

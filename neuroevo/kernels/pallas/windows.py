@@ -36,7 +36,7 @@ class Window:
     axes: tuple[Axis, ...]
     position: Mapping[str, Array]  # this program's index along each grid axis
     memory: Memory
-    column: bool = False  # a matrix [pre, 1], stored as a row
+    column: bool = False  # a matrix whose few columns are stored as rows
     flipped: bool = False  # stored with its last two axes swapped; it is used whole and unmasked
     offset: Any = 0  # where a panel starts along the last axis
 
@@ -47,8 +47,8 @@ class Window:
         index, mask = self._locate(lead, down, across)
         return self.ref[index] if mask is None else self.memory.load(self.ref, index, mask)
 
-    def write(self, value: Array, *lead: Any) -> None:
-        index, mask = self._locate(lead, None, None)
+    def write(self, value: Array, *lead: Any, across: Any = None) -> None:
+        index, mask = self._locate(lead, None, across)
         if self.flipped:
             self.ref[lead] = value.T
         elif mask is None:

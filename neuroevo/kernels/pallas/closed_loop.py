@@ -1,0 +1,134 @@
+"""The kernel for whole episodes, which both platforms share: a block of episodes, from first step to last.
+
+Each word of the world is a column `[rows, 1]`, so the environment is elementwise and needs no exchange between
+threads. Nothing leaves the chip before the last episode of the block has ended.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from neuroevo.kernels import episode, scalar
+from neuroevo.kernels.layer import State, Trace
+from neuroevo.kernels.pallas import body, products, programs
+
+STRIDE = 8  # steps between two checks on whether any episode goes on, each of which is a sum across threads
+
+States = tuple[State, ...]
+
+
+def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any) -> None:
+    (layers, initial, inputs), (final, exchanges) = operands, results
+    column = (calls[0].blocks.rows, 1)
+    network_step = _network(calls, layers, exchanges)
+    words = range(len(spec.world))
+    changing = [i for i in words if i == 0 or not (spec.sense.keeps(i) and spec.act.keeps(i))]
+    start = {i: programs.stored(initial.world.read(across=pl.ds(i, 1)), spec.world[i]) for i in words}
+    length = inputs.length.read()
+    longest = jnp.max(length)
+
+    def goes_on(step: Array, carried: dict[int, Array]) -> Array:
+        return (carried[0] != 0) & (step < jnp.broadcast_to(length, column))
+
+    def run_step(step: Array, carry: tuple[States, dict[int, Array]]) -> tuple[States, dict[int, Array]]:
+        states, carried = carry
+        keep = functools.partial(jnp.where, goes_on(step, carried))
+        # The noise is asked for first, so that it arrives while the network runs.
+        width = 0 if inputs.noise is None else inputs.noise.shape[1]
+        noise = [inputs.noise.read(step, across=pl.ds(i, 1)) for i in range(width)]
+
+        sensed = programs.evaluate(spec.sense, list((start | carried).values()), column)
+        world, x = sensed[: len(words)], [value.astype(jnp.float32) for value in sensed[len(words) :]]
+        states = network_step(states, x, keep)
+        assert states[-1].readout is not None
+        readout = products.columns(states[-1].readout, spec.outputs)
+        world = programs.evaluate(spec.act, [*world, *readout, *noise], column)
+        return states, {i: keep(world[i], old) for i, old in carried.items()}
+
+    def any_goes_on(loop: Any) -> Array:
+        step, (_, carried) = loop
+        return jnp.max(goes_on(step, carried).astype(jnp.float32)) > 0
+
+    def run_stride(loop: Any) -> Any:
+        step, carry = loop
+        end = jnp.minimum(step + STRIDE, longest)
+        return end, jax.lax.fori_loop(step, end, run_step, carry)
+
+    carry = body.load(initial.layers), {i: start[i] for i in changing}
+    _, (states, carried) = jax.lax.while_loop(any_goes_on, run_stride, (jnp.int32(0), carry))
+    body.save(final.layers, states)
+    for i, value in (start | carried).items():
+        final.world.write(scalar.to_word(value), across=pl.ds(i, 1))
+
+
+def _network(calls: list[body.Call], layers: Any, exchanges: Any) -> Callable[[States, list[Array], body.Keep], States]:
+    """Loads the weights. Gives one step of all layers, as a function of (their states, the columns of x, keep)."""
+    first, last, untraced = calls[0], calls[-1], Trace(None, None, None)
+    sense = products.product_of_columns(layers[0].input, first.blocks)
+    layers = [layers[0]._replace(input=None), *layers[1:]]
+    neurons = [body.Neurons(call, layer, None, untraced) for call, layer in zip(calls, layers, strict=True)]
+    wiring = [body.Wiring(*parts) for parts in zip(calls, layers, exchanges, strict=True)]
+    readout = _Readout(last, layers[-1].readout)
+
+    def step(states: States, x: list[Array], keep: body.Keep) -> States:
+        channels = first.shapes.inputs
+
+        def first_drive(tick: Any) -> Array:
+            now = x[:channels]
+            for later in range(1, first.shapes.held):
+                now = [jnp.where(tick == later, x[later * channels + i], value) for i, value in enumerate(now)]
+            return sense(now) + neurons[0].bias
+
+        held = first_drive(0) if first.shapes.held == 1 else None
+
+        def run_tick(tick: Any, carry: tuple[States, Any]) -> tuple[States, Any]:
+            (before, sums), after = carry, []
+            drive = first_drive(tick) if held is None else held
+            for i, state in enumerate(before):
+                state, output = neurons[i].fire(jnp.int32(0), tick, drive, state, keep)
+                source = wiring[i].publish(output)
+                after.append(wiring[i].feed_back(state, output, source, keep))
+                if i + 1 < len(before):
+                    drive = neurons[i + 1].drive_from(source)
+            return tuple(after), readout.tick(sums, output, source, keep)
+
+        bare = tuple(state._replace(readout=None) for state in states)
+        after, sums = body.over_ticks(first, run_tick, (bare, readout.begin(states[-1])))
+        return *after[:-1], after[-1]._replace(readout=readout.end(sums))
+
+    return step
+
+
+class _Readout:
+    """The readout through the ticks of one step.
+
+    It is linear, so a single output lets each neuron filter its own spikes, and sums across threads once a step and
+    not once a tick. An integer network cannot do so: it must round as the other back ends do.
+    """
+
+    def __init__(self, call: body.Call, readout: Any) -> None:
+        self.deferred = call.shapes.outputs == 1 and call.spec.ticks > 1 and call.spec.cell.fuses
+        self.deferred &= not products.is_integer(readout.weight)
+        if self.deferred:
+            self.project = products.product(readout.weight, call.blocks, whole=True)
+            self.bias, self.decay = readout.bias.read(), readout.decay.read()
+        else:
+            self.integrate = body.integrator(call, readout, lambda value: value)
+
+    def begin(self, state: State) -> Any:
+        return state.readout, jnp.zeros_like(state.counts) if self.deferred else None
+
+    def tick(self, sums: Any, output: Array, source: products.Source, keep: body.Keep) -> Any:
+        value, filtered = sums
+        if not self.deferred:
+            return self.integrate(value, source, keep), None
+        return keep(self.decay * value + self.bias, value), products.scaled(filtered, self.decay) + output
+
+    def end(self, sums: Any) -> Array:
+        value, filtered = sums
+        return value + self.project(lambda _: filtered) if self.deferred else value
