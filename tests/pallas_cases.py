@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import jaxprs_in_params
 
+import neuroevo as ne
 from neuroevo import kernels
 from neuroevo.kernels import cell
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, State
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Readout, Spec, State
 from neuroevo.kernels.neurons import MODELS
 
 
@@ -38,21 +40,32 @@ class Case:
         def draw(*shape, scale=8):
             return (rng.integers(-4, 5, shape) / scale).astype(np.float32)
 
-        def matrix(pre, post):
-            if not self.rank:
-                return draw(p, pre, post).astype(jnp.dtype(self.dtype))
-            base = draw(pre, post).astype(jnp.dtype(self.dtype))
-            return LowRank(base, draw(p, pre, self.rank), draw(p, self.rank, post))
+        def plain(*shape, spikes):
+            if self.dtype != "int8":
+                return draw(*shape).astype(jnp.dtype(self.dtype))
+            if not spikes:
+                return draw(*shape)
+            whole = rng.integers(-127, 128, shape)
+            # Alone, integer weights agree in every bit at any scale. The sum with a low-rank term must be exact.
+            scale = np.full(shape[:-2], 2.0**-8) if self.rank else rng.uniform(0.003, 0.005, shape[:-2])
+            return Quantised(np.int8(whole), np.float32(whole), np.asarray(scale, np.float32))
+
+        def matrix(pre, post, spikes=True):
+            if min(pre, post) <= self.rank or not self.rank:  # as in low_rank_es
+                return plain(p, pre, post, spikes=spikes)
+            return LowRank(plain(pre, post, spikes=spikes), draw(p, pre, self.rank), draw(p, self.rank, post))
 
         neuron = MODELS["zero"][self.neuron] if isinstance(self.neuron, str) else self.neuron
         traced = cell.trace(neuron, 1.0)
+        traced = traced.unfused if self.dtype == "int8" else traced
         count = len(traced.jaxpr.jaxpr.invars) - len(traced.rest) - 1
         recurrent = {"full": lambda: matrix(n, n), "self": lambda: draw(p, n), "none": lambda: None}[self.recurrence]()
         readout = None
         if self.outputs:
             readout = Readout(matrix(n, self.outputs), draw(p, self.outputs), np.full((p, self.outputs), 0.5, "f"))
         coefficients = tuple(rng.choice(np.float32([0.5, 1.0]), (p, n)) for _ in range(count))
-        layer = Layer(matrix(self.inputs, n) if self.inputs else None, recurrent, draw(p, n), coefficients, readout)
+        first = matrix(self.inputs, n, self.spikes_in) if self.inputs else None
+        layer = Layer(first, recurrent, draw(p, n), coefficients, readout)
 
         lead = (self.rows, self.steps, 1 if self.held else self.ticks)
         x = None
@@ -97,3 +110,50 @@ def assert_parity(case, *options):
     for text in options:
         # A graded output gains digits on every pass through the weights, so it alone is rounded.
         assert_same(case.run(f"pallas:{text}"), expected, 2e-6 if case.neuron == "relu" else 0.0)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations(inner)
+
+
+def kernel_call(function, *arguments):
+    """The one `pallas_call` in a function that names its interpreter."""
+    (call,) = (e for e in equations(jax.make_jaxpr(function)(*arguments).jaxpr) if e.primitive.name == "pallas_call")
+    return call
+
+
+def every_operation():
+    """A task whose step has each operation of a scalar program. Its metrics are their results, after one step."""
+    floats = np.float32([-2.5, 3.5, 0.5, -0.49999997, 7.25, 2.0**23 + 1, 3e9, -1.5])
+    table = np.arange(40, dtype=np.float32) ** 2
+
+    def reset(key):
+        bits = jax.random.bits(key)
+        return (jnp.asarray(floats)[bits % 8], bits, key), jnp.zeros(1)
+
+    def step(key, state, action):
+        x, bits, own = state
+        signed, small = bits.astype(jnp.int32), (bits % 7).astype(jnp.int32) + 1
+        own, drawn = jax.random.split(own)
+        results = {
+            "round": jnp.round(x),
+            "floor": jnp.floor(-x),
+            "rem": jnp.fmod(x, 2.0),
+            "sqrt": jnp.sqrt(jnp.abs(x)),
+            "sine": jnp.sin(jnp.clip(x, -9, 9)),
+            "signed": signed // small + signed % small + (signed >> 3) - (-signed << small),
+            "unsigned": (bits // (bits >> 20 | 1)) ^ (~bits * 3),
+            "to unsigned": jnp.abs(x).astype(jnp.uint32),
+            "to signed": jnp.clip(x, -1e6, 1e6).astype(jnp.int32),
+            "compare": (bits > jnp.uint32(2**31 + 5)) ^ ((signed <= small) & (x != 0.5)),
+            "table": jnp.asarray(table)[bits % 40],
+            "bool table": jnp.asarray(table % 3 == 0)[bits % 40],
+            "own key": jax.random.uniform(drawn),
+            "noise": jax.random.uniform(key),
+        }
+        return (x, bits, own), action, x, False, results
+
+    return ne.control(reset, step, actions=ne.Continuous(1), steps=1)

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
-from pallas_cases import Case, assert_parity, assert_same
+from pallas_cases import Case, assert_parity, assert_same, equations, kernel_call
 
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
@@ -68,20 +67,38 @@ def test_matrix_unit_keeps_float32_precision(options):
     np.testing.assert_allclose(state.cell[0], x[0, 0].astype(float) @ weights, rtol=0, atol=4e-6)
 
 
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in jaxprs_in_params(equation.params):
-            yield from equations(inner)
-
-
 def test_examples_become_rows_and_shared_arrays_are_not_copied():
     function, arguments = Case(candidates=7, rows=16, rank=1, neurons=24, inputs=6).function("pallas:interpret=gpu")
-    (call,) = (e for e in equations(jax.make_jaxpr(function)(*arguments).jaxpr) if e.primitive.name == "pallas_call")
+    call = kernel_call(function, *arguments)
     assert call.params["grid_mapping"].grid == (7, 1, 1, 1)
     shapes = [value.aval.shape for value in call.invars]
     assert (1, 24, 24) in shapes and (1, 5, 1, 16, 6) in shapes  # the recurrent base, and x
     assert (7, 24, 24) not in shapes
+
+
+def matrix_products(call):
+    products = (e for e in equations(call.params["jaxpr"]) if e.primitive.name == "dot_general")
+    return [tuple(value.aval.shape for value in product.invars) for product in products]
+
+
+@pytest.mark.parametrize(("platform", "programs", "rows"), [("gpu", 8, 16), ("tpu", 1, 120)])
+def test_low_rank_candidates_share_one_pass_over_an_integer_base(platform, programs, rows):
+    case = Case(candidates=40, rows=3, rank=1, neurons=32, inputs=0, outputs=1, dtype="int8")
+    function, arguments = case.function(f"pallas:interpret={platform}")
+    call = kernel_call(function, *arguments)
+    assert call.params["grid_mapping"].grid == (programs, 1, 1, 1)
+    assert matrix_products(call) == [((rows, 32), (32, 32))]
+    assert [value.aval.dtype for value in call.invars if value.aval.shape[-2:] == (32, 32)] == [np.int8]
+
+
+@pytest.mark.parametrize(("dtype", "passes"), [("float32", 3), ("int8", 1)])
+def test_integer_weights_take_one_pass_of_the_matrix_unit(dtype, passes):
+    function, arguments = Case(rows=16, spikes_in=True, dtype=dtype).function("pallas:interpret=gpu")
+    assert len(matrix_products(kernel_call(function, *arguments))) == 3 * passes  # input, recurrence and readout
+
+
+def test_integer_weights_agree_in_every_bit():
+    assert_parity(Case(dtype="int8", spikes_in=True, steps=3), "interpret=gpu", "interpret=tpu")
 
 
 def test_rows_may_lie_outside_candidates_and_vary_in_some_operands():

@@ -16,6 +16,10 @@ CASES = {
     "full-300": Case(neurons=300, inputs=700, outputs=20, rows=20, steps=3, spikes_in=True, held=False),
     "full-1024": Case(neurons=1024, rows=16, steps=3, ticks=1, rank=1),
     "full-1100-one-row": Case(neurons=1100, rows=1, steps=2, ticks=2, outputs=1),
+    "int8-tiles": Case(neurons=300, inputs=700, rows=9, steps=3, spikes_in=True, dtype="int8"),
+    "int8-self-600": Case(recurrence="self", neurons=600, rows=9, steps=3, spikes_in=True, dtype="int8"),
+    "shared-int8": Case(candidates=7, rank=2, outputs=2, steps=3, spikes_in=True, dtype="int8"),
+    "shared-panels": Case(candidates=5, rows=4, neurons=300, inputs=1, rank=1, drive=True, steps=3, ticks=1),
     "input-too-large-to-fuse": Case(neurons=1000, inputs=2100, recurrence="none", steps=3, ticks=1, rank=1, drive=True),
 }
 
