@@ -264,6 +264,7 @@ def test_a_wrong_fitness_is_named_before_compiling(fitness, options, message, tm
 def test_auto_on_an_accelerator_takes_the_kernel_only_if_it_is_right_and_faster(monkeypatch, recwarn, kernel, reason):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(backends, "_verdicts", {})
-    monkeypatch.setattr(backends, "probe", lambda *_: lambda name: kernel() if name == "pallas" else (np.ones(9), 2.0))
+    trials = {"pallas": kernel, "xla": lambda: (np.ones(9), 2.0)}
+    monkeypatch.setattr(backends, "probe", lambda *_: lambda name: backends.Trial(*trials[name]()))
     assert backends.choose("auto", SMALL, 1, 1) == ("xla" if reason else "pallas")
     assert [reason in str(warning.message) for warning in recwarn] == [True] * bool(reason)

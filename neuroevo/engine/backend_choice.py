@@ -1,35 +1,82 @@
-"""The back end for a run, chosen on the shapes in which its task calls the network."""
+"""The back end for a run. `auto` tries a kernel on the run's own work: its task, network and kind of candidate."""
+
+import functools
+from collections.abc import Callable
 
 import jax
-import numpy as np
+import jax.numpy as jnp
+from jax import Array
 
+from neuroevo.base import devices
 from neuroevo.cluster import collectives
-from neuroevo.model import backends
-from neuroevo.model.batches import Split
-from neuroevo.model.genome import Coding
+from neuroevo.engine.generation import Generation, Progress
+from neuroevo.model import backends, inputs
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Data, Task, judge
+from neuroevo.search.strategy import Population, Strategy
+
+MEMBERS = 32  # of the first generation, on which a kernel is tried
+NUDGE = 1e-4  # a change of all parameters by this share does what rounding might, only more so
+
+Evaluation = Callable[[Progress, Population, Data, float], tuple[Array, Activity | None]]
 
 
-def for_run(name: str, task: Task, network: Network) -> str:
+def for_run(name: str, task: Task, network: Network, strategy: Strategy, start: Policy | None = None) -> str:
     """`auto` may rest on a timing, so every process takes what the first one found."""
-
-    def choose() -> str:
-        shapes = _call_shapes(task, network) if name == "auto" and jax.default_backend() != "cpu" else {}
-        return backends.choose(name, network, task.inputs, task.outputs, **shapes)
-
-    return collectives.first(choose)
+    probe = functools.partial(_probe, task, network, strategy, start)
+    return collectives.first(lambda: backends.choose(name, network, task.inputs, task.outputs, own_probe=probe))
 
 
-def _call_shapes(task: Task, network: Network) -> dict[str, int]:
-    """On how many rows of how many steps the task calls one candidate, as far as shapes tell."""
-    data = task.data and task.data["train"]
+def _probe(task: Task, network: Network, strategy: Strategy, start: Policy | None) -> backends.Probe:
+    """Each candidate's score and spike counts, on one device."""
+    generation = Generation(task, network, strategy, backend="xla", devices=devices.local()[:1], start=start)
+    data = jax.device_put(generation.training_data)
 
-    def activity(key: jax.Array, data: Data) -> Activity | None:
-        params = Coding(network, task.inputs, task.outputs).fresh(key)
-        net = build(network, params, np.zeros(task.inputs), np.ones(task.inputs), backend="xla")
-        return judge(task, net, key, data).activity
+    @jax.jit
+    def first_members() -> tuple[Progress, Population]:
+        progress, key = generation.start(jax.random.key_data(jax.random.key(0)))
+        population, search = strategy.ask(jax.random.wrap_key_data(key), progress.search)
+        return progress._replace(search=search), jax.tree.map(lambda leaf: leaf[:MEMBERS], population)
 
-    seen = jax.eval_shape(activity, jax.random.key(0), data)
-    return {"rows": seen.steps.size if seen else 1, "steps": data.x.shape[1] if isinstance(data, Split) else 1}
+    progress, members = first_members()
+    evaluation = functools.cache(functools.partial(_evaluation, generation))
+    # As in a run, a first pass finds the scale of the inputs, without which a network may be silent or saturated.
+    _, activity = evaluation("xla")(progress, members, data, 0.0)
+    if activity is not None:
+        progress = progress._replace(inputs=jax.jit(inputs.pool)(activity.inputs))
+
+    def respond(backend: str, nudge: float) -> backends.Response:
+        scores, activity = evaluation(backend)(progress, members, data, nudge)
+        return scores, () if activity is None else activity.counts
+
+    def run(backend: str) -> backends.Trial:
+        trial = backends.timed(lambda: respond(backend, 0.0))
+        return trial._replace(nudged=respond(backend, NUDGE)) if backend == "xla" else trial
+
+    return run
+
+
+def _evaluation(generation: Generation, backend: str) -> Evaluation:
+    strategy, start = generation.strategy, generation.starting_policy
+
+    def evaluate_member(shared: tuple[Progress, Data, Array], member: Population) -> tuple[Array, Activity | None]:
+        progress, data, nudge = shared
+        shift, scale = inputs.normalisation(progress.inputs) if start is None else (start.shift, start.scale)
+
+        def candidate(*sign: Array) -> tuple[Array, Activity | None]:
+            genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
+            params = generation.coding.decode(genome, progress.frame)
+            params = jax.tree.map(lambda values: values * (1 + nudge), params)
+            net = build(generation.network, params, shift, scale, backend=backend)
+            score, _, activity = judge(generation.task, net, jax.random.key(1), data)
+            return score, activity
+
+        return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+
+    @jax.jit
+    def evaluate(progress: Progress, members: Population, data: Data, nudge: float) -> tuple[Array, Activity | None]:
+        return devices.spread(evaluate_member, (progress, data, nudge), members, generation.mesh)
+
+    return evaluate

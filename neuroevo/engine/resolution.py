@@ -51,7 +51,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
         start = starting.fit(start, task, network)
     require_memory(4 * GENOME_COPIES * Coding(network, task.inputs, task.outputs).size)
     strategy = _strategy(tuning["strategy"], given["strategy"], chosen.generations)
-    backend = backend_choice.for_run(chosen.backend, task, network)
+    backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
     return Experiment(task, network, strategy, dataclasses.replace(chosen, backend=backend), start)
 
 

@@ -4,6 +4,7 @@ import functools
 import time
 import warnings
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +22,30 @@ from neuroevo.model.network import Network, layers
 
 PROBE_CANDIDATES, PROBE_STEPS = 32, 16
 AGREEMENT = 0.9  # below this, a kernel is wrong and not just rounding otherwise
+REPEATS, LONGEST_TIMING = 4, 2.0  # a timing stops after that many calls, or seconds
 
-Response = tuple[jax.Array, tuple[jax.Array, ...]]  # readouts, and each layer's spike counts
-Probe = Callable[[str], tuple[Response, float]]
+Response = tuple[jax.Array, tuple[jax.Array, ...]]  # readouts or scores, and each layer's spike counts
+
+
+class Trial(NamedTuple):
+    response: Response
+    seconds: float
+    nudged: Response | None = None  # with slightly other parameters: it shows how far the work amplifies rounding
+
+
+Probe = Callable[[str], Trial]  # does the same work on whichever back end it is given
 
 _verdicts: dict[Hashable, str | None] = {}
 
 
-def choose(name: str, network: Network, inputs: int, outputs: int, *, rows: int = 1, steps: int = 1) -> str:
-    """The back end to use. A candidate's net is called on `rows` examples of `steps` steps at a time."""
+def choose(
+    name: str, network: Network, inputs: int, outputs: int, *, own_probe: Callable[[], Probe] | None = None
+) -> str:
+    """The back end to use.
+
+    `auto` takes an accelerator's kernel only if a trial shows it to be right and faster. `own_probe()` gives the work
+    to try it on. Without one, it is tried on single steps of random inputs.
+    """
     check_choice("back end", "pallas" if str(name).startswith("pallas:") else name, ("auto", *kernels.BACKENDS))
     devices.claim_cores()
     if name != "auto":
@@ -44,7 +60,7 @@ def choose(name: str, network: Network, inputs: int, outputs: int, *, rows: int 
             for layer in layers(network):
                 backend.check(cell.trace(layer.neuron, network.dt))
             if backend.NEEDS_TRIAL:
-                check_by_trial(fast, network, inputs, outputs, rows, steps)
+                _check_by_trial(fast, network, inputs, outputs, own_probe)
             return fast
         except Unsupported as reason:
             reasons.append(f"not {fast}: {reason}")
@@ -70,55 +86,78 @@ def _say(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
-def probe(network: Network, inputs: int, outputs: int, rows: int, steps: int) -> Probe:
-    """A function that runs a small population of these shapes on a back end, and gives its outputs and seconds."""
-    coding, calls = Coding(network, inputs, outputs), PROBE_STEPS // min(steps, PROBE_STEPS)
+def timed(respond: Callable[[], Response]) -> Trial:
+    """The first call compiles, and the fastest of the others counts."""
+    response, seconds = jax.block_until_ready(respond()), list[float]()
+    while len(seconds) < REPEATS and sum(seconds) < LONGEST_TIMING:
+        start = time.perf_counter()
+        jax.block_until_ready(respond())
+        seconds.append(time.perf_counter() - start)
+    return Trial(response, min(seconds))
+
+
+def probe(network: Network, inputs: int, outputs: int) -> Probe:
+    """A few fresh networks, each taking single steps on random inputs."""
+    coding = Coding(network, inputs, outputs)
     params = jax.vmap(coding.fresh)(jax.random.split(jax.random.key(0), PROBE_CANDIDATES))
     params["readout.weight"] += coding.genes["readout.weight"].scale
-    x = jax.random.normal(jax.random.key(1), (rows, calls, min(steps, PROBE_STEPS), inputs))
+    x = jax.random.normal(jax.random.key(1), (PROBE_STEPS, inputs))
 
-    def run(backend: str) -> tuple[Response, float]:
-        def one(params: dict[str, jax.Array], x: jax.Array) -> Response:
+    def run(backend: str) -> Trial:
+        @jax.jit
+        @jax.vmap
+        def respond(params: dict[str, jax.Array]) -> Response:
             net = build(network, params, jnp.zeros(inputs), jnp.ones(inputs), backend=backend)
-            if steps > 1:
-                return net(x[0])[:2]
-            state, readout = jax.lax.scan(net.step, net.reset(), x[:, 0])
+            state, readout = jax.lax.scan(net.step, net.reset(), x)
             return readout, state.activity.counts
 
-        compiled, seconds = jax.jit(jax.vmap(jax.vmap(one, (None, 0)), (0, None))), []
-        for _ in range(5):
-            start = time.perf_counter()
-            result = jax.block_until_ready(compiled(params, x))
-            seconds.append(time.perf_counter() - start)
-        return result, min(seconds)
+        return timed(lambda: respond(params))
 
     return run
 
 
-def agreement(a: Response, b: Response) -> float:
-    """The share of equal values, in the worst of the outputs. Rounding moves a few spikes, so it can be under 1."""
-    return min(jax.tree.leaves(jax.tree.map(lambda x, y: float(np.isclose(x, y, 1e-3, 1e-3).mean()), a, b)))
+def agreement(response: Response, reference: Trial) -> float:
+    """The share of values that match, in the worst of the outputs.
+
+    Rounding moves a few spikes, and a closed loop may then take another course. So a value may be off by a few times
+    what the reference's own values move when its parameters are nudged.
+    """
+
+    def share(got: jax.Array, expected: jax.Array, nudged: jax.Array) -> float:
+        with np.errstate(invalid="ignore"):
+            moves = np.nan_to_num(np.subtract(nudged, expected, dtype=float), posinf=0, neginf=0)
+        allowed = 1e-3 + 4 * np.sqrt(np.mean(moves**2))
+        return float(np.isclose(got, expected, rtol=1e-3, atol=allowed, equal_nan=True).mean())
+
+    nudged = reference.response if reference.nudged is None else reference.nudged
+    return min(jax.tree.leaves(jax.tree.map(share, response, reference.response, nudged)))
 
 
-def check_by_trial(name: str, network: Network, inputs: int, outputs: int, rows: int, steps: int) -> None:
-    """Raises Unsupported unless the back end is right and faster on this device. Each shape is tried once."""
+def _check_by_trial(
+    name: str, network: Network, inputs: int, outputs: int, own_probe: Callable[[], Probe] | None
+) -> None:
+    """Raises Unsupported unless the back end is right and faster on this device."""
     neurons = tuple((layer.size, layer.neuron, layer.recurrence) for layer in layers(network))
-    case = name, neurons, network.ticks, network.encoder, network.precision, inputs, outputs, rows, steps
-    if case not in _verdicts:
-        with outside_transforms():
-            _verdicts[case] = _fault(name, probe(network, inputs, outputs, rows, steps))
-    if _verdicts[case]:
-        raise Unsupported(_verdicts[case])
+    case = name, neurons, network.ticks, network.encoder, network.precision, inputs, outputs
+    with outside_transforms():
+        if own_probe is not None:
+            fault = _fault(name, own_probe())
+        elif case in _verdicts:
+            fault = _verdicts[case]
+        else:
+            fault = _verdicts[case] = _fault(name, probe(network, inputs, outputs))
+    if fault:
+        raise Unsupported(fault)
 
 
 def _fault(name: str, run: Probe) -> str | None:
-    expected, reference_seconds = run("xla")
+    reference = run("xla")
     try:
-        got, seconds = run(name)
+        trial = run(name)
     except Exception as error:  # an old card or a JAX without Triton can fail in any way
         return f"its kernel does not compile here ({(str(error) or type(error).__name__).splitlines()[0][:200]})"
-    if agreement(got, expected) < AGREEMENT:
+    if agreement(trial.response, reference) < AGREEMENT:
         return "its kernel disagrees with the reference on this device"
-    if seconds > reference_seconds:
-        return f"its kernel takes {seconds / reference_seconds:.1f} times as long on these shapes"
+    if trial.seconds > reference.seconds:
+        return f"its kernel takes {trial.seconds / reference.seconds:.1f} times as long on these shapes"
     return None

@@ -1,41 +1,50 @@
-"""Compiles the whole generation step, in full, for the accelerator that TARGET names. .ci/accelerators runs this."""
+"""Compiles the kernels, and whole generations, in full for the accelerator that TARGET names. See .ci/accelerators."""
 
 import itertools
+import math
 import os
 
 import jax
 import jax.numpy as jnp
+import launches
 import numpy as np
 import pytest
 import targets
-from pallas_cases import Case
+from pallas_cases import Case, every_operation
 
 import neuroevo as ne
-from neuroevo.kernels.pallas import launch
+from neuroevo.kernels.layer import LowRank
+from neuroevo.kernels.pallas.launch import EPISODE_NAME, NAME
+from neuroevo.model import parameters
+from neuroevo.model.net import build
+from neuroevo.problems.task import judge
 
 TARGET = os.environ["TARGET"]
 STEPS, CHANNELS = 2000, 70
-PAIRWISE = [  # neuron, size, recurrence, batch, task, strategy, precision
-    ("lif", 3, "self", 1, "control", "low_rank_es", "bfloat16"),
-    ("lif", 100, "none", 1, "spikes", "low_rank_es", "bfloat16"),
-    ("lif", 256, "full", 1, "control", "open_es", "float32"),
-    ("lif", 1024, "full", 64, "spikes", "open_es", "float32"),
-    ("alif", 3, "none", 64, "spikes", "low_rank_es", "float32"),
-    ("alif", 100, "full", 1, "control", "open_es", "bfloat16"),
-    ("alif", 256, "self", 64, "control", "open_es", "bfloat16"),
-    ("alif", 1024, "full", 1, "control", "low_rank_es", "bfloat16"),
-    ("cuba", 3, "full", 64, "control", "low_rank_es", "bfloat16"),
-    ("cuba", 100, "self", 1, "spikes", "open_es", "bfloat16"),
-    ("cuba", 256, "none", 1, "spikes", "open_es", "float32"),
-    ("cuba", 1024, "none", 64, "control", "open_es", "float32"),
-    ("relu", 3, "none", 64, "control", "open_es", "float32"),
-    ("relu", 100, "self", 64, "spikes", "low_rank_es", "float32"),
-    ("relu", 256, "full", 64, "spikes", "low_rank_es", "float32"),
-    ("relu", 1024, "self", 1, "control", "open_es", "bfloat16"),
+PAIRWISE = [  # neuron, size, recurrence, batch, task, rank, precision
+    ("lif", 256, "self", 1, "spikes", 1, "int8"),
+    ("lif", 1024, "none", 64, "spikes", 0, "bfloat16"),
+    ("alif", 256, "full", 64, "spikes", 0, "int8"),
+    ("alif", 1024, "full", 1, "spikes", 1, "float32"),
+    ("cuba", 256, "full", 1, "control", 0, "bfloat16"),
+    ("cuba", 1024, "full", 64, "control", 1, "int8"),
+    ("relu", 256, "none", 64, "control", 1, "float32"),
+    ("relu", 1024, "self", 1, "control", 0, "int8"),
+    ("lif", 3, "full", 1, "control", 0, "float32"),
+    ("lif", 100, "full", 64, "control", 1, "int8"),
+    ("alif", 3, "self", 64, "control", 1, "bfloat16"),
+    ("alif", 100, "none", 1, "control", 0, "int8"),
+    ("cuba", 3, "none", 1, "spikes", 1, "int8"),
+    ("cuba", 100, "self", 64, "spikes", 0, "float32"),
+    ("relu", 3, "full", 64, "spikes", 0, "int8"),
+    ("relu", 100, "full", 1, "spikes", 1, "bfloat16"),
 ]
-# To save time, the two targets of a kind share the cases out like the squares of a chessboard.
-HALVES = [[case for index, case in enumerate(PAIRWISE) if (index // 4 + index) % 2 == half] for half in (0, 1)]
+# To save time, the two targets of a kind take half of the cases each. Either half has every value.
+HALVES = PAIRWISE[:8], PAIRWISE[8:]
 CASES = PAIRWISE if os.environ.get("EVERY_CASE") else HALVES[TARGET in ("v6e", "h100")]
+once_for_each_kind = pytest.mark.skipif(
+    TARGET in ("v6e", "h100") and not os.environ.get("EVERY_CASE"), reason="the other target of this kind does it"
+)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +58,7 @@ def control(batch):
         return position, position
 
     def step(key, position, action):
-        position = position + 0.05 * action[0]
+        position = position + 0.05 * action[0] + 0.01 * jax.random.uniform(key)
         return position, position, -jnp.abs(position).sum(), position[0] > 2
 
     return ne.control(reset, step, actions=ne.Continuous(1), steps=STEPS, episodes=batch)
@@ -62,9 +71,31 @@ def spikes(batch):
     return task
 
 
-def count_kernels(compiled):
-    calls = [line for line in compiled.as_text().splitlines() if " custom-call(" in line and launch.NAME in line]
-    return sum(("triton" if TARGET in targets.GPUS else "tpu_custom_call") in line for line in calls)
+def kernels_in(compiled):
+    """The names of our kernels, once for each place that launches one."""
+    target = "triton" if TARGET in targets.GPUS else "tpu_custom_call"
+    calls = [line for line in compiled.as_text().splitlines() if " custom-call(" in line and target in line]
+    return [name for line in calls for name in (NAME, EPISODE_NAME) if name in line]
+
+
+def compile_fitness(devices, task, network, rank=0, backend="pallas"):
+    """The fitness of 256 candidates: a generation without its strategy, which takes longer to compile than the rest."""
+
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    def one(own, bases, key, data):
+        params = {name: LowRank(bases[name], *x) if name in bases else x for name, x in own.items()}
+        net = build(network, params, np.zeros(task.inputs), np.ones(task.inputs), backend=backend)
+        return judge(task, net, jax.random.wrap_key_data(key), data)[0]
+
+    shapes = {name: row.shape for name, row in parameters.table(network, task.inputs, task.outputs).items()}
+    bases = {name: floats(*shape) for name, shape in shapes.items() if len(shape) == 2 and 0 < rank < min(shape)}
+    own = {name: floats(256, *shape) for name, shape in shapes.items()}
+    own |= {name: (floats(256, x.shape[0], rank), floats(256, rank, x.shape[1])) for name, x in bases.items()}
+    arguments = own, bases, np.zeros(2, np.uint32), task.data and task.data["train"]
+    with targets.on(devices[:1]) as put:
+        return jax.jit(jax.vmap(one, (0, None, None, None))).lower(*put(arguments)).compile()
 
 
 def test_the_cases_cover_every_pair():
@@ -73,14 +104,51 @@ def test_the_cases_cover_every_pair():
     assert list(map(set, zip(*CASES, strict=True))) == list(map(set, zip(*PAIRWISE, strict=True)))
 
 
-@pytest.mark.parametrize(("neuron", "size", "recurrence", "batch", "task", "strategy", "precision"), CASES)
-def test_generation(devices, neuron, size, recurrence, batch, task, strategy, precision):
+def test_a_swingup_generation_launches_as_many_kernels_for_episodes_of_any_length(devices):
+    counts = []
+    for steps in (1000, 100_000):
+        search = ne.strategy("open_es", population=256)
+        lowered = targets.lower_generation(
+            ne.task("swingup", steps=steps), ne.Network(hidden=(32,)), search, devices[:1]
+        )
+        text = lowered.compile().as_text()
+        assert launches.count(text, only=EPISODE_NAME) == 1
+        counts.append(launches.count(text))
+    assert counts[0] == counts[1] < 1000
+
+
+@once_for_each_kind
+def test_the_count_of_launches_sees_a_loop_over_steps(devices):
+    def fixed(x):
+        return jax.lax.fori_loop(0, 1000, lambda _, x: jnp.sin(x.T) + x, x)
+
+    def until_done(x):
+        return jax.lax.while_loop(lambda x: x.sum() < 9, lambda x: jnp.sin(x.T) + x, x)
+
+    with targets.on(devices[:1]) as put:
+        x = put(np.zeros((512, 512), np.float32))
+        assert 1000 <= launches.count(jax.jit(fixed).lower(x).compile().as_text()) < math.inf
+        assert launches.count(jax.jit(until_done).lower(x).compile().as_text()) == math.inf
+
+
+@pytest.mark.parametrize(("neuron", "size", "recurrence", "batch", "task", "rank", "precision"), CASES)
+def test_fitness(devices, neuron, size, recurrence, batch, task, rank, precision):
     network = ne.Network(hidden=(size,), neuron=neuron, recurrence=recurrence, precision=precision)
+    expected = EPISODE_NAME if task == "control" and size < 1024 else NAME
     task = {"control": control, "spikes": spikes}[task](batch)
-    lowered = targets.lower_generation(task, network, ne.strategy(strategy, population=256), devices[:1])
-    assert count_kernels(lowered.compile()) == 1
+    assert kernels_in(compile_fitness(devices, task, network, rank)) == [expected]
 
 
+def test_every_operation_of_a_program(devices):
+    assert kernels_in(compile_fitness(devices, every_operation(), ne.Network(hidden=(4,), ticks=1))) == [EPISODE_NAME]
+
+
+def test_episodes_with_two_integer_layers_on_spikes_that_share_their_bases(devices):
+    network = ne.Network(hidden=(64, 20), encoder="delta", precision="int8")
+    assert kernels_in(compile_fitness(devices, ne.task("cartpole"), network, rank=2)) == [EPISODE_NAME]
+
+
+@once_for_each_kind
 def test_two_layers_and_a_users_neuron_on_four_devices(devices):
     def step(params, state, current, dt):
         v = state["v"] + dt * (0.1 * jnp.exp(state["v"] - 1) - params["leak"] * jnp.tanh(state["v"])) + current
@@ -89,7 +157,7 @@ def test_two_layers_and_a_users_neuron_on_four_devices(devices):
 
     network = ne.Network(hidden=(100, 40), neuron=ne.Neuron(step, state={"v": 0.0}, params={"leak": 0.1}))
     compiled = targets.lower_generation(spikes(16), network, ne.strategy("open_es", population=64), devices).compile()
-    assert count_kernels(compiled) == 2
+    assert kernels_in(compiled) == [NAME, NAME]
     assert len(devices) == 4 and ("all-gather" in compiled.as_text() or "all-reduce" in compiled.as_text())
 
 
@@ -99,18 +167,21 @@ def compile_op(devices, case, backend):
         return function.lower(*put(arguments)).compile()
 
 
+@once_for_each_kind
 def test_a_recorded_sequence(devices):
-    assert count_kernels(compile_op(devices, Case(neurons=300, rows=20, steps=STEPS, held=False), "pallas")) == 1
+    assert kernels_in(compile_op(devices, Case(neurons=300, rows=20, steps=STEPS, held=False), "pallas")) == [NAME]
 
 
+@once_for_each_kind
 def test_the_reference_holds_no_kernel(devices):
-    assert count_kernels(compile_op(devices, Case(), "xla")) == 0
+    assert kernels_in(compile_op(devices, Case(), "xla")) == []
 
 
+@once_for_each_kind
 def test_a_planted_overflow_fails(devices):
     """One block of every step on a TPU, and a matrix held whole on a GPU. The rule's own blocks compile."""
     case = Case(neurons=256, rows=64, steps=STEPS, inputs=0, ticks=1)
-    assert count_kernels(compile_op(devices, case, "pallas")) == 1
+    assert kernels_in(compile_op(devices, case, "pallas")) == [NAME]
     with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*([Ss]hared memory|vmem)"):
         compile_op(devices, case, f"pallas:steps={STEPS},rows=64,resident=65536")
 

@@ -1,8 +1,11 @@
-"""Prints the kernel's registers, spills and shared memory in the four workloads, compiled for an H100.
+"""Prints what the kernel needs on chip, in the workloads and in swing-up, compiled for the target that TARGET names.
 
-It needs the GPU environment of .ci/accelerators, and ptxas. Its arguments name strategies.
+Run it as .ci/accelerators runs the checks. Its arguments select rows, as in `swingup,low_rank_es,int8`, and a fourth
+word sets the back end's options, as in `swingup,open_es,float32,rows=16,warps=1`.
 """
 
+import dataclasses
+import os
 import re
 import subprocess
 import sys
@@ -13,33 +16,56 @@ import targets
 
 import neuroevo as ne
 from neuroevo.bench import workloads
-from neuroevo.kernels.pallas.launch import NAME
+
+KERNEL = r"neuroevo_(?:layer|episode)"
+ROWS = [
+    f"{name},{strategy},float32"
+    for name in ("swingup", *workloads.WORKLOADS)
+    for strategy in ("open_es", "low_rank_es")
+]
+ROWS += [f"{name},open_es,int8" for name in ("swingup", *workloads.WORKLOADS)]
 
 
-def measure(lowered):
+def on_a_gpu(lowered, target):
     """Programs, threads a program, registers a thread, bytes spilled a thread, and bytes of shared memory."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         lowered.compile({"xla_dump_to": name, "xla_dump_emitter_re": "ptx"})
-        (ptx,) = (path for path in folder.glob("*.ptx") if f".entry {NAME}" in path.read_text())
-        command = ["ptxas", "-v", "-arch=sm_90a", ptx, "-o", folder / "kernel.cubin"]
+        (ptx,) = (path for path in folder.glob("*.ptx") if re.search(rf"\.entry {KERNEL}", path.read_text()))
+        architecture = {"a100": "sm_80", "h100": "sm_90a"}[target]
+        command = ["ptxas", "-v", f"-arch={architecture}", ptx, "-o", folder / "kernel.cubin"]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         thunks = next(folder.glob("*thunk_sequence.txt")).read_text()
-    spills, registers = re.search(rf"for {NAME}.*?(\d+) bytes spill stores.*?Used (\d+) reg", report, re.S).groups()
-    launch = re.search(rf"{NAME}\S* grid: \[(\d+), (\d+), (\d+)\] threads: \[(\d+).*shared_memory: (\d+)", thunks)
+    spills, registers = re.search(rf"for {KERNEL}.*?(\d+) bytes spill stores.*?Used (\d+) reg", report, re.S).groups()
+    launch = re.search(rf"{KERNEL}\S* grid: \[(\d+), (\d+), (\d+)\] threads: \[(\d+).*shared_memory: (\d+)", thunks)
     x, y, z, threads, shared = map(int, launch.groups())
     return x * y * z, threads, int(registers), int(spills), shared
 
 
+def on_a_tpu(lowered, target):
+    """Bytes of VMEM."""
+    (line,) = (line for line in lowered.compile().as_text().splitlines() if re.search(rf"%{KERNEL}\S* = ", line))
+    return (int(re.search(r'"used_scoped_memory_configs":\[\{"memory_space":"1".*?"size":"(\d+)"', line)[1]),)
+
+
+def lower(row, device):
+    name, strategy, precision, options = [*row.split(",", 3), ""][:4]
+    if name == "swingup":
+        task, network, population = ne.task("swingup"), ne.Network(hidden=(32,)), 256
+    else:
+        shape = workloads.WORKLOADS[name]
+        task, network, population = workloads.task(shape), workloads.network(shape), shape.population
+    network, search = dataclasses.replace(network, precision=precision), ne.strategy(strategy, population=population)
+    return targets.lower_generation(task, network, search, device, f"pallas:{options}")
+
+
 def main():
-    device = targets.devices("h100")[:1]
-    print("| workload | strategy | programs | threads | registers | spilled bytes | shared bytes |")
-    print("|---|---|--:|--:|--:|--:|--:|")
-    for name, shape in workloads.WORKLOADS.items():
-        for strategy in sys.argv[1:] or ["open_es"]:
-            search = ne.strategy(strategy, population=shape.population)
-            row = measure(targets.lower_generation(workloads.task(shape), workloads.network(shape), search, device))
-            print(f"| {name} | {strategy} | {' | '.join(f'{value:,}' for value in row)} |", flush=True)
+    target = os.environ.get("TARGET", "h100")
+    device, measure = targets.devices(target)[:1], on_a_gpu if target in targets.GPUS else on_a_tpu
+    print(measure.__doc__)
+    for row in sys.argv[1:] or ROWS:
+        cells = [*row.split(",", 3), *(f"{value:,}" for value in measure(lower(row, device), target))]
+        print(f"| {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
