@@ -91,15 +91,3 @@ def test_x64_does_not_change_a_nets_output():
     for got in wide:
         assert got.dtype == np.float32 and got.max() > 0
         np.testing.assert_allclose(got, readout("xla"), rtol=1e-6)
-
-
-def test_x64_does_not_widen_the_state_of_the_mirrored_search():
-    strategy = ne.strategy("low_rank_es", population=4)
-
-    def one_generation(key):
-        keys, state = strategy.ask(key, strategy.init(key, {"w": jnp.zeros((3, 2), jnp.float32)}))
-        return strategy.tell(key, state, keys, jnp.arange(4.0))
-
-    with jax.enable_x64(True):
-        state = jax.eval_shape(one_generation, jax.random.key(0))
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(state)} <= {"float32", "int32"}

@@ -126,12 +126,7 @@ def test_a_search_that_stays_at_the_start_finds_an_optimum_within_its_reach(name
     assert np.linalg.norm(trace.centre[-1] - TARGET) < 0.5
 
 
-WIDENED = pytest.mark.xfail(reason="evosax's own init runs in 64 bits")
-
-
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[WIDENED] * (x in ("open_es", "low_rank_es"))) for x in [*FILES, "pso"]]
-)
+@pytest.mark.parametrize("name", [*FILES, "pso"])
 def test_64_bit_mode_changes_no_type(name):
     def generation(key, fitness):
         members, state = strategy.ask(key, strategy.init(key, GENOME))

@@ -86,7 +86,7 @@ def mirrored_es(
         layout = Layout.of(genome)
         # evosax's archive of the luckiest sample is never a champion, and would be copied in each generation.
         with jax.enable_x64(False):  # evosax states no types, and a checkpoint must fit in either mode
-            state = algorithm(layout)._init(key, None)
+            state = algorithm(layout)._init(key, None).replace(generation_counter=jnp.int32(0))
         return MirroredState(layout, state.replace(mean=layout.flatten(genome), best_solution=None, best_fitness=None))
 
     def ask(key: Array, state: MirroredState) -> tuple[Array, MirroredState]:
