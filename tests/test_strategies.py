@@ -264,7 +264,7 @@ def test_ga_keeps_its_elite():
 @pytest.mark.parametrize("name", ["cma_es", "xnes", "diffusionevolution"])
 def test_quadratic_memory_is_refused_before_it_is_allocated(name):
     genome = {"layer0.recurrent": jax.ShapeDtypeStruct((1000, 1000), jnp.float32)}
-    with pytest.raises(ne.UsageError, match=r"GB of memory for 1,000,000 parameters.*1,000,000 x 1,000,000.*sep_cma"):
+    with pytest.raises(ne.UsageError, match=r"1,000,000 parameters needs.*GB.*1,000,000 x 1,000,000.*sep_cma"):
         jax.eval_shape(ne.strategy(name, population=8).init, jax.random.key(0), genome)
 
 

@@ -22,7 +22,7 @@ def kind(node: Node) -> str:
 def values(node: Node, field: str, default: float | None = None) -> np.ndarray:
     """A field as a float64 vector. `default` serves where the node has no such field."""
     value = getattr(node, field, None)
-    if np.iscomplexobj(value):
+    if value is not None and np.iscomplexobj(value):
         raise UsageError(f"the {field} of one of its {kind(node)} nodes is complex.")
     vector = np.asarray(default if value is None else value, float).ravel()
     if not np.isfinite(vector).all():

@@ -51,7 +51,7 @@ def tell(
 
         def update_block(start: Array) -> tuple[Array, list[Array]]:
             block = state_with(leaves, jax.lax.dynamic_slice_in_dim(table, start, width, axis=1))
-            steps = block.std * jax.vmap(lambda key: normal(key, (width,), start=start))(keys)
+            steps = block.std * jax.vmap(lambda key: normal(key, (width,), start=start))(keys)  # type: ignore[arg-type]
             vectors = block.mean + jnp.concatenate([steps, -steps])
             new = jax.tree.leaves(es._tell(key, vectors, shaped, block, params))
             return jnp.stack([new[i] for i in per_gene]), new
