@@ -117,11 +117,14 @@ ALLOWED = {
     "strategy.sigma": real(lambda x: x > 0),
     "strategy.sigma_decay": real(lambda x: x > 0),
 }
+NEURON_WITH = {"tau_synapse": "cuba", "tau_adapt": "alif", "adaptation": "alif"}  # others have no use for the setting
 
 
 def config_with(key, value):
     content = {"task": {"name": str(TINY)}, "network": {}, "strategy": {}}
     section, _, name = key.rpartition(".")
+    if section == "network" and name in NEURON_WITH:
+        content["network"]["neuron"] = NEURON_WITH[name]
     (content[section] if section else content)[name] = value
     return content
 
