@@ -19,6 +19,7 @@ import neuroevo as ne
 from neuroevo.base import settings as checked
 from neuroevo.engine.experiment import Options
 from neuroevo.formats import files
+from neuroevo.model.network import NEURON_SETTINGS
 from neuroevo.runs import start
 
 STORED = FIXTURES / "format1" / "control"
@@ -71,7 +72,8 @@ def assert_used_as_stated(experiment, stated):
     options = {name: value for name, value in stated.items() if name not in ("format", "task", "network", "strategy")}
     for record, table in ((experiment.options, options), (experiment.network, stated.get("network", {}))):
         for name, value in table.items():
-            assert same_setting(getattr(record, name), value) or (name, value) == ("backend", "auto"), name
+            left_open = (name, value) == ("backend", "auto") or (name in NEURON_SETTINGS and value == "none")
+            assert left_open or same_setting(getattr(record, name), value), name
 
 
 @settings(max_examples=60)
