@@ -34,7 +34,7 @@ class Case(NamedTuple):
     path: tuple[str, ...]  # the report's section, then what tells it from the others there
     call: Callable[[], Any]
     pallas: bool = False  # whether it runs a pallas kernel
-    shares: int = 1  # of the time budget
+    shares: int = 1  # of the time budget: about one for each program that it compiles
 
     @property
     def name(self) -> str:
@@ -101,7 +101,7 @@ def plan(machine: Machine) -> list[Case]:
         return Case(("blocks", name, str(shapes[name].population), backend), call, pallas=True)
 
     parities = [
-        Case(("parity", name), partial(_parity, name, shapes[kind.workload]), pallas=True)
+        Case(("parity", name), partial(_parity, name, shapes[kind.workload]), pallas=True, shares=2)
         for name, kind in parity.KINDS.items()
     ]
     short = {"generations": 2, "validation_episodes": 2, "test_episodes": 2} if machine.rehearsal else {}
@@ -118,10 +118,11 @@ def plan(machine: Machine) -> list[Case]:
         *parities[:FIRST_KINDS],
         *speeds(None, "open_es", "pallas", "baseline", "xla"),
         *runs,
-        *parities[FIRST_KINDS:],
-        *speeds(largest, "open_es", "pallas", "baseline", "xla"),
         *(case for case in recurrences if case not in slow_to_compile),
+        *speeds(largest, "open_es", "pallas", "baseline"),
+        *parities[FIRST_KINDS:],
         *in_turn[: 2 * len(shapes)],
+        *speeds(largest, "open_es", "xla"),
         *speeds(largest, "low_rank_es", "pallas"),
         *slow_to_compile,
         *in_turn[2 * len(shapes) :],
