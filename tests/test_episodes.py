@@ -50,6 +50,28 @@ def test_both_paths_agree_with_a_spike_encoder(encoder, hidden):
     cases.assert_same_episodes(task, network, cases.population(task, network))
 
 
+@pytest.mark.slow
+def test_a_generation_agrees_on_noise_that_only_xla_can_draw_and_on_a_key_in_the_state():
+    def reset(key):
+        x = jax.random.poisson(key, 3.0, (2,)).astype(jnp.float32)
+        return (x, key), x
+
+    def step(key, state, action):
+        x, own = state
+        own, fresh = jax.random.split(own)
+        x = 0.8 * x + action + jax.random.poisson(key, 0.5) + jax.random.uniform(fresh)
+        return (x, own), x, -jnp.abs(x).sum(), False
+
+    task, found = ne.control(reset, step, actions=ne.Continuous(2), steps=12, episodes=2), {}
+    assert task.why_stepwise(SMALL, "events") is None
+    for backend in ("events", "xla"):
+        init, generation = ne.evolution(task, SMALL, ne.strategy("open_es", population=8), backend=backend)
+        _, found[backend] = generation(jax.random.key(1), init(jax.random.key(0)))
+    assert found["xla"]["fitness_std"] > 0
+    for name in ("fitness_mean", "fitness_max", "firing_rate"):
+        np.testing.assert_allclose(found["events"][name], found["xla"][name], 1e-2)
+
+
 def countdown(steps, noisy=True):
     """Episodes of 1 to 60 steps, whatever the net does. Each reward is the step's own random number."""
 
@@ -64,7 +86,7 @@ def countdown(steps, noisy=True):
 
 
 def test_a_high_limit_costs_nothing_and_noise_carries_on_across_windows(monkeypatch):
-    monkeypatch.setattr(whole, "LONGEST_WINDOW", 16)
+    monkeypatch.setattr(whole, "NOISE_AT_ONCE", 32)  # windows of at most that many steps
     keys = jax.random.split(jax.random.key(0), 37)
 
     @jax.jit

@@ -20,7 +20,8 @@ from neuroevo.problems.environment import Environment, Report, Tree, episode_key
 from neuroevo.problems.stepwise import anywhere
 
 # Noise is drawn for a window of steps at a time, so that a high limit on steps costs neither memory nor time.
-LONGEST_WINDOW, SHORTEST_WINDOW = 1024, 8
+ONE_WINDOW = 1024  # up to this many steps are one window, if there is room, which spares compiling a loop
+LONGEST_WINDOW, SHORTEST_WINDOW = 256, 8
 NOISE_AT_ONCE = 2**15  # numbers, for all episodes of a candidate
 PROMOTIONS = 3  # times that `step` is traced, at most, until its state keeps its types
 
@@ -166,7 +167,9 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None,
 
     window = env.steps
     if plan.draw:
-        window = min(env.steps, LONGEST_WINDOW, max(SHORTEST_WINDOW, NOISE_AT_ONCE // (together * plan.largest)))
+        room = max(SHORTEST_WINDOW, NOISE_AT_ONCE // (together * plan.largest))
+        if env.steps > min(room, ONE_WINDOW):
+            window = min(room, LONGEST_WINDOW)
 
     def advance(first: Any, length: Any, state: episode.State) -> episode.State:
         noise = None

@@ -32,6 +32,7 @@ from neuroevo.kernels.layer import Layer
 from neuroevo.kernels.scalar import Program
 
 CACHE_BYTES = 2**17  # of weights, that all lanes together may keep going through
+BYTES_AN_INSTRUCTION = 512  # a tick with this much of weights takes a few times as long as a program's instruction
 
 
 class _Static(NamedTuple):
@@ -62,12 +63,14 @@ def _layout(spec: Spec, lanes: int) -> Layout:
     return {name: (count, lanes) for name, count in rows.items()} | {"episode": (2 * lanes,), "noise": (2 * lanes,)}
 
 
-def _lanes(batch: Batch, layers: Tree, most: int) -> int:
-    """As many as keep their weights in the cache. With large matrices the environment's time counts for little."""
+def _lanes(spec: Spec, batch: Batch, layers: Tree, most: int) -> int:
+    """As many as keep their weights in the cache, or more if the environment would take much of the time."""
     rank = len(batch.shape)
     own = sum(math.prod(x.shape[rank:]) * (1 if x.element is I8 else 4) for x in leaves(layers) if _varies(x, rank))
-    lanes = min(most, batch.size, batch.sharing * max(1, CACHE_BYTES // max(own, 1)))
-    return 1 << (max(lanes, 1) - 1).bit_length()
+    cached = batch.sharing * (CACHE_BYTES // max(own, 1))
+    needed = BYTES_AN_INSTRUCTION * len(spec.sense.instructions + spec.act.instructions) // max(spec.ticks * own, 1)
+    lanes = max(1, min(most, batch.size, max(cached, needed, batch.sharing)))
+    return 1 << (lanes - 1).bit_length()
 
 
 def _varies(buffer: Buffer, rank: int) -> bool:
@@ -83,7 +86,7 @@ class _Loop:
         self.code, self.spec = code, static.spec
         (self.before, self.layers, self.inputs), self.state = whole.operands, whole.results
         self.batch = Batch(code, whole, self.layers)
-        self.lanes = _lanes(self.batch, self.layers, static.most)
+        self.lanes = _lanes(self.spec, self.batch, self.layers, static.most)
         layout = _layout(self.spec, self.lanes)
         scratch = Buffer(whole.scratch.pointer, F32, (words(layout),))
         code.clear(scratch)
