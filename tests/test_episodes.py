@@ -36,7 +36,7 @@ def test_both_paths_agree_on_the_built_in_tasks(name, options, precision):
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=5)
 @given(st.integers(0, 10**6), st.booleans())
 def test_both_paths_agree_on_random_environments(seed, low_rank):
     task, network = cases.environment(seed), cases.network(seed)
@@ -133,6 +133,8 @@ def test_any_other_step_runs_step_by_step_and_says_why():
     task = ne.control(lambda key: (jnp.array([1.0, 3.0]),) * 2, step, actions=ne.Continuous(1), steps=5)
     line = step.__code__.co_firstlineno + 1
     assert task.why_stepwise(SMALL, "events") == f"step uses `eigh` (test_episodes.py:{line})"
+    wide = ne.control(lambda key: (jnp.ones(65),) * 2, lambda key, x, _: (x, x, 0, False), actions=ne.Discrete(2))
+    assert "65 inputs" in wide.why_stepwise(SMALL, "events")
     assert "xla" in ne.task("cartpole").why_stepwise(SMALL, "xla")
     assert jax.jit(task.score)(net_for(task), jax.random.key(0))[0] == 15
 

@@ -4,8 +4,8 @@ The environment's programs run across the lanes, and the network takes them in t
 takes up the next, so the time follows the steps that are really taken.
 """
 
+import functools
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from neuroevo.kernels import events
@@ -13,6 +13,7 @@ from neuroevo.kernels.episode import Inputs, Spec, State
 from neuroevo.kernels.events import ffi, programs, sparse, update
 from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
 from neuroevo.kernels.events.lanes import (
+    SLACK,
     Batch,
     Lanes,
     Layout,
@@ -22,15 +23,18 @@ from neuroevo.kernels.events.lanes import (
     copy,
     each_bit,
     leaves,
+    on_cache_line,
     repeat,
     typed,
     words,
 )
 from neuroevo.kernels.events.narrow import Narrow
 from neuroevo.kernels.events.wide import Wide
-from neuroevo.kernels.layer import Layer
+from neuroevo.kernels.layer import Layer, Unsupported
 from neuroevo.kernels.scalar import Program
 
+# Long vectors and dense matrices suit XLA's loops better than code that is written out number by number.
+LIMITS = {"inputs": 64, "operations": 4000, "constants": 512}
 CACHE_BYTES = 2**17  # of weights, that all lanes together may keep going through
 BYTES_AN_INSTRUCTION = 512  # a tick with this much of weights takes a few times as long as a program's instruction
 
@@ -47,12 +51,20 @@ prepare = programs.prepare
 def check(spec: Spec) -> None:
     for cell in spec.cells:
         events.check(cell)
+    sizes = {
+        "inputs": spec.x.shape[1],
+        "operations": len(spec.sense.instructions) + len(spec.act.instructions),
+        "constants": sum(step.op == "constant" for step in spec.act.instructions),
+    }
+    for name, limit in LIMITS.items():
+        if sizes[name] > limit:
+            raise Unsupported(f"a step has {sizes[name]} {name}, and more than {limit} run faster as arrays")
 
 
 def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:
     layers = sparse.operands(layers)
     static = _Static(spec, Narrow if Narrow.fits(spec) else Wide, machine().lanes)
-    scratch = words(_layout(spec, static.most)) + static.network.words(spec, layers, static.most)
+    scratch = SLACK + words(_layout(spec, static.most)) + static.network.words(spec, layers, static.most)
     return ffi.call(_emit, static, (state, layers, inputs), state, scratch=scratch, grouped=False)
 
 
@@ -88,7 +100,7 @@ class _Loop:
         self.batch = Batch(code, whole, self.layers)
         self.lanes = _lanes(self.spec, self.batch, self.layers, static.most)
         layout = _layout(self.spec, self.lanes)
-        scratch = Buffer(whole.scratch.pointer, F32, (words(layout),))
+        scratch = on_cache_line(code, whole.scratch)._replace(shape=(words(layout),))
         code.clear(scratch)
         memory = carve(code, scratch, layout)
         self.x, self.given = memory["x"], memory["given"]
@@ -162,10 +174,7 @@ class _Loop:
     def _step(self, occupied: Value) -> Value:
         """One step of all lanes. Gives a mask of those that have no more to take."""
         code, lanes = self.code, self.lanes
-        for i, value in enumerate(self._perform(self.spec.sense)):
-            if value.type.element != F32:
-                value = code.select(value, constant(1, lanes), constant(0, lanes))
-            code.write(code.row(self.x, i), 0, value)
+        self._perform(self.spec.sense)
         self.network.step(occupied, self.x, self._collect)
         self._perform(self.spec.act)
         left = code.sub(code.read(self.steps_left, 0, lanes), constant(1, lanes, I32))
@@ -187,16 +196,23 @@ class _Loop:
                 code.write(code.row(self.given, code.plus(outputs, i)), lane, code.scalar(row, i))
             code.write(self.noise, lane, code.address(row, size))
 
-    def _perform(self, program: Program) -> Sequence[Value]:
-        """Runs a program on the world, and gives the outputs that follow the new world."""
-        code, size = self.code, len(self.spec.world)
+    def _perform(self, program: Program) -> None:
+        """Runs a program on the world. Outputs beyond the world are x."""
+        code, size, lanes = self.code, len(self.spec.world), self.lanes
 
+        @functools.cache
         def read(i: int) -> Value:
             row = code.row(self.world, i) if i < size else code.row(typed(self.given, I32), i - size)
-            return update.from_word(code, code.read(row, 0, self.lanes), program.inputs[i])
+            return update.from_word(code, code.read(row, 0, lanes), program.inputs[i])
 
-        outputs = update.emit_program(code, program, read, self.lanes)
-        for i in range(size):
-            if not program.keeps(i):
-                code.write(code.row(self.world, i), 0, update.to_word(code, outputs[i]))
-        return outputs[size:]
+        def write(i: int, value: Value) -> None:
+            if i >= size:
+                number = (
+                    value if value.type.element == F32 else code.select(value, constant(1, lanes), constant(0, lanes))
+                )
+                code.write(code.row(self.x, i - size), 0, number)
+            elif not program.keeps(i):
+                read(i)  # the old value may still be needed
+                code.write(code.row(self.world, i), 0, update.to_word(code, value))
+
+        update.emit_program(code, program, read, lanes, write)

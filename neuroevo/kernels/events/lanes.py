@@ -10,7 +10,9 @@ from llvmlite import ir
 
 from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import ffi
-from neuroevo.kernels.events.code import BIT, F32, I64, Buffer, Code, Value, aligned, machine
+from neuroevo.kernels.events.code import BIT, F32, I8, I64, Buffer, Code, Value, aligned, machine
+
+SLACK = aligned(1)
 
 Layout = Mapping[Hashable, tuple[int, ...]]  # the shape of each array in a block of memory, in 4-byte words
 Block = dict[Hashable, Buffer]
@@ -30,6 +32,12 @@ def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> Block
         buffers[name] = Buffer(code.address(start, offset), F32, shape)
         offset += aligned(math.prod(shape))
     return buffers
+
+
+def on_cache_line(code: Code, memory: Buffer) -> Buffer:
+    """The memory from its first whole cache line on, which skips fewer than SLACK words. XLA promises no such start."""
+    gap = code.and_(code.neg(code.ptrtoint(memory.pointer, I64)), I64(4 * SLACK - 1))
+    return Buffer(code.address(typed(memory, I8), gap), F32, ())
 
 
 def typed(buffer: Buffer, element: ir.Type) -> Buffer:

@@ -28,7 +28,7 @@ from neuroevo.kernels.events.lanes import (
 from neuroevo.kernels.events.slots import padded
 from neuroevo.kernels.layer import Quantised
 
-MOST = 64  # neurons in a layer, inputs, and outputs
+MOST = 64  # neurons in a layer, and outputs
 BURST = 4
 UNROLLED = 12  # up to this many inputs are multiplied without a loop
 
@@ -66,7 +66,7 @@ class Narrow:
 
     @staticmethod
     def fits(spec: Spec) -> bool:
-        return all(cell.binary for cell in spec.cells) and max(*spec.sizes, spec.x.shape[1], spec.outputs) <= MOST
+        return all(cell.binary for cell in spec.cells) and max(*spec.sizes, spec.outputs) <= MOST
 
     @staticmethod
     def words(spec: Spec, layers: Tree, count: int) -> int:

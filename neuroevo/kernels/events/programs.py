@@ -70,6 +70,5 @@ def _emit(program: scalar.Program, code: Code, _: None, whole: ffi.Whole) -> Non
 
     with code.loop(batch.size, step=lanes) as first:
         transfer(first, whole.operands, inputs)
-        for i, value in enumerate(update.emit_program(code, program, read, lanes)):
-            code.write(code.row(outputs, i), 0, value)
+        update.emit_program(code, program, read, lanes, lambda i, value: code.write(code.row(outputs, i), 0, value))
         transfer(first, whole.results, outputs)

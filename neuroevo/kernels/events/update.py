@@ -41,8 +41,14 @@ def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int
     return emit_program(code, _program(closed), arguments.__getitem__, width)
 
 
-def emit_program(code: Code, program: Program, read: Callable[[int], Value], width: int) -> list[Value]:
-    """The program's outputs. `read(position)` gives an input, as a vector of its type."""
+def emit_program(
+    code: Code,
+    program: Program,
+    read: Callable[[int], Value],
+    width: int,
+    write: Callable[[int, Value], None] = lambda position, value: None,
+) -> list[Value]:
+    """The program's outputs. `read` and `write` are those of `Program.run`, on vectors of each value's type."""
 
     uses = collections.Counter([*program.outputs, *(i for step in program.instructions for i in step.args)])
 
@@ -66,7 +72,7 @@ def emit_program(code: Code, program: Program, read: Callable[[int], Value], wid
             return _fused(code, step.op, args, products[0])
         return _on_floats(code, step.op, args)
 
-    return program.run(perform, read)
+    return program.run(perform, read, write)
 
 
 def from_word(code: Code, words: Value, dtype: np.dtype) -> Value:

@@ -40,11 +40,24 @@ class Program(NamedTuple):
     instructions: tuple[Instruction, ...]
     outputs: tuple[int, ...]  # positions of instructions
 
-    def run(self, perform: Callable[[Instruction, list[Any]], Any], read: Callable[[int], Any]) -> list[Any]:
-        """The outputs, from `perform(instruction, arguments)`. `read(position)` is called for each input in use."""
+    def run(
+        self,
+        perform: Callable[[Instruction, list[Any]], Any],
+        read: Callable[[int], Any],
+        write: Callable[[int, Any], None] = lambda position, value: None,
+    ) -> list[Any]:
+        """The outputs, from `perform(instruction, arguments)`.
+
+        `read(position)` gives an input when it is first needed, and `write` is told each output as soon as it is known.
+        """
+        positions: dict[int, list[int]] = {}
+        for position, i in enumerate(self.outputs):
+            positions.setdefault(i, []).append(position)
         values: list[Any] = []
-        for step in self.instructions:
-            values.append(read(step.value) if step.op == "input" else perform(step, [values[i] for i in step.args]))
+        for i, step in enumerate(self.instructions):
+            values.append(read(step.value) if step.op == "input" else perform(step, [values[k] for k in step.args]))
+            for position in positions.get(i, ()):
+                write(position, values[i])
         return [values[i] for i in self.outputs]
 
     def keeps(self, position: int) -> bool:
@@ -165,14 +178,15 @@ def bitcast(x: Scalar, dtype: np.dtype) -> Scalar:
 
 
 def reachable(outputs: Sequence[Scalar]) -> list[Scalar]:
-    """All that the outputs depend on, in the order in which it was made."""
-    found, waiting = set(outputs), list(outputs)
+    """All that the outputs depend on, each after its arguments and close to its first use, so that few are in use."""
+    order: dict[Scalar, None] = {}
+    waiting = sorted(outputs, key=lambda x: -x.serial)
     while waiting:
-        for x in waiting.pop().args:
-            if x not in found:
-                found.add(x)
-                waiting.append(x)
-    return sorted(found, key=lambda x: x.serial)
+        if missing := [x for x in waiting[-1].args if x not in order]:
+            waiting += reversed(missing)
+        else:
+            order[waiting.pop()] = None
+    return list(order)
 
 
 def assemble(inputs: Sequence[Scalar], outputs: Sequence[Scalar]) -> Program:
