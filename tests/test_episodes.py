@@ -24,7 +24,7 @@ def net_for(task, network=SMALL, backend="events"):
     ("name", "options", "precision"),
     [
         ("cartpole", {}, "float32"),
-        ("swingup", {"steps": 100}, "int8"),
+        pytest.param("swingup", {"steps": 100}, "int8", marks=pytest.mark.slow),
         pytest.param("swingup", {"steps": 100, "hard": True}, "float32", marks=pytest.mark.slow),
     ],
 )

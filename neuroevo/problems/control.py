@@ -60,7 +60,7 @@ def control(
         return whole.run(env, found, net, key, index, together=1 if index is None else episodes)
 
     @episode.defjvp
-    def _(primals: tuple[Net, Array, Array | None], tangents: tuple[Net, ...]) -> tuple[Report, ...]:
+    def _(primals: tuple[Net, Array, Array | None], tangents: tuple[Net, ...]) -> tuple[Report, Report]:
         key = own_key(*primals[1:])
         return jax.jvp(lambda net: stepwise.differentiable(env, net, key), primals[:1], tangents[:1])
 

@@ -94,11 +94,11 @@ class Batch:
 class Lanes(NamedTuple):
     """What a network's code is given."""
 
-    count: int
+    width: int  # the number of lanes
     batch: Batch
     layers: Tree  # of all episodes
     states: Tree
-    episodes: Buffer  # [count] int64: the one that each lane has
+    episodes: Buffer  # [width] int64: the one that each lane has
     memory: Buffer  # the network's own
 
 

@@ -60,8 +60,8 @@ class Narrow:
         self.code, self.spec, self.lanes, self.width = code, spec, lanes, machine().lanes
         self.forms = slots.forms(spec, lanes.layers)
         self.lane_layout, self.slot_layout = _layout(spec), slots.layout(spec, self.forms)
-        self.slots = Buffer(code.address(lanes.memory, lanes.count * words(self.lane_layout)), F32, ())
-        code.clear(lanes.memory._replace(shape=(self.words(spec, lanes.layers, lanes.count),)))
+        self.slots = Buffer(code.address(lanes.memory, lanes.width * words(self.lane_layout)), F32, ())
+        code.clear(lanes.memory._replace(shape=(self.words(spec, lanes.layers, lanes.width),)))
         self.candidate, self.newest = code.variable(I64(-1)), code.variable(I64(0))  # the last one copied, and its slot
 
     @staticmethod
@@ -160,7 +160,7 @@ class Narrow:
     def _project(self, memory: _Memory, x: Buffer, lane: Value) -> None:
         code, (held, inputs), offsets = self.code, self.spec.x.shape, _offsets(self.spec.sizes[0])
         with repeat(code, held) as tick:
-            factors = code.row(x._replace(shape=(held, inputs, self.lanes.count)), tick)
+            factors = code.row(x._replace(shape=(held, inputs, self.lanes.width)), tick)
             sums = [code.variable(constant(-0.0, self.width)) for _ in offsets]
 
             def add(k: Value) -> None:

@@ -49,6 +49,14 @@ class Form(NamedTuple):
         return self.whole[1] and (self.whole[0] or not self.own_columns)
 
 
+def _is_whole(weights: Matrix) -> bool:
+    return isinstance(weights, Quantised)
+
+
+def _is_low_rank(weights: Matrix) -> bool:
+    return isinstance(weights, LowRank)
+
+
 def _onward(layers: Tree, i: int) -> Matrix:
     return layers[i + 1].input if i + 1 < len(layers) else layers[i].readout.weight
 
@@ -63,7 +71,7 @@ def forms(spec: Spec, layers: Tree) -> list[Form]:
             recurrence = "full"
         else:
             recurrence = "self"
-        whole = isinstance(layer.recurrent, Quantised), isinstance(_onward(layers, i), Quantised)
+        whole = _is_whole(layer.recurrent), _is_whole(_onward(layers, i))
         result.append(Form(size, fed, len(layer.coefficients), recurrence, whole))
     return result
 
@@ -87,7 +95,7 @@ def fill(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
             code.write(row, k * machine().lanes, vector)
 
     def put_scale(name: Hashable, weights: Matrix) -> None:
-        if isinstance(weights, Quantised):
+        if _is_whole(weights):
             code.write(slot[name], 0, code.scalar(weights.scale))
 
     with code.loop(slot["input"].shape[0]) as k:
@@ -112,9 +120,9 @@ def fill(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
 def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
     """A row as whole float vectors. Of `Quantised` weights it has the whole numbers."""
     lanes = machine().lanes
-    if isinstance(weights, LowRank):
+    if _is_low_rank(weights):
         vectors = _row(code, weights.base, row)
-        if isinstance(weights.base, Quantised):
+        if _is_whole(weights.base):
             vectors = [code.fmul(vector, code.splat(code.scalar(weights.base.scale), lanes)) for vector in vectors]
         sums = [code.variable(vector) for vector in vectors]
         with repeat(code, weights.left.shape[1]) as k:
@@ -124,7 +132,7 @@ def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
         return [code.load(total) for total in sums]
     vectors = []
     for offset, width in code.vectors(0, weights.shape[1]):
-        if isinstance(weights, Quantised):
+        if _is_whole(weights):
             vector = code.sitofp(code.read(code.row(weights.integers, row), offset, width), ir.VectorType(F32, width))
         else:
             vector = code.read(code.row(weights, row), offset, width)

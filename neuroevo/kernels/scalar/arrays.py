@@ -64,7 +64,7 @@ def _best(better: str, x: Scalars, *, axes: Sequence[int], index_dtype: Any, **_
 
 
 def _dot(a: Scalars, b: Scalars, *, dimension_numbers: Any, result: Any, **_: Any) -> Scalars:
-    def arranged(x: Scalars, summed: Sequence[int], batch: Sequence[int]) -> Scalars:
+    def arranged(x: Scalars, summed: tuple[int, ...], batch: tuple[int, ...]) -> Scalars:
         x = np.moveaxis(each(lambda entry: cast(entry, result.dtype), x), batch + summed, range(len(batch + summed)))
         sizes = np.split(x.shape, [len(batch), len(batch + summed)])
         return x.reshape([int(part.prod()) for part in sizes])
@@ -117,7 +117,8 @@ def _reshape(x: Scalars, *, result: Any, dimensions: Sequence[int] | None = None
 
 
 def _slice(x: Scalars, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Scalars:
-    return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
+    window: Any = (*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)
+    return x[window]
 
 
 def _pad(x: Scalars, filling: Scalars, *, padding_config: Any, result: Any, **_: Any) -> Scalars:

@@ -197,7 +197,7 @@ def assemble(inputs: Sequence[Scalar], outputs: Sequence[Scalar]) -> Program:
     for x in reachable(outputs):
         value = places[x] if x.op == "input" else x.value
         step = Instruction(x.op, x.dtype, tuple(positions[arg] for arg in x.args), value)
-        key = (x.dtype, value.tobytes()) if x.known else step  # by its bits: 0.0 equals -0.0, and NaN equals nothing
+        key = (x.dtype, x.value.tobytes()) if x.known else step  # by its bits: 0.0 equals -0.0, and NaN equals nothing
         if key not in seen:
             seen[key] = len(instructions)
             instructions.append(step)
