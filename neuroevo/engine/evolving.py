@@ -56,8 +56,13 @@ def learner(experiment: Experiment) -> Learner:
     def data() -> Data:
         return devices.replicate(generation.training_data, generation.mesh)
 
-    def compile() -> None:
-        require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes)))
+    def start_compiling() -> None:
+        start.compile(any_key, no_shifts)
+        centre.compile(state_shapes, data_shapes)
+        advance.compile(any_key, state_shapes, data_shapes)
+
+    def check_memory() -> None:
+        require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes).result()))
 
     def step(key: KeyWords, state: Progress) -> tuple[Progress, Diagnostics]:
         state, diagnostics = advance(key, state, data())
@@ -81,7 +86,8 @@ def learner(experiment: Experiment) -> Learner:
         return shifted(firing.starting_shifts(rates_with, network, target))
 
     return Learner(
-        compile=compile,
+        start_compiling=start_compiling,
+        check_memory=check_memory,
         init=init,
         step=step,
         policy=lambda state: generation.policy(centre(state, data())),

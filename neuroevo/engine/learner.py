@@ -36,7 +36,8 @@ class Learner:
     """A learner for one experiment. All of its functions are called in every process, in the same order.
 
     Attributes:
-        compile: does the slow preparation, and refuses what cannot fit in memory.
+        start_compiling: begins the slow preparation, in the background.
+        check_memory: waits for that, and refuses what cannot fit.
         init: the first state, from a key.
         step: one generation. Its diagnostics are Python numbers.
         policy: the network that the learner would offer now.
@@ -47,7 +48,8 @@ class Learner:
         counts_spikes: whether the task tells it the firing rate.
     """
 
-    compile: Callable[[], None]
+    start_compiling: Callable[[], None]
+    check_memory: Callable[[], None]
     init: Callable[[KeyWords], LearnerState]
     step: Callable[[KeyWords, LearnerState], tuple[LearnerState, Diagnostics]]
     policy: Callable[[LearnerState], Policy]

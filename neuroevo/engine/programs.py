@@ -4,12 +4,13 @@ import collections
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from jax.stages import Compiled, Traced
+from jax.stages import Compiled, Lowered, Traced
 
 from neuroevo.base import devices
 
@@ -17,7 +18,8 @@ Tree = Any  # a pytree of arrays, or of their shapes and types
 KEPT = 32  # compiled programs; the one that was used longest ago goes first
 
 _compiled: collections.OrderedDict[Hashable, Compiled] = collections.OrderedDict()
-_compiled_lock = threading.Lock()
+# XLA compiles on this thread, one program after another, while Python lowers the next. Only it touches `_compiled`.
+_compiler = ThreadPoolExecutor(1, "neuroevo-compiler")
 # The devices of one program wait for each other, so two programs at once could each hold a device that the other needs.
 _running = threading.Lock()
 
@@ -40,18 +42,19 @@ class Program:
     def __init__(self, function: Callable[..., Tree], mesh: Mesh) -> None:
         self._function, self._mesh = function, mesh
         self._versions: dict[Hashable, _Version] = {}
-        self._executables: dict[Hashable, Compiled] = {}
+        self._executables: dict[Hashable, Future[Compiled]] = {}
 
     def trace(self, *arguments: Tree) -> Tree:
         """The shapes of the results. Nothing is compiled, so a mistake in a user's function shows at once."""
         return self._version(_signature(arguments)).results
 
-    def compile(self, *arguments: Tree) -> Compiled:
+    def compile(self, *arguments: Tree) -> Future[Compiled]:
+        """Starts compiling in the background. A call waits for it."""
         return self._executable(_signature(arguments))
 
     def __call__(self, *arguments: Tree) -> Tree:
         signature = _signature(arguments)
-        executable, constants = self._executable(signature), self._version(signature).constants
+        executable, constants = self._executable(signature).result(), self._version(signature).constants
         with _running:
             return jax.block_until_ready(executable(constants, *arguments))
 
@@ -62,9 +65,10 @@ class Program:
             self._versions[signature] = _trace(self._function, shapes, self._mesh)
         return self._versions[signature]
 
-    def _executable(self, signature: Hashable) -> Compiled:
+    def _executable(self, signature: Hashable) -> Future[Compiled]:
         if signature not in self._executables:
-            self._executables[signature] = _compile(self._version(signature).traced, self._mesh)
+            lowered = self._version(signature).traced.lower()
+            self._executables[signature] = _compiler.submit(_compile, lowered, self._mesh)
         return self._executables[signature]
 
 
@@ -88,19 +92,14 @@ def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
     return _Version(traced, constants, results)
 
 
-def _compile(traced: Traced, mesh: Mesh) -> Compiled:
-    lowered = traced.lower()
+def _compile(lowered: Lowered, mesh: Mesh) -> Compiled:
     text = lowered.as_text()
     if "_callback" in text:  # the text does not say which Python function is called back
         return devices.compile_patiently(lowered)
     key = hashlib.sha256(text.encode()).digest(), mesh, lowered.in_tree, lowered.out_tree
-    with _compiled_lock:
-        if key in _compiled:
-            _compiled.move_to_end(key)
-            return _compiled[key]
-    executable = devices.compile_patiently(lowered)
-    with _compiled_lock:
-        _compiled[key] = executable
-        if len(_compiled) > KEPT:
-            _compiled.popitem(last=False)
-    return executable
+    if key not in _compiled:
+        _compiled[key] = devices.compile_patiently(lowered)
+    _compiled.move_to_end(key)
+    if len(_compiled) > KEPT:
+        _compiled.popitem(last=False)
+    return _compiled[key]

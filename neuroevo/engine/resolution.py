@@ -7,6 +7,7 @@ A layer is laid out like a config file. In place of a section's table it may hol
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -119,6 +120,9 @@ def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Net
         base = tuning
     network = Network(**settings.check("network", Network, base) | own)
     used: Table = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
+    for name in NEURON_SETTINGS:
+        if own.get(name) is not None and used[name] is None:
+            warnings.warn(f"network.{name} is not used: no neuron of this network has such a parameter.", stacklevel=1)
     if "precision" not in base | own and len(firing.spiking_layers(network)) == len(network.hidden):
         used["precision"] = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
     return dataclasses.replace(network, **used)

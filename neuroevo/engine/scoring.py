@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count
 from neuroevo.engine.programs import Program
-from neuroevo.model import backends, effort, matching
+from neuroevo.model import backends, effort, matching, parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.effort import Tally
 from neuroevo.model.net import Net, build
@@ -96,10 +96,20 @@ class Scorer:
         score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
         return score
 
-    def check(self, operands: Operands) -> None:
+    def check(self) -> None:
         """Traces the score on each split, so that a mistake in it shows before the run and not after."""
-        for split in ("validation", "test") if self.task.data else ("test",):
-            self.program.trace(stream(0, 0), np.int32(0), operands, self.task.data and self.task.data[split])
+        for split in ("validation", "test"):
+            self.program.trace(*self._shapes(split))
+
+    def start_compiling(self) -> None:
+        self.program.compile(*self._shapes("validation"))
+
+    def _shapes(self, split: str) -> tuple[np.ndarray, np.int32, Operands, Data]:
+        """The program's arguments, for a policy that has the task's decoding."""
+        rows = parameters.table(self.network, self.task.inputs, self.task.outputs)
+        params = {name: np.broadcast_to(np.float32(0), row.shape) for name, row in rows.items()}
+        vector = np.zeros(self.task.inputs, np.float32)
+        return stream(0, 0), np.int32(0), (params, vector, vector), self.task.data and self.task.data[split]
 
     def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
         one = functools.partial(self._one, final=True)

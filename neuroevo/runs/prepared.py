@@ -2,14 +2,11 @@
 
 from typing import NamedTuple
 
-import jax
-
 from neuroevo.cluster import collectives
 from neuroevo.engine import evolving
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.scoring import Scorer
-from neuroevo.model import parameters
 from neuroevo.reports import opening, terminal
 from neuroevo.runs import config as configs
 
@@ -31,17 +28,20 @@ def prepare(experiment: Experiment, quiet: bool) -> Prepared:
         experiment = experiment.with_options(firing_target=None)
     if not quiet and collectives.is_first():
         terminal.say(opening.describe(experiment, learner))
-    collectives.everyone(learner.compile)
+
+    def compile_all() -> None:
+        learner.start_compiling()
+        if collectives.is_first():  # no other process validates
+            scorer.start_compiling()
+        learner.check_memory()
+
+    collectives.everyone(compile_all)
     return Prepared(experiment, learner, scorer)
 
 
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
-    task, network = experiment.task, experiment.network
     learner = evolving.learner(experiment)
-    scorer = Scorer(task, network, experiment.options.backend)
-    rows = parameters.table(network, task.inputs, task.outputs)
-    params = {name: jax.ShapeDtypeStruct(row.shape, "float32") for name, row in rows.items()}
-    vector = jax.ShapeDtypeStruct((task.inputs,), "float32")
-    scorer.check((params, vector, vector))
+    scorer = Scorer(experiment.task, experiment.network, experiment.options.backend)
+    scorer.check()
     return learner, scorer
