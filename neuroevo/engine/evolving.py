@@ -15,7 +15,7 @@ from neuroevo.engine import firing
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Generation, Progress
 from neuroevo.engine.learner import Diagnostics, KeyWords, Learner
-from neuroevo.engine.programs import Program
+from neuroevo.engine.programs import Program, kernels_do_the_work
 from neuroevo.engine.resolution import resolve
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
@@ -40,8 +40,10 @@ def _generation(experiment: Experiment) -> Generation:
 def learner(experiment: Experiment) -> Learner:
     """Evolution with each generation as one compiled program. Making it traces, and so checks, the user's functions."""
     generation = _generation(experiment)
+    quickly = kernels_do_the_work(experiment.task, experiment.network, experiment.options.backend)
     start, advance, centre = (
-        Program(function, generation.mesh) for function in (generation.start, generation.advance, generation.centre)
+        Program(function, generation.mesh, quickly=quickly)
+        for function in (generation.start, generation.advance, generation.centre)
     )
     any_key = np.zeros(2, np.uint32)
     data_shapes = jax.eval_shape(lambda data: data, generation.training_data)

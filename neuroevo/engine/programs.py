@@ -13,6 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
 from neuroevo.base import devices
+from neuroevo.model.network import Network
+from neuroevo.problems.task import Task
 
 Tree = Any  # a pytree of arrays, or of their shapes and types
 KEPT = 32  # compiled programs; the one that was used longest ago goes first
@@ -32,6 +34,11 @@ class _Version(NamedTuple):
     results: Tree  # their shapes
 
 
+def kernels_do_the_work(task: Task, network: Network, backend: str) -> bool:
+    """Then XLA's own code is many small loops, which can be compiled `quickly` at no cost in speed."""
+    return backend == "events" and not (task.why_stepwise and task.why_stepwise(network, backend))
+
+
 class Program:
     """Like `jax.jit(function)`, with every argument and result on all devices of `mesh`.
 
@@ -39,8 +46,8 @@ class Program:
     such as the generations of two runs with different sigmas, are one compiled program.
     """
 
-    def __init__(self, function: Callable[..., Tree], mesh: Mesh) -> None:
-        self._function, self._mesh = function, mesh
+    def __init__(self, function: Callable[..., Tree], mesh: Mesh, *, quickly: bool) -> None:
+        self._function, self._mesh, self._quickly = function, mesh, quickly
         self._versions: dict[Hashable, _Version] = {}
         self._executables: dict[Hashable, Future[Compiled]] = {}
 
@@ -68,7 +75,7 @@ class Program:
     def _executable(self, signature: Hashable) -> Future[Compiled]:
         if signature not in self._executables:
             lowered = self._version(signature).traced.lower()
-            self._executables[signature] = _compiler.submit(_compile, lowered, self._mesh)
+            self._executables[signature] = _compiler.submit(_compile, lowered, self._mesh, self._quickly)
         return self._executables[signature]
 
 
@@ -92,13 +99,13 @@ def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
     return _Version(traced, constants, results)
 
 
-def _compile(lowered: Lowered, mesh: Mesh) -> Compiled:
+def _compile(lowered: Lowered, mesh: Mesh, quickly: bool) -> Compiled:
     text = lowered.as_text()
     if "_callback" in text:  # the text does not say which Python function is called back
-        return devices.compile_patiently(lowered)
-    key = hashlib.sha256(text.encode()).digest(), mesh, lowered.in_tree, lowered.out_tree
+        return devices.compile_for(lowered, mesh, quickly)
+    key = hashlib.sha256(text.encode()).digest(), mesh, quickly, lowered.in_tree, lowered.out_tree
     if key not in _compiled:
-        _compiled[key] = devices.compile_patiently(lowered)
+        _compiled[key] = devices.compile_for(lowered, mesh, quickly)
     _compiled.move_to_end(key)
     if len(_compiled) > KEPT:
         _compiled.popitem(last=False)

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count
-from neuroevo.engine.programs import Program
+from neuroevo.engine.programs import Program, kernels_do_the_work
 from neuroevo.model import backends, effort, matching, parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.effort import Tally
@@ -59,8 +59,9 @@ class Scorer:
     def __init__(self, task: Task, network: Network, backend: str) -> None:
         self.task, self.network, self.backend = task, network, backend
         self.mesh = devices.mesh(devices.local())
-        self.program = Program(self._scores, self.mesh)
-        self.fitness_program = Program(self._fitness_tally, self.mesh)
+        quickly = kernels_do_the_work(task, network, backend)
+        self.program = Program(self._scores, self.mesh, quickly=quickly)
+        self.fitness_program = Program(self._fitness_tally, self.mesh, quickly=quickly)
         self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
 
     def __call__(self, policy: Policy, split: str, seed: int, episodes: int) -> Score:
