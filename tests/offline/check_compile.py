@@ -13,38 +13,33 @@ import targets
 from pallas_cases import Case, every_operation
 
 import neuroevo as ne
-from neuroevo.kernels.layer import LowRank
 from neuroevo.kernels.pallas.launch import EPISODE_NAME, NAME
-from neuroevo.model import parameters
-from neuroevo.model.net import build
-from neuroevo.problems.task import judge
 
 TARGET = os.environ["TARGET"]
 STEPS, CHANNELS = 2000, 70
 PAIRWISE = [  # neuron, size, recurrence, batch, task, rank, precision
+    ("alif", 100, "none", 1, "control", 0, "int8"),
+    ("alif", 256, "full", 64, "spikes", 0, "int8"),
+    ("cuba", 1024, "full", 64, "control", 1, "int8"),
+    ("lif", 3, "full", 1, "control", 0, "float32"),
     ("lif", 256, "self", 1, "spikes", 1, "int8"),
     ("lif", 1024, "none", 64, "spikes", 0, "bfloat16"),
-    ("alif", 256, "full", 64, "spikes", 0, "int8"),
-    ("alif", 1024, "full", 1, "spikes", 1, "float32"),
-    ("cuba", 256, "full", 1, "control", 0, "bfloat16"),
-    ("cuba", 1024, "full", 64, "control", 1, "int8"),
+    ("relu", 100, "full", 1, "spikes", 1, "bfloat16"),
     ("relu", 256, "none", 64, "control", 1, "float32"),
-    ("relu", 1024, "self", 1, "control", 0, "int8"),
-    ("lif", 3, "full", 1, "control", 0, "float32"),
-    ("lif", 100, "full", 64, "control", 1, "int8"),
     ("alif", 3, "self", 64, "control", 1, "bfloat16"),
-    ("alif", 100, "none", 1, "control", 0, "int8"),
+    ("alif", 1024, "full", 1, "spikes", 1, "float32"),
     ("cuba", 3, "none", 1, "spikes", 1, "int8"),
     ("cuba", 100, "self", 64, "spikes", 0, "float32"),
+    ("cuba", 256, "full", 1, "control", 0, "bfloat16"),
+    ("lif", 100, "full", 64, "control", 1, "int8"),
     ("relu", 3, "full", 64, "spikes", 0, "int8"),
-    ("relu", 100, "full", 1, "spikes", 1, "bfloat16"),
+    ("relu", 1024, "self", 1, "control", 0, "int8"),
 ]
 # To save time, the two targets of a kind take half of the cases each. Either half has every value.
 HALVES = PAIRWISE[:8], PAIRWISE[8:]
 CASES = PAIRWISE if os.environ.get("EVERY_CASE") else HALVES[TARGET in ("v6e", "h100")]
-once_for_each_kind = pytest.mark.skipif(
-    TARGET in ("v6e", "h100") and not os.environ.get("EVERY_CASE"), reason="the other target of this kind does it"
-)
+DOES_ALL = TARGET in ("v5e", "a100") or bool(os.environ.get("EVERY_CASE"))
+once_for_each_kind = pytest.mark.skipif(not DOES_ALL, reason="the other target of this kind does it")
 
 
 @pytest.fixture(scope="module")
@@ -78,24 +73,8 @@ def kernels_in(compiled):
     return [name for line in calls for name in (NAME, EPISODE_NAME) if name in line]
 
 
-def compile_fitness(devices, task, network, rank=0, backend="pallas"):
-    """The fitness of 256 candidates: a generation without its strategy, which takes longer to compile than the rest."""
-
-    def floats(*shape):
-        return jax.ShapeDtypeStruct(shape, np.float32)
-
-    def one(own, bases, key, data):
-        params = {name: LowRank(bases[name], *x) if name in bases else x for name, x in own.items()}
-        net = build(network, params, np.zeros(task.inputs), np.ones(task.inputs), backend=backend)
-        return judge(task, net, jax.random.wrap_key_data(key), data)[0]
-
-    shapes = {name: row.shape for name, row in parameters.table(network, task.inputs, task.outputs).items()}
-    bases = {name: floats(*shape) for name, shape in shapes.items() if len(shape) == 2 and 0 < rank < min(shape)}
-    own = {name: floats(256, *shape) for name, shape in shapes.items()}
-    own |= {name: (floats(256, x.shape[0], rank), floats(256, rank, x.shape[1])) for name, x in bases.items()}
-    arguments = own, bases, np.zeros(2, np.uint32), task.data and task.data["train"]
-    with targets.on(devices[:1]) as put:
-        return jax.jit(jax.vmap(one, (0, None, None, None))).lower(*put(arguments)).compile()
+def compile_fitness(devices, task, network, rank=0):
+    return targets.lower_fitness(task, network, rank, devices[:1]).compile()
 
 
 def test_the_cases_cover_every_pair():
@@ -105,16 +84,14 @@ def test_the_cases_cover_every_pair():
 
 
 def test_a_swingup_generation_launches_as_many_kernels_for_episodes_of_any_length(devices):
-    counts = []
-    for steps in (1000, 100_000):
-        search = ne.strategy("open_es", population=256)
-        lowered = targets.lower_generation(
-            ne.task("swingup", steps=steps), ne.Network(hidden=(32,)), search, devices[:1]
-        )
+    """Fewer than an episode has steps, so none is under a loop over them. Some targets also compare two lengths."""
+    network, search, counts = ne.Network(hidden=(32,)), ne.strategy("open_es", population=256), set()
+    for steps in (1000, 100_000) if DOES_ALL else (1000,):
+        lowered = targets.lower_generation(ne.task("swingup", steps=steps), network, search, devices[:1])
         text = lowered.compile().as_text()
         assert launches.count(text, only=EPISODE_NAME) == 1
-        counts.append(launches.count(text))
-    assert counts[0] == counts[1] < 1000
+        counts.add(launches.count(text))
+    assert len(counts) == 1 and max(counts) < 250
 
 
 @once_for_each_kind
@@ -143,8 +120,9 @@ def test_every_operation_of_a_program(devices):
     assert kernels_in(compile_fitness(devices, every_operation(), ne.Network(hidden=(4,), ticks=1))) == [EPISODE_NAME]
 
 
+@once_for_each_kind
 def test_episodes_with_two_integer_layers_on_spikes_that_share_their_bases(devices):
-    network = ne.Network(hidden=(64, 20), encoder="delta", precision="int8")
+    network = ne.Network(hidden=(32, 16), ticks=2, encoder="delta", precision="int8")
     assert kernels_in(compile_fitness(devices, ne.task("cartpole"), network, rank=2)) == [EPISODE_NAME]
 
 

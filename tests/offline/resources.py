@@ -1,7 +1,7 @@
 """Prints what the kernel needs on chip, in the workloads and in swing-up, compiled for the target that TARGET names.
 
-Run it as .ci/accelerators runs the checks. Its arguments select rows, as in `swingup,low_rank_es,int8`, and a fourth
-word sets the back end's options, as in `swingup,open_es,float32,rows=16,warps=1`.
+Run it as .ci/accelerators runs the checks. Its arguments select rows, as in `swingup,int8`, and may go on with the
+back end's options, as in `swingup,float32,rows=16,warps=1`.
 """
 
 import dataclasses
@@ -18,12 +18,8 @@ import neuroevo as ne
 from neuroevo.bench import workloads
 
 KERNEL = r"neuroevo_(?:layer|episode)"
-ROWS = [
-    f"{name},{strategy},float32"
-    for name in ("swingup", *workloads.WORKLOADS)
-    for strategy in ("open_es", "low_rank_es")
-]
-ROWS += [f"{name},open_es,int8" for name in ("swingup", *workloads.WORKLOADS)]
+KINDS = {"float32": ("float32", 0), "int8": ("int8", 0), "low-rank": ("float32", 1)}  # precision and rank
+ROWS = [f"{name},{kind}" for name in ("swingup", *workloads.WORKLOADS) for kind in KINDS]
 
 
 def on_a_gpu(lowered, target):
@@ -49,14 +45,15 @@ def on_a_tpu(lowered, target):
 
 
 def lower(row, device):
-    name, strategy, precision, options = [*row.split(",", 3), ""][:4]
+    name, kind, options = [*row.split(",", 2), ""][:3]
     if name == "swingup":
         task, network, population = ne.task("swingup"), ne.Network(hidden=(32,)), 256
     else:
         shape = workloads.WORKLOADS[name]
         task, network, population = workloads.task(shape), workloads.network(shape), shape.population
-    network, search = dataclasses.replace(network, precision=precision), ne.strategy(strategy, population=population)
-    return targets.lower_generation(task, network, search, device, f"pallas:{options}")
+    precision, rank = KINDS[kind]
+    network = dataclasses.replace(network, precision=precision)
+    return targets.lower_fitness(task, network, rank, device, population, f"pallas:{options}")
 
 
 def main():
@@ -64,7 +61,7 @@ def main():
     device, measure = targets.devices(target)[:1], on_a_gpu if target in targets.GPUS else on_a_tpu
     print(measure.__doc__)
     for row in sys.argv[1:] or ROWS:
-        cells = [*row.split(",", 3), *(f"{value:,}" for value in measure(lower(row, device), target))]
+        cells = [*row.split(",", 2), *(f"{value:,}" for value in measure(lower(row, device), target))]
         print(f"| {' | '.join(cells)} |", flush=True)
 
 

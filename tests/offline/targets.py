@@ -5,11 +5,16 @@ import os
 import socket
 
 import jax
+import numpy as np
 from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
 from neuroevo.base import devices as hardware
 from neuroevo.engine.generation import Generation
+from neuroevo.kernels.layer import LowRank
+from neuroevo.model import parameters
+from neuroevo.model.net import build
+from neuroevo.problems.task import judge
 
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {
@@ -62,3 +67,25 @@ def lower_generation(task, network, strategy, chosen, backend="pallas"):
     generation = Generation(task, network, strategy, backend=backend, devices=chosen)
     with on(chosen):
         return generation.lower()
+
+
+def lower_fitness(task, network, rank, chosen, population=256, backend="pallas"):
+    """The fitness of a population: a generation without its strategy, which takes longer to compile than the rest."""
+
+    def floats(*shape):
+        return jax.ShapeDtypeStruct(shape, np.float32)
+
+    def one(own, bases, key, data):
+        params = {name: LowRank(bases[name], *x) if name in bases else x for name, x in own.items()}
+        net = build(network, params, np.zeros(task.inputs), np.ones(task.inputs), backend=backend)
+        return judge(task, net, jax.random.wrap_key_data(key), data)[0]
+
+    shapes = {name: row.shape for name, row in parameters.table(network, task.inputs, task.outputs).items()}
+    bases = {name: floats(*shape) for name, shape in shapes.items() if len(shape) == 2 and 0 < rank < min(shape)}
+    own = {name: floats(population, *shape) for name, shape in shapes.items()}
+    own |= {
+        name: (floats(population, x.shape[0], rank), floats(population, rank, x.shape[1])) for name, x in bases.items()
+    }
+    arguments = own, bases, np.zeros(2, np.uint32), task.data and task.data["train"]
+    with on(chosen) as put:
+        return jax.jit(jax.vmap(one, (0, None, None, None))).lower(*put(arguments))

@@ -1,6 +1,6 @@
 """The kernel for whole episodes, which both platforms share: a block of episodes, from first step to last.
 
-Each word of the world is a column `[rows, 1]`, so the environment is elementwise and needs no exchange between
+Each word of the world has one value for each row, so the environment is elementwise and needs no exchange between
 threads. Nothing leaves the chip before the last episode of the block has ended.
 """
 
@@ -24,31 +24,43 @@ States = tuple[State, ...]
 
 def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any) -> None:
     (layers, initial, inputs), (final, exchanges) = operands, results
-    column = (calls[0].blocks.rows, 1)
+    rows, flat = calls[0].blocks.rows, calls[0].blocks.pad
+    # A TPU needs two axes. Triton would give a thread several copies of `[rows, 1]`, and do all work on each copy.
+    shape = (rows,) if flat else (rows, 1)
+
+    def from_column(column: Array) -> Array:
+        return column.sum(1, dtype=column.dtype) if flat else column
+
+    def to_column(value: Array) -> Array:
+        return value[:, None] if flat else value
+
+    def read_word(window: Any, index: int, *step: Array) -> Array:
+        return from_column(window.read(*step, across=pl.ds(index, 1)))
+
     network_step = _network(calls, layers, exchanges)
     words = range(len(spec.world))
     changing = [i for i in words if i == 0 or not (spec.sense.keeps(i) and spec.act.keeps(i))]
-    start = {i: programs.stored(initial.world.read(across=pl.ds(i, 1)), spec.world[i]) for i in words}
-    length = inputs.length.read()
+    start = {i: programs.stored(read_word(initial.world, i), spec.world[i]) for i in words}
+    length = from_column(jnp.broadcast_to(inputs.length.read(), (rows, 1)))
     longest = jnp.max(length)
 
     def goes_on(step: Array, carried: dict[int, Array]) -> Array:
-        return (carried[0] != 0) & (step < jnp.broadcast_to(length, column))
+        return (carried[0] != 0) & (step < length)
 
     def run_step(step: Array, carry: tuple[States, dict[int, Array]]) -> tuple[States, dict[int, Array]]:
         states, carried = carry
-        keep = functools.partial(jnp.where, goes_on(step, carried))
+        alive = goes_on(step, carried)
         # The noise is asked for first, so that it arrives while the network runs.
         width = 0 if inputs.noise is None else inputs.noise.shape[1]
-        noise = [inputs.noise.read(step, across=pl.ds(i, 1)) for i in range(width)]
+        noise = [read_word(inputs.noise, i, step) for i in range(width)]
 
-        sensed = programs.evaluate(spec.sense, list((start | carried).values()), column)
-        world, x = sensed[: len(words)], [value.astype(jnp.float32) for value in sensed[len(words) :]]
-        states = network_step(states, x, keep)
+        sensed = programs.evaluate(spec.sense, list((start | carried).values()), shape)
+        world, x = sensed[: len(words)], [to_column(value.astype(jnp.float32)) for value in sensed[len(words) :]]
+        states = network_step(states, x, functools.partial(jnp.where, to_column(alive)))
         assert states[-1].readout is not None
-        readout = products.columns(states[-1].readout, spec.outputs)
-        world = programs.evaluate(spec.act, [*world, *readout, *noise], column)
-        return states, {i: keep(world[i], old) for i, old in carried.items()}
+        readout = map(from_column, products.columns(states[-1].readout, spec.outputs))
+        world = programs.evaluate(spec.act, [*world, *readout, *noise], shape)
+        return states, {i: jnp.where(alive, world[i], old) for i, old in carried.items()}
 
     def any_goes_on(loop: Any) -> Array:
         step, (_, carried) = loop
@@ -63,7 +75,7 @@ def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any)
     _, (states, carried) = jax.lax.while_loop(any_goes_on, run_stride, (jnp.int32(0), carry))
     body.save(final.layers, states)
     for i, value in (start | carried).items():
-        final.world.write(scalar.to_word(value), across=pl.ds(i, 1))
+        final.world.write(to_column(scalar.to_word(value)), across=pl.ds(i, 1))
 
 
 def _network(calls: list[body.Call], layers: Any, exchanges: Any) -> Callable[[States, list[Array], body.Keep], States]:
@@ -127,7 +139,7 @@ class _Readout:
         value, filtered = sums
         if not self.deferred:
             return self.integrate(value, source, keep), None
-        return keep(self.decay * value + self.bias, value), products.scaled(filtered, self.decay) + output
+        return keep(self.decay * value + self.bias, value), self.decay * filtered + output
 
     def end(self, sums: Any) -> Array:
         value, filtered = sums

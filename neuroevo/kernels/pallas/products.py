@@ -76,11 +76,6 @@ def columns(values: Array, count: int) -> list[Array]:
     return [jnp.where(index == i, values, 0.0).sum(1, keepdims=True) for i in range(count)]
 
 
-def scaled(values: Array, factor: Array) -> Array:
-    """`values * factor`, for a factor `[rows or 1, 1]`."""
-    return values * factor
-
-
 def is_integer(weights: Any) -> bool:
     return isinstance(weights.base if isinstance(weights, LowRank) else weights, Quantised)
 
@@ -99,7 +94,7 @@ def _low_rank(base: Callable[..., Array], left: Callable[..., Array], right: Pro
 
 def _quantised(whole_numbers: Callable[..., Array], scale: Any) -> Callable[..., Array]:
     factor = scale.read()
-    return lambda operand: rounded(scaled(whole_numbers(operand), factor))
+    return lambda operand: rounded(whole_numbers(operand) * factor)
 
 
 def _is_lines(matrix: Window) -> bool:

@@ -1,4 +1,4 @@
-"""Runs a scalar program on the columns of a block, in operations that both Triton and Mosaic have.
+"""Runs a scalar program for the rows of a block, in operations that both Triton and Mosaic have.
 
 Outside a program a value is a float32 or an int32, since a TPU's loops cannot carry a bool.
 """
@@ -30,7 +30,7 @@ def stored(word: Array, dtype: np.dtype) -> Array:
     return scalar.from_word(word, dtype) if dtype == FLOAT else word
 
 
-def evaluate(program: Program, inputs: Sequence[Array], shape: tuple[int, int]) -> list[Array]:
+def evaluate(program: Program, inputs: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
     """The outputs, for inputs of this shape. An input may be a word, whatever its type."""
 
     def read(position: int) -> Array:
@@ -58,7 +58,7 @@ def _table(step: Instruction) -> np.ndarray:
     return np.frombuffer(step.value, step.dtype)
 
 
-def _constant(value: np.generic, shape: tuple[int, int]) -> Array:
+def _constant(value: np.generic, shape: tuple[int, ...]) -> Array:
     if value.dtype == bool:
         return jnp.full(shape, int(value.item()), INT) != 0
     if value.dtype == UNSIGNED:
