@@ -50,7 +50,7 @@ class Case:
             scale = np.full(shape[:-2], 2.0**-8) if self.rank else rng.uniform(0.003, 0.005, shape[:-2])
             return Quantised(np.int8(whole), np.float32(whole), np.asarray(scale, np.float32))
 
-        def matrix(pre, post, spikes=True):
+        def matrix(pre, post, spikes=self.neuron != "relu"):
             if min(pre, post) <= self.rank or not self.rank:  # as in low_rank_es
                 return plain(p, pre, post, spikes=spikes)
             return LowRank(plain(pre, post, spikes=spikes), draw(p, pre, self.rank), draw(p, self.rank, post))

@@ -154,8 +154,8 @@ def test_bad_options_are_explained(options, message):
 @pytest.mark.parametrize("variant", [gpu, tpu])
 def test_candidates_are_valid_and_distinct(variant):
     for neurons, rows, full in [(3, 1, True), (1000, 1, False), (256, 64, True), (100, 4, False), (4096, 500, True)]:
-        options = [blocks.parse(text) for text in variant.candidates(neurons, rows, full)]
-        assert len(set(options)) == len(options) >= 1
+        for offered in (variant.candidates(neurons, rows, full), variant.episode_candidates(neurons, rows)):
+            assert len(set(map(blocks.parse, offered))) == len(offered) >= 1
     assert pallas.candidates(64, 4, "full")[0] == ""
 
 

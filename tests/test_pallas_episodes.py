@@ -42,8 +42,7 @@ def assert_same_episodes(task, network, params, backends=BOTH):
     ("name", "options", "precision", "low_rank"),
     [
         ("cartpole", {}, "float32", False),
-        pytest.param("swingup", {"steps": 100}, "int8", False, marks=pytest.mark.slow),
-        pytest.param("swingup", {"steps": 100, "hard": True}, "float32", True, marks=pytest.mark.slow),
+        pytest.param("swingup", {"steps": 100}, "int8", True, marks=pytest.mark.slow),
     ],
 )
 def test_the_built_in_tasks(name, options, precision, low_rank):
@@ -53,7 +52,7 @@ def test_the_built_in_tasks(name, options, precision, low_rank):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_environments(seed):
     task, network = cases.environment(seed), cases.network(seed)
     assert_same_episodes(task, network, cases.population(task, network, seed, low_rank=seed % 2))

@@ -61,7 +61,10 @@ def examine() -> Machine:
         f"{jax.device_count()} x {jax.devices()[0].device_kind}; neuroevo {ne.__version__}, JAX {jax.__version__}, "
         f"Python {platform.python_version()}",
         rehearsal,
-        {name: blocks.backends(shape.hidden, shape.batch)[1:] for name, shape in shapes.items()},
+        {
+            name: blocks.backends(shape.hidden, shape.batch, episodes=shape.closed_loop)[1:]
+            for name, shape in shapes.items()
+        },
         indrnn.methods(),
     )
 

@@ -62,7 +62,8 @@ def _workload_rows(wanted: Comparison, name: str) -> Iterator[Row]:
         shared: Row = {"strategy": strategy}
         if wanted.split and not (wanted.blocks or wanted.check):
             shared["search_seconds"] = generations.search_seconds(shape, strategy, wanted.effort)
-        for backend in blocks.backends(shape.hidden, shape.batch) if wanted.blocks else wanted.backends:
+        offered = blocks.backends(shape.hidden, shape.batch, episodes=shape.closed_loop)
+        for backend in offered if wanted.blocks else wanted.backends:
             try:
                 for row in _backend_rows(wanted, name, shape, strategy, backend):
                     yield row | shared | {"steps_per_second": steps / row["seconds"]}

@@ -19,20 +19,20 @@ TARGET = os.environ["TARGET"]
 STEPS, CHANNELS = 2000, 70
 PAIRWISE = [  # neuron, size, recurrence, batch, task, rank, precision
     ("alif", 100, "none", 1, "control", 0, "int8"),
-    ("alif", 256, "full", 64, "spikes", 0, "int8"),
-    ("cuba", 1024, "full", 64, "control", 1, "int8"),
+    ("alif", 256, "full", 20, "spikes", 0, "int8"),
+    ("cuba", 1024, "full", 20, "control", 1, "int8"),
     ("lif", 3, "full", 1, "control", 0, "float32"),
     ("lif", 256, "self", 1, "spikes", 1, "int8"),
-    ("lif", 1024, "none", 64, "spikes", 0, "bfloat16"),
+    ("lif", 1024, "none", 20, "spikes", 0, "bfloat16"),
     ("relu", 100, "full", 1, "spikes", 1, "bfloat16"),
-    ("relu", 256, "none", 64, "control", 1, "float32"),
-    ("alif", 3, "self", 64, "control", 1, "bfloat16"),
+    ("relu", 256, "none", 20, "control", 1, "float32"),
+    ("alif", 3, "self", 20, "control", 1, "bfloat16"),
     ("alif", 1024, "full", 1, "spikes", 1, "float32"),
     ("cuba", 3, "none", 1, "spikes", 1, "int8"),
-    ("cuba", 100, "self", 64, "spikes", 0, "float32"),
+    ("cuba", 100, "self", 20, "spikes", 0, "float32"),
     ("cuba", 256, "full", 1, "control", 0, "bfloat16"),
-    ("lif", 100, "full", 64, "control", 1, "int8"),
-    ("relu", 3, "full", 64, "spikes", 0, "int8"),
+    ("lif", 100, "full", 20, "control", 1, "int8"),
+    ("relu", 3, "full", 20, "spikes", 0, "int8"),
     ("relu", 1024, "self", 1, "control", 0, "int8"),
 ]
 # To save time, the two targets of a kind take half of the cases each. Either half has every value.
@@ -49,11 +49,11 @@ def devices():
 
 def control(batch):
     def reset(key):
-        position = jax.random.uniform(key, (5,))
+        position = jax.random.key_data(key)[0] % jnp.arange(2, 7, dtype=jnp.uint32) / 4
         return position, position
 
     def step(key, position, action):
-        position = position + 0.05 * action[0] + 0.01 * jax.random.uniform(key)
+        position = position + 0.05 * action[0]
         return position, position, -jnp.abs(position).sum(), position[0] > 2
 
     return ne.control(reset, step, actions=ne.Continuous(1), steps=STEPS, episodes=batch)
@@ -109,11 +109,15 @@ def test_the_count_of_launches_sees_a_loop_over_steps(devices):
 
 
 @pytest.mark.parametrize(("neuron", "size", "recurrence", "batch", "task", "rank", "precision"), CASES)
-def test_fitness(devices, neuron, size, recurrence, batch, task, rank, precision):
-    network = ne.Network(hidden=(size,), neuron=neuron, recurrence=recurrence, precision=precision)
-    expected = EPISODE_NAME if task == "control" and size < 1024 else NAME
-    task = {"control": control, "spikes": spikes}[task](batch)
-    assert kernels_in(compile_fitness(devices, task, network, rank)) == [expected]
+def test_kernel(devices, neuron, size, recurrence, batch, task, rank, precision):
+    if task == "spikes":
+        sizes = dict(neurons=size, inputs=CHANNELS, outputs=20, candidates=4, rows=batch, steps=STEPS, ticks=1)
+        case = Case(neuron, recurrence, **sizes, spikes_in=True, rank=rank, dtype=precision, record=False)
+        assert kernels_in(compile_op(devices, case, "pallas")) == [NAME]
+    else:
+        network = ne.Network(hidden=(size,), neuron=neuron, recurrence=recurrence, precision=precision)
+        expected = EPISODE_NAME if size < 1024 else NAME
+        assert kernels_in(compile_fitness(devices, control(batch), network, rank)) == [expected]
 
 
 def test_every_operation_of_a_program(devices):

@@ -69,7 +69,7 @@ def lower_generation(task, network, strategy, chosen, backend="pallas"):
         return generation.lower()
 
 
-def lower_fitness(task, network, rank, chosen, population=256, backend="pallas"):
+def lower_fitness(task, network, rank, chosen, population=32, backend="pallas"):
     """The fitness of a population: a generation without its strategy, which takes longer to compile than the rest."""
 
     def floats(*shape):

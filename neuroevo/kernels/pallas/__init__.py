@@ -52,9 +52,13 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     return batching.batched(functools.partial(platforms.run, spec, chosen))(batching.lean(layer), state, inputs)
 
 
-def candidates(neurons: int, rows: int, recurrence: str) -> list[str]:
+def candidates(neurons: int, rows: int, recurrence: str, *, episodes: bool = False) -> list[str]:
     """Option strings worth timing on the present device. The first, "", is the rule's own choice.
 
-    `rows` counts the examples or episodes of one candidate, and `recurrence` is "full", "self" or "none".
+    `rows` counts the examples or episodes of one candidate, and `recurrence` is "full", "self" or "none". With
+    `episodes` they are for the kernel that runs episodes whole.
     """
-    return ["", *platforms.variant(jax.default_backend()).candidates(neurons, rows, recurrence == "full")]
+    variant = platforms.variant(jax.default_backend())
+    if episodes:
+        return ["", *variant.episode_candidates(neurons, rows)]
+    return ["", *variant.candidates(neurons, rows, recurrence == "full")]

@@ -136,6 +136,11 @@ def candidates(neurons: int, rows: int, full: bool) -> list[str]:
     return [f"rows={r},neurons={n}{warps}" for r, n in shapes for warps in ([",warps=4", ",warps=8"] if full else [""])]
 
 
+def episode_candidates(neurons: int, rows: int) -> list[str]:
+    heights = sorted({1, min(power_of_two(rows), 4), MATRIX_ROWS if neurons <= MATRIX_WIDTH else 1})
+    return [f"rows={r},warps={warps}" for r in heights for warps in ((2, 4, 8) if neurons <= 64 else (8, 16))]
+
+
 def run(
     spec: Spec, options: Options, device_kind: str, interpret: Any, layer: Layer, state: State, inputs: Inputs
 ) -> tuple[State, Trace]:

@@ -84,6 +84,10 @@ def candidates(neurons: int, rows: int, full: bool) -> list[str]:
     return [f"rows={r}{width},steps={steps}" for r in heights for width in widths for steps in (8, 64)]
 
 
+def episode_candidates(neurons: int, rows: int) -> list[str]:
+    return [f"rows={r}" for r in (8, 32)]
+
+
 def run(
     spec: Spec, options: Options, device_kind: str, interpret: Any, layer: Layer, state: State, inputs: Inputs
 ) -> tuple[State, Trace]:
