@@ -58,6 +58,12 @@ def test_random_environments(seed):
     assert_same_episodes(task, network, cases.population(task, network, seed, low_rank=seed % 2))
 
 
+@pytest.mark.slow
+def test_inputs_that_change_with_every_tick_and_a_layer_of_one_neuron():
+    task, network = ne.task("cartpole"), ne.Network(hidden=(12, 1), encoder="rate", ticks=3, precision="int8")
+    assert_same_episodes(task, network, cases.population(task, network), ["pallas"])
+
+
 def walk(steps, episodes=3):
     """A noisy walk on whole numbers, seen as spikes. It ends at a wall."""
 

@@ -61,7 +61,7 @@ def _probe(task: Task, network: Network, strategy: Strategy, start: Policy | Non
 def _evaluation(generation: Generation, backend: str) -> Evaluation:
     strategy, start = generation.strategy, generation.starting_policy
 
-    def evaluate_member(shared: tuple[Progress, Data, Array], member: Population) -> tuple[Array, Activity | None]:
+    def evaluate_member(shared: tuple[Progress, Data, float], member: Population) -> tuple[Array, Activity | None]:
         progress, data, nudge = shared
         shift, scale = inputs.normalisation(progress.inputs) if start is None else (start.shift, start.scale)
 

@@ -4,7 +4,6 @@ Each word of the world has one value for each row, so the environment is element
 threads. Nothing leaves the chip before the last episode of the block has ended.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -50,13 +49,14 @@ def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any)
     def run_step(step: Array, carry: tuple[States, dict[int, Array]]) -> tuple[States, dict[int, Array]]:
         states, carried = carry
         alive = goes_on(step, carried)
+        rows_alive = to_column(alive)
         # The noise is asked for first, so that it arrives while the network runs.
         width = 0 if inputs.noise is None else inputs.noise.shape[1]
         noise = [read_word(inputs.noise, i, step) for i in range(width)]
 
         sensed = programs.evaluate(spec.sense, list((start | carried).values()), shape)
         world, x = sensed[: len(words)], [to_column(value.astype(jnp.float32)) for value in sensed[len(words) :]]
-        states = network_step(states, x, functools.partial(jnp.where, to_column(alive)))
+        states = network_step(states, x, lambda new, old: jnp.where(rows_alive, new, old))
         assert states[-1].readout is not None
         readout = map(from_column, products.columns(states[-1].readout, spec.outputs))
         world = programs.evaluate(spec.act, [*world, *readout, *noise], shape)

@@ -63,7 +63,7 @@ def _constant(value: np.generic, shape: tuple[int, ...]) -> Array:
         return jnp.full(shape, int(value.item()), INT) != 0
     if value.dtype == UNSIGNED:
         return lax.bitcast_convert_type(jnp.full(shape, value.view(INT), INT), UNSIGNED)
-    return jnp.full(shape, value, value.dtype)
+    return jnp.full(shape, value.item(), value.dtype)
 
 
 def _select(condition: Array, yes: Array, no: Array) -> Array:
