@@ -41,6 +41,14 @@ def test_a_callback_that_raises_loses_nothing():
 
 
 def test_patience_counts_from_the_best_validation():
-    run = ne.evolve(TINY, strategy=ne.strategy(learning_rate=3.0), generations=999, patience=8, out="run", quiet=True)
+    run = ne.evolve(
+        TINY,
+        strategy=ne.strategy(learning_rate=3.0),
+        generations=999,
+        patience=8,
+        firing_target=None,
+        out="run",
+        quiet=True,
+    )
     scores = {line["generation"]: line["validation_score"] for line in run.history if "validation_score" in line}
     assert (run.result["stopped"], run.result["generations"]) == ("patience", max(scores, key=scores.get) + 8)

@@ -14,9 +14,10 @@ from neuroevo.engine import firing
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
 def test_the_penalty_follows_the_rewards_scale_and_spares_those_under_the_target(scale):
-    # Both are evenly spaced, so each step of rate over the target costs 1.5 steps of fitness.
+    # Both are evenly spaced, so each step of rate over the target costs as many steps of fitness as the pressure is.
     fitness, rates = scale * jnp.array([0.0, 1, 2, 3, 4, jnp.nan]), jnp.array([0.06, 0.08, 0.1, 0.12, 0.14, jnp.nan])
-    np.testing.assert_allclose(firing.penalty(fitness, rates, 0.1)[:5] / scale, [0, 0, 0, 1.5, 3], atol=1e-4)
+    for target, expected in ((0.12, [0, 0, 0, 0, 0.7]), (0.1, [0, 0, 0, 1.9, 3.8]), (0.08, [0, 0, 2.5, 5, 7.5])):
+        np.testing.assert_allclose(firing.penalty(fitness, rates, target)[:5] / scale, expected, atol=1e-4)
 
 
 def test_a_population_that_ties_is_still_steered():
@@ -34,16 +35,17 @@ def test_the_start_is_near_the_target_and_never_raised(slope):
     assert 0.03 <= busy <= 0.055 and (quiet, graded) == pytest.approx((0.01, 0.5))
 
 
+@pytest.mark.filterwarnings("ignore:.*nearly every neuron fires")
 def test_a_run_that_is_paid_for_spikes_stays_under_its_target(tmp_path):
     def fitness(net, key):
         output = net(ne.normal(key, (200, 3)))
         return 1e4 * output.counts[0].sum(), {"activity": output.activity}
 
     def rates(target):
-        options = {"generations": 60, "validation_episodes": 8, "test_episodes": 8, "quiet": True}
+        options = {"generations": 60, "validation_episodes": 8, "test_episodes": 8, "quiet": True, "backend": "xla"}
         task, network = ne.Task(fitness, inputs=3, outputs=1), ne.Network(hidden=16, gain=3.0)
         run = ne.evolve(task, network, firing_target=target, out=tmp_path / str(target), **options)
-        return run.history[0]["firing_rate"], run.history[-1]["firing_rate"]
+        return run.history[0]["firing_rate"], np.mean([line["firing_rate"] for line in run.history[-20:]])
 
     (first, last), (_, unsteered) = rates(0.05), rates(1.0)
     assert 0.025 < first < 0.07 and 0.025 < last < 0.055 and unsteered > 0.5

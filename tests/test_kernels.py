@@ -166,9 +166,9 @@ def test_events_matches_every_primitive_that_it_supports():
 
 
 def test_a_named_back_end_never_falls_back():
-    odd = Neuron(lambda p, s, current, dt: (s, jax.scipy.special.erf(current)), state={"v": 0.0})
+    odd = Neuron(lambda p, s, current, dt: (s, jax.lax.lgamma(current)), state={"v": 0.0})
     _, layer, inputs = case(0, neuron="relu")
-    with pytest.raises(UsageError, match=r"`erf`.*--backend xla"):
+    with pytest.raises(UsageError, match=r"`lgamma`.*--backend xla"):
         run("events", Spec(cells.trace(odd, 1.0), 2), layer, inputs)
 
 

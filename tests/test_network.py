@@ -149,11 +149,11 @@ def test_noise_is_standard_normal_and_independent():
 
 
 def test_auto_says_once_why_it_falls_back(recwarn):
-    odd = ne.Neuron(lambda p, s, current, dt: (s, jax.lax.erfc(current)), state={"v": 0.0})
+    odd = ne.Neuron(lambda p, s, current, dt: (s, 1 + jax.lax.lgamma(current + 1)), state={"v": 0.0})
     for _ in range(2):
         output = one_neuron([0.0], "auto", neuron=odd)
-    assert output.readout[0, 0] == 2
-    assert ["`erfc`" in str(warning.message) for warning in recwarn] == [True]
+    assert output.readout[0, 0] == pytest.approx(2)
+    assert ["`lgamma`" in str(warning.message) for warning in recwarn] == [True]
 
 
 @pytest.mark.parametrize(

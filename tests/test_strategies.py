@@ -135,7 +135,7 @@ def test_64_bit_mode_changes_no_type(name):
 
     with jax.enable_x64(True):
         strategy = ne.strategy(name, population=POPULATION)
-        traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32))
+        traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32)).result()
         state, *genomes = traced.lower().out_info
     assert state_layout(state) == recorded("states")[name]
     assert {leaf.dtype for leaf in jax.tree.leaves(genomes)} == {np.dtype(np.float32)}
@@ -156,7 +156,7 @@ def test_another_sigma_or_step_size_needs_no_compilation(name):
             return strategy.tell(key, state, members, fitness), candidates(strategy, state, members)
 
         program = Program(generation, devices.mesh(jax.devices()))
-        return program.compile(np.zeros(2, np.uint32), np.zeros(POPULATION, np.float32))
+        return program.compile(np.zeros(2, np.uint32), np.zeros(POPULATION, np.float32)).result()
 
     assert compiled(0.3) is compiled(0.7)
 

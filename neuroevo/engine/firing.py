@@ -11,7 +11,9 @@ from neuroevo.kernels import cell
 from neuroevo.model.network import Network, layers
 from neuroevo.search.strategy import tunable
 
-PRESSURE = 1.5  # the penalty's spread among candidates that are all over the target, as a multiple of fitness's
+# The penalty's spread among candidates that are all over the target, as a multiple of the spread of fitness. Gentle
+# pressure keeps the best scores, but only one above 1 can win where the task itself pays for spikes.
+PRESSURES, AT_RATES = (0.7, 2.5), (0.9, 1.05)  # it rises with the median rate, here as a multiple of the target
 NEAR = (0.6, 1.1)  # a start is near enough between these multiples of the target
 MOST_TRIALS = 4  # generations that are spent on finding the start
 SLOPE = 0.15  # a first guess of how far one unit of the biases' genes moves the probit of a firing rate
@@ -36,13 +38,20 @@ def penalty(fitness: Array, rates: Array, target: float) -> Array:
     It is measured in the population's own spread of fitness, so the reward's scale does not matter. A candidate under
     the target loses nothing, so nothing pushes a network on towards silence.
     """
-    excess = jnp.maximum(rates - tunable(target), 0.0)
-    return PRESSURE * _spread(fitness) * excess / jnp.maximum(_spread(rates), 1e-4)
+    limit = tunable(target)
+    rise = jnp.clip((_quartiles(rates)[1] / limit - AT_RATES[0]) / (AT_RATES[1] - AT_RATES[0]), 0, 1)
+    pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0])
+    excess = jnp.maximum(rates - limit, 0.0)
+    return pressure * _spread(fitness) * excess / jnp.maximum(_spread(rates), 1e-4)
+
+
+def _quartiles(values: Array) -> Array:
+    return jnp.nanquantile(values, np.float32([0.25, 0.5, 0.75]))
 
 
 def _spread(values: Array) -> Array:
     """A deviation that a few outliers do not set, and that is above zero even if all values are the same."""
-    low, high = jnp.nanquantile(values, jnp.array([0.25, 0.75], values.dtype))
+    low, _, high = _quartiles(values)
     deviation = jnp.where(high > low, (high - low) / 1.35, jnp.nanstd(values))  # 1.35: as for a normal distribution
     return jnp.maximum(deviation, 1e-5 * jnp.abs(high) + 1e-20)
 

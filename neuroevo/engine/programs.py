@@ -46,7 +46,7 @@ class Program:
     such as the generations of two runs with different sigmas, are one compiled program.
     """
 
-    def __init__(self, function: Callable[..., Tree], mesh: Mesh, *, quickly: bool) -> None:
+    def __init__(self, function: Callable[..., Tree], mesh: Mesh, *, quickly: bool = False) -> None:
         self._function, self._mesh, self._quickly = function, mesh, quickly
         self._versions: dict[Hashable, _Version] = {}
         self._executables: dict[Hashable, Future[Compiled]] = {}
