@@ -16,7 +16,7 @@ from neuroevo.engine import firing
 def test_the_penalty_follows_the_rewards_scale_and_spares_those_under_the_target(scale):
     # Both are evenly spaced, so each step of rate over the target costs as many steps of fitness as the pressure is.
     fitness, rates = scale * jnp.array([0.0, 1, 2, 3, 4, jnp.nan]), jnp.array([0.06, 0.08, 0.1, 0.12, 0.14, jnp.nan])
-    for target, expected in ((0.12, [0, 0, 0, 0, 0.7]), (0.1, [0, 0, 0, 1.9, 3.8]), (0.08, [0, 0, 2.5, 5, 7.5])):
+    for target, expected in ((0.12, [0, 0, 0, 0, 0.7]), (0.1, [0, 0, 0, 0.7, 1.4]), (0.08, [0, 0, 2.5, 5, 7.5])):
         np.testing.assert_allclose(firing.penalty(fitness, rates, target)[:5] / scale, expected, atol=1e-4)
 
 

@@ -13,7 +13,7 @@ from neuroevo.search.strategy import tunable
 
 # The penalty's spread among candidates that are all over the target, as a multiple of the spread of fitness. Gentle
 # pressure keeps the best scores, but only one above 1 can win where the task itself pays for spikes.
-PRESSURES, AT_RATES = (0.7, 2.5), (0.9, 1.05)  # it rises with the median rate, here as a multiple of the target
+PRESSURES, AT_RATES = (0.7, 2.5), (1.0, 1.1)  # it rises with the median rate, here as a multiple of the target
 NEAR = (0.6, 1.1)  # a start is near enough between these multiples of the target
 MOST_TRIALS = 4  # generations that are spent on finding the start
 SLOPE = 0.15  # a first guess of how far one unit of the biases' genes moves the probit of a firing rate
