@@ -69,6 +69,11 @@ def test_a_setting_beside_init_is_used(setting, parameter, expected):
     assert setting.items() <= config.describe(experiment)["network"].items()
 
 
+def test_the_config_has_the_value_that_the_starting_policys_neurons_share():
+    experiment = resolved(init=policy({"layer0.tau": 4.1}, tau=50.0))
+    assert experiment.network.tau == 4.1 == pytest.approx(experiment.start.params["layer0.tau"][0])
+
+
 @pytest.mark.parametrize("setting", [{"tau_spread": 4.0}, {"hidden": 5}, {"recurrence": "none"}])
 def test_a_setting_that_the_starting_policy_cannot_take_is_refused(setting):
     with pytest.raises(ne.UsageError, match="--init"):

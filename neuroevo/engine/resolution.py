@@ -113,7 +113,7 @@ def _names_another(below: Table, above: Table) -> bool:
 
 def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Network:
     if start is not None:
-        base = networks.as_dict(start.network)
+        base = starting.network_settings(start)
     elif _has_own_neuron(own):  # which has defaults of its own
         base = {name: value for name, value in tuning.items() if name not in NEURON_SETTINGS}
     else:

@@ -11,7 +11,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats.nir import from_nir
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model import matching
-from neuroevo.model.network import Network
+from neuroevo.model.network import NEURON_SETTINGS, Network, as_dict
 from neuroevo.model.parameters import Role, table
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
@@ -27,6 +27,17 @@ def read(init: object, network: Mapping[str, Any]) -> Policy | None:
     if path.suffix.lower() == ".nir":
         return from_nir(path, dt=network.get("dt"))
     return load_policy(path, neuron=network.get("neuron"))
+
+
+def network_settings(start: Policy) -> dict[str, Any]:
+    """Its network's settings. Where all its neurons share another value, as by hand they may, that is the setting."""
+    found, rows = as_dict(start.network), table(start.network, start.inputs, start.outputs).values()
+    for name in NEURON_SETTINGS:
+        named = [row for row in rows if row.layer is not None and row.part == name]
+        values = {value for row in named for value in np.unique(start.params[row.name])}
+        if len(values) == 1 and min(values) > 0 and values != {np.float32(row.default) for row in named}:
+            found[name] = float(str(values.pop()))  # 0.1, and not float32's 0.100000001
+    return found
 
 
 def fit(start: Policy, task: Task, network: Network) -> Policy:

@@ -37,10 +37,11 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    mend = "Restore it from a copy, or delete it: a resume writes it again."
     try:
         return check_format(path, json.loads(path.read_bytes()))
     except (OSError, ValueError) as error:
-        raise error if isinstance(error, UsageError) else UsageError(f"cannot read {path}: {error}.") from None
+        raise error if isinstance(error, UsageError) else UsageError(f"cannot read {path}: {error}. {mend}") from None
 
 
 class NewerFormat(UsageError):

@@ -32,7 +32,12 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
     if configs.made_in_python(neuron):
         raise UsageError(f"the neuron of {place} was built in Python: use ne.load(folder, neuron=...).")
     policy, section = folder.load(place, neuron=neuron).policy, config["task"]
-    if section["name"] == "dataset" and section.get("test") and not _has_training_files(section):
+    if section["name"] == "dataset" and not _has_training_files(section):
+        if not section.get("test"):
+            raise UsageError(
+                f"the test set of {place} is split off {section['train']}, and a file of that run is gone. "
+                "Name it again with --task.train FILE, or test on another with --task.test FILE."
+            )
         task = supervised.for_testing(policy, read_examples(section["test"], like=policy, split="test"))
     else:
         task = stored.task(place, section)
