@@ -116,7 +116,7 @@ def test_only_the_shared_matrix_of_a_low_rank_candidate_is_rounded():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["low_rank_es", "ga"])
-def test_an_integer_run_learns_and_stores_what_it_scored(strategy, tmp_path):
+def test_an_integer_run_learns_and_stores_what_it_scored(strategy, tmp_path, optimised):
     rng = np.random.default_rng(4)
     y = np.arange(300) % 3
     x = rng.random((300, 20, 12)) < np.where(np.arange(12) % 3 == y[:, None, None], 0.3, 0.05)

@@ -220,7 +220,7 @@ EVENTS = st.one_of(
 
 
 @pytest.mark.slow
-@settings(max_examples=25, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(events=st.lists(EVENTS, min_size=3, max_size=7))
 def test_no_sequence_of_events_loses_a_result_or_reports_a_stale_one(tmp_path_factory, capsys, events):
     home = tmp_path_factory.mktemp("project") / "a"

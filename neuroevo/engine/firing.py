@@ -46,7 +46,7 @@ def penalty(fitness: Array, rates: Array, target: float) -> Array:
 
 
 def _quartiles(values: Array) -> Array:
-    return jnp.nanquantile(values, np.float32([0.25, 0.5, 0.75]))
+    return jnp.nanquantile(values, np.array([0.25, 0.5, 0.75], np.float32))
 
 
 def _spread(values: Array) -> Array:

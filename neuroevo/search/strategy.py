@@ -56,7 +56,7 @@ def schedule(start: float, decay: float, horizon: int, *, name: str = "schedule"
     check_count("strategy.horizon", horizon)
 
     def value(generation: Any) -> Array:
-        share = generation * tunable(np.float32(1) / np.float32(horizon))
+        share = generation * tunable(float(np.float32(1) / np.float32(horizon)))
         wave = (1 + jnp.cos(jnp.pi * jnp.minimum(share, 1))) / 2
         return (tunable(start) * (tunable(decay) + tunable(1 - decay) * wave)).astype(jnp.float32)
 
