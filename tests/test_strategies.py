@@ -135,7 +135,7 @@ def test_64_bit_mode_changes_no_type(name):
 
     with jax.enable_x64(True):
         strategy = ne.strategy(name, population=POPULATION)
-        traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32)).result()
+        traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32))
         state, *genomes = traced.lower().out_info
     assert state_layout(state) == recorded("states")[name]
     assert {leaf.dtype for leaf in jax.tree.leaves(genomes)} == {np.dtype(np.float32)}
