@@ -19,7 +19,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import chex
-import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -122,15 +121,6 @@ def extent(inputs: Inputs) -> tuple[int, int]:
     given = inputs.drive if inputs.x is None else inputs.x
     assert given is not None
     return given.shape[-3], given.shape[-2]
-
-
-def dequantised(layer: Layer) -> Layer:
-    """The layer with plain float32 matrices in place of `Quantised` ones."""
-
-    def plain(leaf: Array | Quantised) -> Array:
-        return leaf.floats * leaf.scale if isinstance(leaf, Quantised) else leaf
-
-    return jax.tree.map(plain, layer, is_leaf=lambda leaf: isinstance(leaf, Quantised))
 
 
 def check_shapes(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> None:

@@ -57,9 +57,9 @@ def resume(
 
 def _load(root: Path, experiment: Experiment) -> Run | list[Run]:
     neuron = experiment.network.neuron
-    return [folder.load(place, neuron=neuron) for place in folder.seed_folders(root)] or folder.load(
-        root, neuron=neuron
-    )
+    if places := folder.seed_folders(root):
+        return [folder.load(place, neuron=neuron) for place in places]
+    return folder.load(root, neuron=neuron)
 
 
 def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> Experiment:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -71,6 +72,15 @@ class Code(ir.IRBuilder):
             slot = self.alloca(value.type)
         self.store(value, slot)
         return slot
+
+    def table(self, content: bytes, align: int) -> Value:
+        """A pointer to constant bytes. The module holds equal ones once."""
+        name = f"table_{align}_{hashlib.sha256(content).hexdigest()[:16]}"
+        if name not in self.module.globals:
+            stored = ir.GlobalVariable(self.module, ir.ArrayType(I8, len(content)), name)
+            stored.initializer = stored.value_type(bytearray(content))
+            stored.global_constant, stored.linkage, stored.align = True, "private", align
+        return self.module.globals[name]
 
     @contextlib.contextmanager
     def loop(self, stop: Value, start: Value = 0, step: int = 1) -> Iterator[Value]:

@@ -57,13 +57,8 @@ def append(code: Code, indices: Buffer, count: Value, flags: Sequence[Value], fi
 
 def _positions(code: Code) -> Buffer:
     """For each byte, the positions of its set bits, padded to eight."""
-    name = "positions"
-    if name not in code.module.globals:
-        rows = (bytes(k for k in range(8) if byte >> k & 1).ljust(8, b"\0") for byte in range(256))
-        table = ir.GlobalVariable(code.module, ir.ArrayType(I8, 256 * 8), name)
-        table.initializer = table.value_type(bytearray(b"".join(rows)))
-        table.global_constant, table.linkage, table.align = True, "private", 64
-    return Buffer(code.bitcast(code.module.globals[name], POINTER), I8, (256, 8))
+    rows = (bytes(k for k in range(8) if byte >> k & 1).ljust(8, b"\0") for byte in range(256))
+    return Buffer(code.bitcast(code.table(b"".join(rows), align=64), POINTER), I8, (256, 8))
 
 
 def nonzero(code: Code, x: Buffer, indices: Buffer) -> Events:

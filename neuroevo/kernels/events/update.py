@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from llvmlite import ir
 
 from neuroevo.kernels import scalar
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.events.code import BIT, F32, I8, I32, Code, Value, constant
+from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
@@ -134,14 +133,10 @@ def _convert(code: Code, x: Value, source: np.dtype, target: np.dtype, kind: ir.
 
 
 def _lookup(code: Code, table: bytes, indices: Value, kind: ir.VectorType) -> Value:
-    name = "table_" + hashlib.sha256(table).hexdigest()[:16]
-    if name not in code.module.globals:
-        stored = ir.GlobalVariable(code.module, ir.ArrayType(I8, len(table)), name)
-        stored.initializer = stored.value_type(bytearray(table))
-        stored.global_constant, stored.linkage, stored.align = True, "private", 4
+    stored = code.table(table, align=4)
     result = kind(ir.Undefined)
     for lane in map(I32, range(kind.count)):
         index = code.extract_element(indices, lane)
-        address = code.gep(code.module.globals[name], [index], source_etype=kind.element)
+        address = code.gep(stored, [index], source_etype=kind.element)
         result = code.insert_element(result, code.load(address, typ=kind.element), lane)
     return result
