@@ -161,7 +161,8 @@ def build(
         cells = tuple(traced.unfused for traced in cells)
 
     def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
-        return precision.for_kernels(values[name], network.precision, spikes=spikes, rows=rows)
+        peak = values.get(name + precision.PEAK)
+        return precision.for_kernels(values[name], network.precision, spikes=spikes, rows=rows, peak=peak)
 
     tau = values["readout.tau"]
     decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)

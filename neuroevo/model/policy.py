@@ -52,13 +52,17 @@ class Policy:
             if np.ndim(self.params.get(name, 0)) != 2 or not np.size(self.params[name]):
                 raise UsageError(f"a policy needs the matrix {name!r}, as [pre, post].")
         table = parameters.table(self.network, self.inputs, self.outputs)
+        weights = [name for name, row in table.items() if row.role is Role.WEIGHT]
+        peaks = [name + precision.PEAK for name in weights if name + precision.PEAK in self.params]
         for name in self.params:
-            check_choice("parameter", name, table)
+            check_choice("parameter", name, [*table, *peaks])
         values = {name: row.default for name, row in table.items() if row.role is not Role.WEIGHT} | dict(self.params)
         params = {name: _fit(name, values.get(name), row.shape) for name, row in table.items()}
         if precision.is_integer(self.network.precision):
-            weights = [name for name, row in table.items() if row.role is Role.WEIGHT]
-            params |= {name: precision.round_weights(params[name], self.network.precision) for name in weights}
+            params |= {name: _fit(name, values[name], ()) for name in peaks}
+            for name in weights:
+                peak = params.get(name + precision.PEAK, 0.0)
+                params[name] = precision.round_weights(params[name], self.network.precision, peak)
         object.__setattr__(self, "params", params)
         for name in ("shift", "scale"):
             object.__setattr__(self, name, _fit(name, getattr(self, name), (self.inputs,)))

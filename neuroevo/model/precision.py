@@ -15,6 +15,7 @@ from neuroevo.kernels.layer import LowRank, Quantised, Weights
 LARGEST = {f"int{bits}": 2 ** (bits - 1) - 1 for bits in range(8, 1, -1)}  # the whole numbers run from minus this
 PRECISIONS = ("float32", "bfloat16", *LARGEST)
 NEGLIGIBLE = 1e-30  # a matrix with no weight above this counts as all zeros
+PEAK = ".peak"  # after a matrix's name: its largest magnitude before neurons were left out, which sets its grid
 
 Values = TypeVar("Values", np.ndarray, Array)
 
@@ -48,9 +49,10 @@ def _from_whole(whole: Array, scale: Array) -> Quantised:
     return Quantised(integers, whole, scale)
 
 
-def _quantise(weights: Array, precision: str) -> Quantised:
+def _quantise(weights: Array, precision: str, peak: Array | None) -> Quantised:
     fixed = jax.lax.stop_gradient(weights)
-    scale = _scale(jnp.maximum(fixed.max(), -fixed.min()), precision)  # faster than through `abs`
+    largest = jnp.maximum(fixed.max(), -fixed.min())  # faster than through `abs`
+    scale = _scale(largest if peak is None else jnp.maximum(largest, jax.lax.stop_gradient(peak)), precision)
     return _from_whole(_nearest(weights * (1 / scale)), scale)
 
 
@@ -64,7 +66,9 @@ def _with_row_scales(weights: Quantised, scale: Array) -> Quantised:
     return _from_whole(whole, weights.scale * largest)
 
 
-def for_kernels(weights: Array | LowRank, precision: str, *, spikes: bool, rows: Array | None = None) -> Weights:
+def for_kernels(
+    weights: Array | LowRank, precision: str, *, spikes: bool, rows: Array | None = None, peak: Array | None = None
+) -> Weights:
     """Weights at a precision, in the form that kernels take. Gradients pass as if nothing were rounded.
 
     Args:
@@ -72,27 +76,28 @@ def for_kernels(weights: Array | LowRank, precision: str, *, spikes: bool, rows:
         precision: a name in PRECISIONS.
         spikes: whether all that these weights multiply is 0 or 1. Only then can rows be summed as whole numbers.
         rows: a factor for each row, such as the inputs' normalisation. It does not move an integer matrix's grid.
+        peak: the grid reaches at least this far.
     """
     if not isinstance(weights, LowRank):
-        return _plain(weights, precision, spikes, rows)
+        return _plain(weights, precision, spikes, rows, peak)
     assert not isinstance(weights.base, Quantised)
     left = weights.left if rows is None else weights.left * rows[:, None]
-    return LowRank(_plain(weights.base, precision, spikes, rows), left, weights.right)
+    return LowRank(_plain(weights.base, precision, spikes, rows, peak), left, weights.right)
 
 
-def _plain(weights: Array, precision: str, spikes: bool, rows: Array | None) -> Array | Quantised:
+def _plain(weights: Array, precision: str, spikes: bool, rows: Array | None, peak: Array | None) -> Array | Quantised:
     factor = 1.0 if rows is None else rows[:, None]
     if not is_integer(precision):
         return (weights * factor).astype(precision) if weights.ndim == 2 else weights
-    quantised = _quantise(weights, precision)
+    quantised = _quantise(weights, precision, peak)
     if not spikes or weights.ndim == 1:
         return quantised.floats * quantised.scale * factor
     return quantised if rows is None else _with_row_scales(quantised, rows)
 
 
-def round_weights(weights: np.ndarray, precision: str) -> np.ndarray:
+def round_weights(weights: np.ndarray, precision: str, peak: np.ndarray | float = 0.0) -> np.ndarray:
     """The float32 values that an integer network computes with: the same rounding, in physical units."""
     if not np.isfinite(weights).all():
         return weights  # there is no grid, and the fault should stay where it can be found
-    scale = _scale(np.abs(weights).max(keepdims=True), precision)
+    scale = _scale(np.maximum(np.abs(weights).max(keepdims=True), peak), precision)
     return np.round(weights * (1 / scale)) * scale + np.float32(0)  # adding zero turns -0.0 into 0.0
