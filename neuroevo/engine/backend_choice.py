@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.base import devices
 from neuroevo.cluster import collectives
-from neuroevo.engine.generation import Generation, Progress
+from neuroevo.engine.generation import Generation, Progress, Weights
 from neuroevo.model import backends, inputs
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
@@ -59,21 +58,16 @@ def _probe(task: Task, network: Network, strategy: Strategy, start: Policy | Non
 
 
 def _evaluation(generation: Generation, backend: str) -> Evaluation:
-    strategy, start = generation.strategy, generation.starting_policy
-
     def evaluate_member(shared: tuple[Progress, Data, float], member: Population) -> tuple[Array, Activity | None]:
         progress, data, nudge = shared
-        shift, scale = inputs.normalisation(progress.inputs) if start is None else (start.shift, start.scale)
 
-        def candidate(*sign: Array) -> tuple[Array, Activity | None]:
-            genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
-            params = generation.coding.decode(genome, progress.frame)
-            params = jax.tree.map(lambda values: values * (1 + nudge), params)
-            net = build(generation.network, params, shift, scale, backend=backend)
+        def measure(weights: Weights) -> tuple[Array, Activity | None]:
+            params = jax.tree.map(lambda values: values * (1 + nudge), weights.params)
+            net = build(generation.network, params, weights.shift, weights.scale, backend=backend)
             score, _, activity = judge(generation.task, net, jax.random.key(1), data)
             return score, activity
 
-        return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+        return generation.candidates(measure, progress, member)
 
     @jax.jit
     def evaluate(progress: Progress, members: Population, data: Data, nudge: float) -> tuple[Array, Activity | None]:

@@ -1,8 +1,8 @@
 """One generation as pure functions: ask, evaluate on every device, tell."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,13 @@ from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Data, Task, judge, same_structure
+from neuroevo.problems.task import Data, Outcome, Task, judge, same_structure
 from neuroevo.search.strategy import Population, SearchState, Strategy, tunable
 
 SATURATED = 0.9  # spikes a tick
 OBSERVERS = 16  # members of the population whose inputs count towards the running statistics
+
+Found = TypeVar("Found")
 
 
 class Progress(NamedTuple):
@@ -133,6 +135,21 @@ class Generation:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), shapes)
         return jax.jit(self.advance, out_shardings=self.everywhere).lower(*shapes)
 
+    def candidates(self, function: Callable[[Weights], Found], progress: Progress, member: Population) -> Found:
+        """`function` of the network that one member stands for. A mirrored pair gives a leading axis: plus, minus."""
+        strategy = self.strategy
+        shift, scale = self._normalisation(progress)
+
+        def candidate(*sign: Array) -> Found:
+            genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
+            params = self.coding.decode(genome, progress.frame)
+            if self.starting_policy is None:  # it is zero, and adding it would cost a pass over every readout
+                del params["readout.offset"]
+            return function(Weights(params, shift, scale))
+
+        # Under this vmap, whatever does not depend on the sign is computed once for the pair.
+        return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+
     def _normalisation(self, progress: Progress) -> tuple[Array, Array]:
         if self.starting_policy is not None:  # its weights were made for its own normalisation
             return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
@@ -146,32 +163,31 @@ class Generation:
         return population, progress._replace(search=search)
 
     def _evaluate(self, key: Array, progress: Progress, population: Population, data: Data) -> Results:
-        strategy = self.strategy
-
         def evaluate_member(shared: tuple[Array, Progress, Data], member: Population) -> Results:
             key, progress, data = shared
-            shift, scale = self._normalisation(progress)
 
-            def candidate(*sign: Array) -> Results:
-                genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
-                params = self.coding.decode(genome, progress.frame)
-                if self.starting_policy is None:  # it is zero, and adding it would cost a pass over every readout
-                    del params["readout.offset"]
-                return self._measure(net.build(self.network, params, shift, scale, backend=self.backend), key, data)
+            def measure(weights: Weights) -> Results:
+                return self._measure(net.build(self.network, *weights, backend=self.backend), key, data)
 
-            # Under this vmap, whatever does not depend on the sign is computed once for the pair.
-            return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+            return self.candidates(measure, progress, member)
 
         results = hardware.spread(evaluate_member, (key, progress, data), population, self.mesh, self.chunk)
+        return self._in_order(results)
+
+    def _in_order(self, results: Results) -> Results:
+        """From a row for each member to a row for each candidate, as `_tell` takes them."""
         results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
         # Every device gets all results, so that what follows is the same on any number of them.
         results = jax.lax.with_sharding_constraint(results, self.everywhere)
-        if strategy.mirrored:  # all plus candidates, then all minus candidates
+        if self.strategy.mirrored:  # all plus candidates, then all minus candidates
             results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), results)
         return results
 
     def _measure(self, candidate: net.Net, key: Array, data: Data) -> Results:
-        score, own, activity = judge(self.task, candidate, key, data)
+        return self._results(judge(self.task, candidate, key, data))
+
+    def _results(self, outcome: Outcome) -> Results:
+        score, own, activity = outcome
         metrics = {f"task/{name}": value for name, value in own.items()}
         if activity is None:
             if self.spike_cost:
