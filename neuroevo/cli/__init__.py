@@ -1,5 +1,7 @@
 """The `neuroevo` command. Nothing heavy is imported until a command needs it."""
 
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -42,6 +44,12 @@ def _cache_compiled_code() -> None:
         warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it only costs time
 
 
+def _collect_garbage_less_often() -> None:
+    """Importing and tracing make many objects that stay. Searching them for cycles would add a second to each run."""
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)  # the last search, as Python ends, then has nothing to look at
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     own_process = arguments is None
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
@@ -54,6 +62,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
+            if own_process:
+                _collect_garbage_less_often()
             if own_process and command != "bench":  # it times compiling too
                 _cache_compiled_code()
             module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
