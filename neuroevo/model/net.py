@@ -68,6 +68,7 @@ class Net:
     _backend: str = field(metadata={"static": True})
     # Set where a policy is scored on a task whose own decoding differs. The task then reads the net by this one.
     _decoding: Decoding | None = field(default=None, metadata={"static": True})
+    _level: Array | None = None  # of a curriculum, at which the task is to judge this net. None is the full level
 
     def __call__(
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False

@@ -20,8 +20,8 @@ from neuroevo.problems.task import Episode, Task
 
 
 def control(
-    reset: Callable[[Array], Any],
-    step: Callable[[Array, Any, Array], Any],
+    reset: Callable[..., Any],
+    step: Callable[..., Any],
     *,
     actions: Continuous | Discrete,
     steps: int = 1000,
@@ -33,6 +33,8 @@ def control(
 
     Where `step` is arithmetic on small arrays, each episode runs whole in one kernel, and otherwise step by step.
     The task's `why_stepwise` tells which.
+
+    For a curriculum, `reset` or `step` takes one more argument, `level`, which rises from 0 to 1 during a run.
 
     Args:
         reset: `reset(key) -> (state, observation)`. Both are any pytree.
@@ -89,6 +91,7 @@ def control(
         decoding=env.decoding,
         record=record,
         why_stepwise=why_stepwise,
+        _passes_level=env.level is not None,
     )
 
 

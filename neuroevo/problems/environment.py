@@ -10,10 +10,12 @@ from jax import Array
 
 from neuroevo.base.errors import UsageError
 from neuroevo.model.decoding import Continuous, Decoding, Discrete
-from neuroevo.model.net import Activity
+from neuroevo.model.net import Activity, Net
+from neuroevo.problems import levels
 from neuroevo.problems.task import number, same_structure
 
 Tree = Any  # any pytree of arrays
+Level = Array | None  # of a curriculum; None where neither `reset` nor `step` takes one
 Report = tuple[Array, dict[str, Array | Activity]]  # an episode's return, and its metrics
 
 
@@ -26,8 +28,8 @@ class Transition(NamedTuple):
 
 
 class Environment(NamedTuple):
-    reset: Callable[[Array], tuple[Tree, Tree]]  # key -> state, observation
-    step: Callable[[Array, Tree, Tree, Array], Transition]  # takes key, state, observation, action
+    reset: Callable[[Array, Level], tuple[Tree, Tree]]  # key, level -> state, observation
+    step: Callable[[Array, Tree, Tree, Array, Level], Transition]  # takes key, state, observation, action, level
     decoding: Decoding
     steps: int  # the longest episode
     inputs: int
@@ -35,20 +37,26 @@ class Environment(NamedTuple):
     key: jax.ShapeDtypeStruct  # the kind that both were traced with
     start: tuple[Tree, Tree]  # the shapes and types of what `reset` gives
     metrics: tuple[str, ...]
+    level: jax.ShapeDtypeStruct | None  # its shape and type, if it is read
+
+    def level_of(self, net: Net) -> Level:
+        return None if self.level is None else levels.or_full(net._level)
 
 
 def checked(
-    reset: Callable[[Array], Any], step: Callable[[Array, Any, Array], Any], actions: Continuous | Discrete, steps: int
+    reset: Callable[..., Any], step: Callable[..., Any], actions: Continuous | Discrete, steps: int
 ) -> Environment:
     """Traces both functions once, so that a mistake in them shows at once."""
+    reads_level = levels.takes_level(reset, 1) or levels.takes_level(step, 3)
+    level = jax.ShapeDtypeStruct((), jnp.float32) if reads_level else None
     reset, take = jax.jit(functools.partial(_reset, reset)), jax.jit(functools.partial(_step, step))
     key = jax.eval_shape(jax.random.key, 0)
-    start = jax.eval_shape(reset, key)
+    start = jax.eval_shape(reset, key, level)
     decoding = Decoding.for_control(actions, start[1])
     x = jax.eval_shape(decoding.flatten, start[1])
     action = jax.eval_shape(decoding.act, jax.ShapeDtypeStruct((actions.outputs,), jnp.float32))
-    metrics = tuple(jax.eval_shape(take, key, *start, action).metrics)
-    return Environment(reset, take, decoding, steps, x.size, actions.outputs, key, start, metrics)
+    metrics = tuple(jax.eval_shape(take, key, *start, action, level).metrics)
+    return Environment(reset, take, decoding, steps, x.size, actions.outputs, key, start, metrics, level)
 
 
 def own_key(key: Array, index: Array | None) -> Array:
@@ -66,16 +74,19 @@ def report(reward: Array, metrics: Mapping[str, Array], activity: Activity) -> R
     return reward, {"episode_length": activity.steps, **metrics, "activity": activity}
 
 
-def _reset(reset: Callable[[Array], Any], key: Array) -> tuple[Tree, Tree]:
-    result = reset(key)
+def _reset(reset: Callable[..., Any], key: Array, level: Level) -> tuple[Tree, Tree]:
+    result = levels.call(reset, key, level=level)
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise UsageError(f"reset must return (state, observation), but returns {_describe(result)}.")
     state, observation = jax.tree.map(jnp.asarray, result)
     return state, observation
 
 
-def _step(step: Callable[..., Any], key: Array, state: Tree, observation: Tree, action: Array) -> Transition:
-    result = step(key, jax.tree.map(lambda x: x, state), action)  # a copy, as some steps write into their dict
+def _step(
+    step: Callable[..., Any], key: Array, state: Tree, observation: Tree, action: Array, level: Level
+) -> Transition:
+    copy = jax.tree.map(lambda x: x, state)  # some steps write into their dict
+    result = levels.call(step, key, copy, action, level=level)
     if not isinstance(result, tuple | list) or len(result) not in (4, 5):
         raise UsageError(f"step must return (state, observation, reward, done), but returns {_describe(result)}.")
     metrics = result[4] if len(result) == 5 else {}

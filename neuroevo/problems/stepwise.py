@@ -38,14 +38,15 @@ def _start(env: Environment, net: Net, key: Array) -> tuple[_Loop, Array]:
     reset_key, net_key, step_key = episode_keys(key)
     zero = jnp.float32(0)
     sums = dict.fromkeys(env.metrics, zero)
-    return _Loop(jnp.int32(0), *env.reset(reset_key), net.reset(net_key), jnp.bool_(True), zero, sums), step_key
+    first = env.reset(reset_key, env.level_of(net))
+    return _Loop(jnp.int32(0), *first, net.reset(net_key), jnp.bool_(True), zero, sums), step_key
 
 
 def _proceed(env: Environment, net: Net, key: Array, loop: _Loop, record: bool = False) -> tuple[_Loop, Any]:
     decoding = net._decoding or env.decoding
     net_state, output = advance(net, loop.net, decoding.flatten(loop.observation)[None], loop.alive, record)
     action = decoding.act(output.readout[0])
-    new = env.step(jax.random.fold_in(key, loop.time), loop.state, loop.observation, action)
+    new = env.step(jax.random.fold_in(key, loop.time), loop.state, loop.observation, action, env.level_of(net))
     # `where`, not a product: a finished environment may give NaN.
     sums = jax.tree.map(lambda total, x: total + jnp.where(loop.alive, x, 0.0), loop[-2:], (new.reward, new.metrics))
     alive = loop.alive & ~new.done & (loop.time + 1 < env.steps)

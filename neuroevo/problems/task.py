@@ -13,6 +13,7 @@ from neuroevo.base.settings import Origin
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
+from neuroevo.problems import levels
 
 SPLITS = ("train", "validation", "test")
 Data = Any  # one split of a task's data: a pytree of arrays, or None for a task without data
@@ -24,6 +25,7 @@ class Task:
 
     Args:
         fitness: `fitness(net, key)` gives a score, higher being better, or `(score, {"name": scalar})`.
+            For a curriculum it takes one more argument, `level`, and so may `score` and `record`.
         inputs: the size of the network's input.
         outputs: the size of its readout.
         data: pytrees under "train", "validation" and "test". `fitness` and `score` get one as a third argument.
@@ -51,6 +53,7 @@ class Task:
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None
     why_stepwise: Callable[[Network, str], str | None] | None = None
+    _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 
     def __post_init__(self) -> None:
@@ -65,6 +68,11 @@ class Task:
                 raise UsageError("a Task's data must be a dict with the keys 'train', 'validation' and 'test'.")
             for name in self.data:
                 check_choice("split", name, SPLITS)
+
+
+def has_levels(task: Task) -> bool:
+    """Whether a curriculum can make the task easier."""
+    return task._passes_level or levels.takes_level(task.fitness, 2 if task.data is None else 3)
 
 
 class Episode(NamedTuple):
@@ -88,7 +96,8 @@ class Outcome(NamedTuple):
 def judge(task: Task, net: Net, key: Array, data: Data, *, final: bool = False) -> Outcome:
     """Calls the task's fitness, or if `final` its score, and checks what comes back."""
     name, function = ("score", task.score) if final and task.score else ("fitness", task.fitness)
-    result = function(net, key) if task.data is None else function(net, key, data)
+    arguments = (net, key) if task.data is None else (net, key, data)
+    result = levels.call(function, *arguments, level=net._level)
     score, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping):
         raise UsageError(f"{name} must return a score or (score, dict of metrics), but its second value is no dict.")

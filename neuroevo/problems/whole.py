@@ -16,7 +16,7 @@ from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, layers_for
-from neuroevo.problems.environment import Environment, Report, Tree, episode_keys, own_key, report
+from neuroevo.problems.environment import Environment, Level, Report, Tree, episode_keys, own_key, report
 from neuroevo.problems.stepwise import anywhere
 
 # Noise is drawn for a window of steps at a time, so that a high limit on steps costs neither memory nor time.
@@ -49,9 +49,10 @@ class _World(NamedTuple):
     metrics: dict[str, Array]
     moments: front.Moments
     events: Array
-    shift: Array  # these three are the net's, and never change
+    shift: Array  # these four are the net's, and never change
     scale: Array
     offset: Array
+    level: Level
     encoder: front.EncoderState
     state: Tree
     observation: Tree
@@ -60,7 +61,9 @@ class _World(NamedTuple):
 class Plan(NamedTuple):
     spec: episode.Spec
     world: _World  # its shapes and types
-    start: Callable[..., episode.Words]  # (key, index, shift, scale, offset) -> the world, and the steps' key
+    start: Callable[
+        ..., episode.Words
+    ]  # (key, index, shift, scale, offset, any level) -> the world, and the steps' key
     draw: Callable[..., episode.Words] | None  # (the steps' key, time) -> a step's noise
     largest: int  # the most numbers that a draw holds at once
 
@@ -88,12 +91,13 @@ def _like(*shape: int, dtype: type = np.float32) -> Any:
 def _plan(env: Environment, kind: Kind) -> Plan:
     decoding = kind.decoding or env.decoding
 
-    def begin(key: Array, shift: Array, scale: Array, offset: Array) -> tuple[_World, Array]:
+    def begin(key: Array, shift: Array, scale: Array, offset: Array, level: Level = None) -> tuple[_World, Array]:
         reset_key, net_key, step_key = episode_keys(key)
         zero, events = jnp.float32(0), jnp.zeros(front.encoded_channels(kind.encoder, env.inputs), np.float32)
         sums = zero, zero, dict.fromkeys(env.metrics, zero), front.no_moments(env.inputs), events
         encoder = front.encoder_state(kind.encoder, env.inputs, net_key)
-        return _World(jnp.bool_(True), *sums, shift, scale, offset, encoder, *env.reset(reset_key)), step_key
+        first = env.reset(reset_key, level)
+        return _World(jnp.bool_(True), *sums, shift, scale, offset, level, encoder, *first), step_key
 
     def sense(world: _World) -> tuple[_World, Array]:
         x, valid = decoding.flatten(world.observation)[None], jnp.ones(1, bool)
@@ -102,12 +106,12 @@ def _plan(env: Environment, kind: Kind) -> Plan:
         return world._replace(moments=moments, events=events, encoder=sensed.encoder), sensed.x[0]
 
     def act(key: Array, world: _World, readout: Array) -> _World:
-        new = env.step(key, world.state, world.observation, decoding.act(readout + world.offset))
+        new = env.step(key, world.state, world.observation, decoding.act(readout + world.offset), world.level)
         metrics = {name: total + new.metrics[name] for name, total in world.metrics.items()}
         world = world._replace(alive=~new.done, steps=world.steps + 1, reward=world.reward + new.reward)
         return world._replace(metrics=metrics, state=new.state, observation=new.observation)
 
-    fixed = _like(env.inputs), _like(env.inputs), _like(env.outputs)
+    fixed = jax.tree.leaves([_like(env.inputs), _like(env.inputs), _like(env.outputs), env.level])
     world, _ = jax.eval_shape(begin, env.key, *fixed)
     for _ in range(PROMOTIONS):  # as in JAX's loops, a Python number from `reset` takes the type that `step` gives it
         acting, after = jax.make_jaxpr(act, return_shape=True)(env.key, world, _like(env.outputs))
@@ -161,7 +165,7 @@ def _translated(subject: str, closed: ClosedJaxpr, keyed: bool = False) -> tuple
 def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None, together: int) -> Report:
     """The episode of `own_key(key, index)`, as one of `together` that the caller maps over."""
     offset = np.zeros(env.outputs, np.float32) if net._offset is None else net._offset
-    world, *step_key = plan.start(key, index, net._shift, net._scale, offset)
+    world, *step_key = plan.start(key, index, *jax.tree.leaves([net._shift, net._scale, offset, env.level_of(net)]))
     layers = layers_for(net, plan.spec.x.dtype == bool)
     state = episode.State(tuple(map(layer.rest, net._cells, layers)), world)
 

@@ -1,0 +1,53 @@
+"""Docking in a plane: a task with a reward too rare to stumble on, and the example of a curriculum."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+import neuroevo as ne
+
+THRUST, DT = 1.0, 0.1
+NEAR, SLOW = 0.1, 0.1  # the craft has docked once its distance and its speed are under these
+DISTANCE, DRIFT = 3.0, 0.5  # of a start at the full level
+
+State = tuple[Array, Array]  # position and velocity
+
+
+def reset(key: Array, level: Array) -> tuple[State, State]:
+    """At level 0 the craft rests just outside the port. At level 1 it is far away, and drifts."""
+    angles = jax.random.uniform(key, (2,), maxval=2 * jnp.pi)
+    bearing, heading = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+    distance = (1 - level) * 1.5 * NEAR + level * DISTANCE
+    state = distance * bearing, level * DRIFT * heading
+    return state, state
+
+
+def step(key: Array, state: State, action: Array) -> tuple[State, State, Array, Array]:
+    position, velocity = state
+    velocity = velocity + DT * THRUST * action
+    position = position + DT * velocity
+    docked = (jnp.linalg.norm(position) < NEAR) & (jnp.linalg.norm(velocity) < SLOW)
+    return (position, velocity), (position, velocity), docked, docked
+
+
+def render(state: State) -> np.ndarray:
+    x, y = state[0]
+    up, across = np.meshgrid(np.linspace(3.5, -3.5, 200), np.linspace(-3.5, 3.5, 200), indexing="ij")
+    image = np.full((200, 200, 3), 255, np.uint8)
+    image[np.abs(np.hypot(across, up) - 2 * NEAR) < 0.035] = (50, 70, 110)
+    image[np.hypot(across - x, up - y) < NEAR] = (230, 120, 30)
+    return image
+
+
+def dock(*, steps: int = 100, episodes: int = 8) -> ne.Task:
+    """Bring a drifting craft to rest at a port. Only that is rewarded, so the score is the share of dockings.
+
+    Args:
+        steps: the longest episode.
+        episodes: episodes for each candidate in a generation.
+    """
+    tuned = {"network": {"hidden": (32,)}}
+    return ne.control(
+        reset, step, actions=ne.Continuous(2), steps=steps, episodes=episodes, render=render, defaults=tuned
+    )
