@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
@@ -19,7 +20,8 @@ from neuroevo.engine.programs import Program, kernels_do_the_work
 from neuroevo.engine.resolution import resolve
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Data, Task
+from neuroevo.problems.levels import FULL
+from neuroevo.problems.task import Data, Task, has_levels, require_levels
 from neuroevo.search.strategy import Strategy
 
 
@@ -49,8 +51,9 @@ def learner(experiment: Experiment) -> Learner:
     data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
     network, target = experiment.network, experiment.options.firing_target
     no_shifts = None if target is None else np.zeros(len(network.hidden), np.float32)
+    first_level = None if experiment.options.curriculum is None else np.float32(0)
     state_shapes, _ = start.trace(any_key, no_shifts)
-    _, diagnostics = advance.trace(any_key, state_shapes, data_shapes)
+    _, diagnostics = advance.trace(any_key, state_shapes, data_shapes, first_level)
     centre.trace(state_shapes, data_shapes)
     counts_spikes = diagnostics.steps is not None
 
@@ -61,13 +64,13 @@ def learner(experiment: Experiment) -> Learner:
     def start_compiling() -> None:
         start.compile(any_key, no_shifts)
         centre.compile(state_shapes, data_shapes)
-        advance.compile(any_key, state_shapes, data_shapes)
+        advance.compile(any_key, state_shapes, data_shapes, first_level)
 
     def check_memory() -> None:
-        require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes).result()))
+        require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes, first_level).result()))
 
-    def step(key: KeyWords, state: Progress) -> tuple[Progress, Diagnostics]:
-        state, diagnostics = advance(key, state, data())
+    def step(key: KeyWords, state: Progress, level: ArrayLike | None = first_level) -> tuple[Progress, Diagnostics]:
+        state, diagnostics = advance(key, state, data(), None if level is None else np.asarray(level, np.float32))
         return state, jax.tree.map(lambda x: x.item(), diagnostics)
 
     def init(key: KeyWords) -> Progress:
@@ -92,6 +95,7 @@ def learner(experiment: Experiment) -> Learner:
         check_memory=check_memory,
         init=init,
         step=step,
+        step_at=step,
         policy=lambda state: generation.policy(centre(state, data())),
         restore=lambda state: devices.replicate(state, generation.mesh),
         state_shapes=state_shapes,
@@ -124,20 +128,26 @@ class Evolution:
         progress, _ = self._start(_words(key))
         trial_key = _words(jax.random.split(key)[1])  # the same, but placed as `step` gets keys: it compiles once
         data = devices.replicate(self._generation.training_data, self._generation.mesh)
-        tried, _ = self._advance(trial_key, progress, data)
+        tried, _ = self._advance(trial_key, progress, data, self._level(None))
         return State(progress._replace(inputs=tried.inputs), data)
 
-    def step(self, key: Array, state: State) -> tuple[State, dict[str, Array]]:
-        """One generation, and its metrics as scalars."""
+    def step(self, key: Array, state: State, *, level: ArrayLike | None = None) -> tuple[State, dict[str, Array]]:
+        """One generation, and its metrics as scalars. `level` is a curriculum's, and by default the full one."""
         if not isinstance(state, State):
             raise UsageError("step takes the key first, then the state that init gave: step(key, state).")
-        progress, diagnostics = self._advance(_words(key), *state)
+        progress, diagnostics = self._advance(_words(key), *state, self._level(level))
         flags = {name: x for name, x in diagnostics._asdict().items() if name != "metrics" and x is not None}
         return State(progress, state.data), flags | diagnostics.metrics
 
     def policy(self, state: State) -> Policy:
         """The centre of the search."""
         return self._generation.policy(self._centre(*state))
+
+    def _level(self, level: ArrayLike | None) -> Array | None:
+        if level is None:
+            return jnp.float32(FULL) if has_levels(self._generation.task) else None
+        require_levels(self._generation.task)
+        return jnp.asarray(level, jnp.float32)
 
 
 def _words(key: Array) -> Array:
@@ -154,4 +164,4 @@ def evolution(
 ) -> Evolution:
     """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
     given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
-    return Evolution(_generation(resolve(given, {"firing_target": None})))
+    return Evolution(_generation(resolve(given, {"firing_target": None, "curriculum": None})))

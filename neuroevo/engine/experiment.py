@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from neuroevo.base import devices
 from neuroevo.base.errors import check_count, check_number
@@ -10,6 +10,8 @@ from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
 from neuroevo.search.strategy import Strategy
+
+Curriculum = Literal["schedule", "score"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +24,10 @@ class Options:
         backend: auto, xla, pallas or events.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
         firing_target: steer the firing rate to stay under this many spikes per neuron per tick.
+        curriculum: for a task that takes a `level`, what raises it: schedule, score or none.
+        curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
+        curriculum_score: by score, the level rises whenever the validation score at that level reaches this.
+        curriculum_steps: by score, this many rises lead to the full level (10).
         init: start from the policy of this run folder, policy.npz or .nir file.
         minutes: stop after this long.
         target: stop when the validation score reaches this.
@@ -38,6 +44,10 @@ class Options:
     backend: str = "auto"
     spike_cost: float = 0.0
     firing_target: float | None = 0.1
+    curriculum: Curriculum | None = None
+    curriculum_generations: int | None = None
+    curriculum_score: float | None = None
+    curriculum_steps: int | None = None
     init: Path | None = None
     minutes: float | None = None
     target: float | None = None
@@ -60,8 +70,12 @@ class Options:
             check_number("firing_target", self.firing_target, high=1, strict=True)
         if self.minutes is not None:
             check_number("minutes", self.minutes, strict=True)
-        if self.target is not None:
-            check_number("target", self.target, low=float("-inf"))
+        for name in ("target", "curriculum_score"):
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), low=float("-inf"))
+        for name in ("curriculum_generations", "curriculum_steps"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name), high=10**9)
         for name in ("patience", "chunk"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))

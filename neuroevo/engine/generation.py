@@ -21,6 +21,7 @@ from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
+from neuroevo.problems import levels
 from neuroevo.problems.task import Data, Outcome, Task, judge, same_structure
 from neuroevo.search.strategy import Population, SearchState, Strategy, tunable
 
@@ -95,11 +96,13 @@ class Generation:
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
 
-    def advance(self, key: Array, progress: Progress, data: Data) -> tuple[Progress, Diagnostics]:
-        """One generation. `data` is the training split: an argument, so that no jit can bake it in."""
+    def advance(
+        self, key: Array, progress: Progress, data: Data, level: Array | None = None
+    ) -> tuple[Progress, Diagnostics]:
+        """One generation. The training split and a curriculum's level are arguments, so that no jit bakes them in."""
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
         population, progress = self._ask(ask_key, progress)
-        results = self._evaluate(task_key, progress, population, data)
+        results = self._evaluate(task_key, progress, population, data, level)
         return self._tell(tell_key, progress, population, results)
 
     def centre(self, progress: Progress, data: Data) -> Weights:
@@ -162,16 +165,20 @@ class Generation:
             raise UsageError("a strategy's ask must return (population, state), with one leading axis on every leaf.")
         return population, progress._replace(search=search)
 
-    def _evaluate(self, key: Array, progress: Progress, population: Population, data: Data) -> Results:
-        def evaluate_member(shared: tuple[Array, Progress, Data], member: Population) -> Results:
-            key, progress, data = shared
+    def _evaluate(
+        self, key: Array, progress: Progress, population: Population, data: Data, level: Array | None = None
+    ) -> Results:
+        def evaluate_member(shared: tuple[Array, Progress, Data, Array | None], member: Population) -> Results:
+            key, progress, data, level = shared
 
             def measure(weights: Weights) -> Results:
-                return self._measure(net.build(self.network, *weights, backend=self.backend), key, data)
+                return self._measure(
+                    levels.at(net.build(self.network, *weights, backend=self.backend), level), key, data
+                )
 
             return self.candidates(measure, progress, member)
 
-        results = hardware.spread(evaluate_member, (key, progress, data), population, self.mesh, self.chunk)
+        results = hardware.spread(evaluate_member, (key, progress, data, level), population, self.mesh, self.chunk)
         return self._in_order(results)
 
     def _in_order(self, results: Results) -> Results:

@@ -40,6 +40,7 @@ class Learner:
         check_memory: waits for that, and refuses what cannot fit.
         init: the first state, from a key.
         step: one generation. Its diagnostics are Python numbers.
+        step_at: `step` at a level of the task's curriculum. None for a learner that cannot follow one.
         policy: the network that the learner would offer now.
         restore: a state from the NumPy arrays of a checkpoint.
         state_shapes: a state with a `ShapeDtypeStruct` for each array.
@@ -52,6 +53,7 @@ class Learner:
     check_memory: Callable[[], None]
     init: Callable[[KeyWords], LearnerState]
     step: Callable[[KeyWords, LearnerState], tuple[LearnerState, Diagnostics]]
+    step_at: Callable[[KeyWords, LearnerState, float], tuple[LearnerState, Diagnostics]] | None = None
     policy: Callable[[LearnerState], Policy]
     restore: Callable[[LearnerState], LearnerState]
     state_shapes: LearnerState

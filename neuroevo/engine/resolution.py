@@ -15,7 +15,7 @@ from typing import Any
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, firing, starting
+from neuroevo.engine import backend_choice, catalog, curriculum, firing, starting
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
@@ -45,6 +45,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
         options["firing_target"] = None
     chosen = Options(**settings.check("", Options, options))
+    chosen = dataclasses.replace(chosen, **curriculum.settle(task, chosen, given, fresh=start is None))
     if not firing.spiking_layers(network):
         chosen = dataclasses.replace(chosen, firing_target=None)
 

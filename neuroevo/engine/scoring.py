@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuroevo.base import devices
-from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.engine.programs import Program, kernels_do_the_work
 from neuroevo.model import backends, effort, matching, parameters
 from neuroevo.model.decoding import Decoding
@@ -20,10 +20,12 @@ from neuroevo.model.effort import Tally
 from neuroevo.model.net import Net, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import SPLITS, Data, Episode, Task, judge
+from neuroevo.problems import levels
+from neuroevo.problems.levels import FULL
+from neuroevo.problems.task import SPLITS, Data, Episode, Task, has_levels, judge, require_levels
 
-# A policy as a program's argument: params, shift and scale, and its decoding if that is not the task's.
-Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, *tuple[Decoding, ...]]
+# A policy as a program's argument: params, shift, scale, any level, and its decoding if that is not the task's.
+Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, ArrayLike | None, *tuple[Decoding, ...]]
 
 KEYS_A_CALL = 128  # fixed, so that validation and test share one compiled program
 STREAMS = {"train": 2**32 - 3, "validation": 2**32 - 2, "test": 2**32 - 1}  # generations take the low numbers
@@ -64,9 +66,9 @@ class Scorer:
         self.fitness_program = Program(self._fitness_tally, self.mesh, quickly=quickly)
         self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
 
-    def __call__(self, policy: Policy, split: str, seed: int, episodes: int) -> Score:
+    def __call__(self, policy: Policy, split: str, seed: int, episodes: int, level: float = FULL) -> Score:
         """The score over the split's examples if the task gives one for each, and else over `episodes` keys."""
-        words, operands = stream(seed, STREAMS[split]), _operands(policy, self.task)
+        words, operands = stream(seed, STREAMS[split]), _operands(policy, self.task, level)
 
         def part(first: int) -> dict[str, Scored]:
             return jax.device_get(self.program(words, np.int32(first), operands, self.data(split)))
@@ -110,7 +112,8 @@ class Scorer:
         rows = parameters.table(self.network, self.task.inputs, self.task.outputs)
         params = {name: np.broadcast_to(np.float32(0), row.shape) for name, row in rows.items()}
         vector = np.zeros(self.task.inputs, np.float32)
-        return stream(0, 0), np.int32(0), (params, vector, vector), self.task.data and self.task.data[split]
+        operands = params, vector, vector, _level(self.task, FULL)
+        return stream(0, 0), np.int32(0), operands, self.task.data and self.task.data[split]
 
     def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
         one = functools.partial(self._one, final=True)
@@ -150,17 +153,24 @@ def _mean_recall(label: np.ndarray, prediction: np.ndarray) -> float:
     return float(np.mean(correct[counts > 0] / counts[counts > 0]))
 
 
-def _operands(policy: Policy, task: Task) -> Operands:
+def _level(task: Task, level: float) -> np.float32 | None:
+    check_number("level", level, high=FULL)
+    if level != FULL:
+        require_levels(task)
+    return np.float32(level) if has_levels(task) else None
+
+
+def _operands(policy: Policy, task: Task, level: float = FULL) -> Operands:
     decoding = matching.decoding_on(task.decoding, policy.decoding)
     shift = matching.shift_on(task.decoding, policy.decoding, policy.shift)
     if decoding == task.decoding:
-        return policy.params, shift, policy.scale
-    return policy.params, shift, policy.scale, decoding
+        return policy.params, shift, policy.scale, _level(task, level)
+    return policy.params, shift, policy.scale, _level(task, level), decoding
 
 
 def _net(network: Network, backend: str, operands: Operands) -> Net:
-    params, shift, scale, *decoding = operands
-    net = build(network, params, shift, scale, backend=backend)
+    params, shift, scale, level, *decoding = operands
+    net = levels.at(build(network, params, shift, scale, backend=backend), level)
     return replace(net, _decoding=decoding[0]) if decoding else net
 
 
@@ -176,11 +186,19 @@ def _check_fit(policy: Policy, task: Task) -> None:
 
 
 def evaluate(
-    policy: Policy, task: Task, *, episodes: int = 1000, seed: int = 0, split: str = "test", backend: str = "auto"
+    policy: Policy,
+    task: Task,
+    *,
+    episodes: int = 1000,
+    seed: int = 0,
+    split: str = "test",
+    backend: str = "auto",
+    level: float = FULL,
 ) -> Score:
     """The task's score over `episodes` keys, or over the split's examples.
 
     What is scored is what `policy.step` or `policy.predict` gives: the policy's own bounds, pooling, labels and units.
+    A task with a curriculum is scored at `level`.
 
     Returns:
         A float that also has `stderr`, `count`, `firing_rate`, `synaptic_operations`, `balanced_accuracy` and
@@ -191,19 +209,20 @@ def evaluate(
     check_count("seed", seed, low=0, high=2**32 - 1)
     check_choice("split", split, SPLITS)
     backend = backends.choose(backend, policy.network, policy.inputs, policy.outputs)
-    return Scorer(task, policy.network, backend)(policy, split, seed, episodes)
+    return Scorer(task, policy.network, backend)(policy, split, seed, episodes, level)
 
 
 @functools.lru_cache(maxsize=4)
 def _recorder(task: Task, network: Network, backend: str) -> jax.stages.Wrapped:
     def record(operands: Operands, key: Array, *data: Data) -> Episode:
         assert task.record is not None
-        return task.record(_net(network, backend, operands), key, *data)
+        net = _net(network, backend, operands)
+        return levels.call(task.record, net, key, *data, level=net._level)
 
     return jax.jit(record)
 
 
-def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto") -> Episode:
+def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto", level: float = FULL) -> Episode:
     """One episode: `length`, `states`, `observations`, `actions`, `rewards`, and each layer's `spikes` and `voltage`.
 
     On a data set it is one validation example, with spikes and voltage alone.
@@ -214,7 +233,7 @@ def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = 
     backend = backends.choose(backend, policy.network, policy.inputs, policy.outputs)
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key
     data = [task.data["validation"]] if task.data else []
-    whole = _recorder(task, policy.network, backend)(_operands(policy, task), key, *data)
+    whole = _recorder(task, policy.network, backend)(_operands(policy, task, level), key, *data)
     length, spikes, voltage, *steps = jax.device_get(whole)
     length = int(length)
     spikes, voltage = jax.tree.map(lambda x: x[: length * policy.network.ticks], (spikes, voltage))

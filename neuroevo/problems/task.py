@@ -75,6 +75,14 @@ def has_levels(task: Task) -> bool:
     return task._passes_level or levels.takes_level(task.fitness, 2 if task.data is None else 3)
 
 
+def require_levels(task: Task) -> None:
+    if not has_levels(task):
+        raise UsageError(
+            "this task has no levels, and so no curriculum. A task written in JAX gets them when its reset, step or "
+            "fitness takes one more argument, `level`, without a default value."
+        )
+
+
 class Episode(NamedTuple):
     """One recorded episode or example, cut to its length by `ne.rollout`."""
 

@@ -124,7 +124,7 @@ def _episode(experiment: Experiment, policy: Policy) -> Episode:
     task, backend, key = _cut_short(experiment.task), experiment.options.backend, jax.random.key(0)
     data = [task.data["validation"]] if task.data else []
     program = scoring._recorder(task, policy.network, backend)  # rollout's own, so that it is traced only once
-    shapes = jax.eval_shape(program, (policy.params, policy.shift, policy.scale), key, *data)
+    shapes = jax.eval_shape(program, scoring._operands(policy, task), key, *data)
     steps = shapes.spikes[0].shape[0] // policy.network.ticks
     if steps > MOST_STEPS or sum(x.size for x in jax.tree.leaves(shapes)) > MOST_VALUES:
         raise ValueError(f"an episode of {steps:,} steps is too large to record. Use ne.rollout on a shorter task.")

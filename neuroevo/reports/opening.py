@@ -24,6 +24,13 @@ def describe(experiment: Experiment, learner: Learner) -> str:
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
         f"search: {search}, {_count(options.generations, 'generation')}, on {options.backend}",
     ]
+    if options.curriculum == "schedule":
+        lines.append(
+            f"curriculum: the level rises to 1 over {_count(options.curriculum_generations or 0, 'generation')}"
+        )
+    elif options.curriculum == "score":
+        rises = _count(options.curriculum_steps or 0, "step")
+        lines.append(f"curriculum: the level rises to 1 in {rises}, each at a score of {options.curriculum_score:g}")
     if task.why_stepwise is not None:
         reason = task.why_stepwise(experiment.network, options.backend)
         lines.append(

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import signal
 import time
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +12,13 @@ import jax
 
 from neuroevo.base.errors import Interrupted, RunError
 from neuroevo.cluster import collectives
+from neuroevo.engine import curriculum
+from neuroevo.engine.curriculum import Stage
 from neuroevo.engine.learner import Diagnostics, LearnerState
 from neuroevo.engine.scoring import Score, stream
 from neuroevo.formats import files, policy_file
 from neuroevo.model.policy import Policy
+from neuroevo.problems.levels import FULL
 from neuroevo.reports import board, console, terminal
 from neuroevo.reports.logs import Logs, plain
 from neuroevo.runs import callback as callbacks
@@ -45,6 +49,7 @@ class Finished(NamedTuple):
     evaluations: int
     state: LearnerState
     champion: Champion | None  # None before the first validation, and in every process but the first
+    stage: Stage  # of the curriculum, for the next generation
 
 
 class Training:
@@ -58,7 +63,7 @@ class Training:
         self.place, self.caller, self.options = place, caller, self.experiment.options
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
-        self.finished = Finished(0, 0, None, None)
+        self.finished = Finished(0, 0, None, None, Stage())
         self.centre: Policy | None = None  # the learner's, when it was last asked
         self.logs_are_open = self.asked_to_stop = False
         self.earlier_seconds = 0.0
@@ -105,7 +110,7 @@ class Training:
                 state = self.learner.init(stream(self.options.seed, 0))
         else:
             state = self.learner.restore(saved.state)
-        self.finished = Finished(counters.generation, counters.evaluations, state, None)
+        self.finished = Finished(counters.generation, counters.evaluations, state, None, Stage(*counters.stage))
         self.earlier_seconds = counters.seconds
         if saved is not None or self.experiment.start is not None:
             self.centre = self.learner.policy(state)
@@ -138,19 +143,29 @@ class Training:
             reasons = collectives.everyone(functools.partial(self.reason_to_stop, signals))
             while not any(reasons):
                 reasons = collectives.everyone(functools.partial(self.conclude, signals, *self.step()))
+                if self.options.curriculum:  # the first process alone knows the validation scores
+                    stage = Stage(*collectives.first(lambda: self.finished.stage))
+                    self.finished = self.finished._replace(stage=stage)
         return next(filter(None, reasons))  # the first process's, or a signal to any
 
     def step(self) -> tuple[Finished, Line, bool]:
         """Runs a generation. Gives what follows it, its metrics, and whether all candidates were tied."""
         before, began = self.finished, time.monotonic()
         generation = before.generation + 1
-        state, diagnostics = self.learner.step(stream(self.options.seed, generation), before.state)
+        key, level = stream(self.options.seed, generation), curriculum.level(self.options, before.stage)
+        if self.options.curriculum and self.learner.step_at:
+            state, diagnostics = self.learner.step_at(key, before.state, level)
+            diagnostics.metrics["level"] = level
+        else:
+            state, diagnostics = self.learner.step(key, before.state)
         if diagnostics.diverged:
             raise RunError(
                 f"the strategy's state turned non-finite in generation {generation}. The last checkpoint in "
                 f"{self.place} is intact. Start anew with a lower --strategy.learning-rate or --strategy.sigma."
             )
-        after = Finished(generation, before.evaluations + diagnostics.evaluations, state, before.champion)
+        after = before._replace(
+            generation=generation, evaluations=before.evaluations + diagnostics.evaluations, state=state
+        )
         line = _line(after, diagnostics, time.monotonic() - began)
         # It takes every process to compute the centre, so a callback in the first could not ask for it later.
         for_callback = self.caller.callback is not None and jax.process_count() > 1
@@ -173,6 +188,14 @@ class Training:
             after = after._replace(champion=champions.choose(self.experiment, after.champion, entry))
             line["validation_score"] = plain(entry.value)
             line["synaptic_operations"] = plain(entry.validation.synaptic_operations)
+            if self.options.curriculum:
+                at_level = (
+                    entry.validation if line["level"] == FULL else self.score(entry.policy, "validation", line["level"])
+                )
+                line["level_score"] = plain(float(at_level))
+        after = after._replace(
+            stage=curriculum.following(self.options, after.stage, generation, line.get("level_score"))
+        )
         line["seconds"] = self.seconds()
         if self.caller.callback is not None:
             line |= self.call_back(self.caller.callback, after.state, line)
@@ -199,14 +222,15 @@ class Training:
         return rule or ("signal" if signals.first() else None)
 
     def rule_to_stop(self) -> str | None:
-        options, (generation, _, _, champion) = self.options, self.finished
+        options, (generation, _, _, champion, stage) = self.options, self.finished
         if champion and options.target is not None and champion.entry.value >= options.target:
             return "target"
         if generation >= options.generations:
             return "generations"
         if self.asked_to_stop:
             return "callback"
-        stalled = champion and options.patience and generation - champion.best_generation >= options.patience
+        progressed = max(champion.best_generation if champion else generation, stage.generation)
+        stalled = options.patience and generation - progressed >= options.patience
         if stalled and self.validates(generation):
             return "patience"
         if options.minutes and generation and time.monotonic() - self.caller.began >= 60 * options.minutes:
@@ -223,13 +247,13 @@ class Training:
         assert self.centre is not None
         return champions.enter(self.experiment, self.centre, generation, self.score(self.centre, "validation"))
 
-    def score(self, policy: Policy, split: str) -> Score:
+    def score(self, policy: Policy, split: str, level: float = FULL) -> Score:
         episodes = self.options.test_episodes if split == "test" else self.options.validation_episodes
-        return self.scorer(policy, split, self.options.seed, episodes)
+        return self.scorer(policy, split, self.options.seed, episodes, level)
 
     def draw(self) -> None:
         """The champion's panels, unless TensorBoard has them."""
-        generation, _, _, champion = self.finished
+        generation, _, _, champion, _ = self.finished
         if champion and champion.entry is not self.pictured:
             policy, _, validation, _ = self.pictured = champion.entry
             self.logs.summaries(generation, board.champion(self.experiment, policy, validation))
@@ -239,8 +263,8 @@ class Training:
         """Uses no device, since they may be busy with a generation that was abandoned."""
         if not self.logs_are_open or self.centre is None:
             return
-        generation, evaluations, state, champion = self.finished
-        counters = Counters(generation, self.seconds(), evaluations, logs=self.logs.sync())
+        generation, evaluations, state, champion, stage = self.finished
+        counters = Counters(generation, self.seconds(), evaluations, stage=stage, logs=self.logs.sync())
         if champion:
             counters.champion_generation, counters.best_generation = champion.entry.generation, champion.best_generation
             counters.validation_score, counters.best_validation = map(
@@ -253,7 +277,7 @@ class Training:
 
     def finish(self, stopped: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
-        generation, evaluations, _, champion = self.finished
+        generation, evaluations, _, champion, stage = self.finished
         if champion is None or not self.validates(generation):
             champion = champions.choose(self.experiment, champion, self.validate(generation))
             self.finished = self.finished._replace(champion=champion)
@@ -273,6 +297,11 @@ class Training:
             "backend": self.options.backend,
             **result.of_machine(),
         }
+        if self.options.curriculum:
+            content["level"] = level = curriculum.level(self.options, stage)
+            if level < FULL:
+                message = f"the curriculum ended at level {level:.3g}, but the champion is chosen and tested at 1."
+                warnings.warn(message, stacklevel=1)
         self.logs.summaries(generation, board.closing(configs.flatten(self.config), content))
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
