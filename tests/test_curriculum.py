@@ -52,7 +52,9 @@ def ramp():
 @pytest.mark.parametrize("backend", ["events", *(pytest.param(b, marks=pytest.mark.slow) for b in ("xla", "pallas"))])
 def test_reset_and_step_read_the_level(backend):
     task, network = ramp(), ne.Network(hidden=(4,), recurrence="none")
-    policy = ne.Policy(network, {"layer0.input": np.ones((1, 4)), "readout.weight": np.ones((4, 2))})
+    policy = ne.Policy(
+        network, {"layer0.input": np.ones((1, 4)), "readout.weight": np.ones((4, 2))}, decoding=task.decoding
+    )
     assert (task.why_stepwise(network, backend) is None) == (backend != "xla")
     assert ne.evaluate(policy, task, episodes=2, backend=backend, level=0.25) == 30 * 0.25
     assert ne.evaluate(policy, task, episodes=2, backend=backend) == 30
@@ -84,6 +86,7 @@ def test_by_score_the_level_rises_stalls_and_is_resumed_exactly(tmp_path, capsys
     assert outcome(parts) == outcome(whole)
 
 
+@pytest.mark.slow
 def test_a_schedule_keeps_its_pace_when_the_run_is_extended_and_patience_waits_for_it(tmp_path):
     with compiling_once():
         assert neuroevo("run", LEVELLED, "--generations", 8, "--out", tmp_path) == 0
