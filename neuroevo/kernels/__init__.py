@@ -56,6 +56,11 @@ def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) ->
         return xla.run(spec, layer, state, inputs)
     try:
         check_shapes(spec, layer, state, inputs)
+        if backend == "events" and spec.cell.trains:
+            from neuroevo.kernels.events import backward  # on use, as in `load`
+
+            if backward.suits(spec, layer, inputs):
+                return backward.run(spec, layer, state, inputs)
         return _kernel(backend, spec, layer, state, load(backend).prepare(inputs))
     except Unsupported as reason:
         raise refusal(backend, reason) from reason

@@ -9,13 +9,14 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal, Var, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from neuroevo.base import hoisting
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels.neurons import Neuron, Values
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+Amend = Callable[[JaxprEqn, list[Array], list[Array]], list[Array]]
 
 
 @jax.jit
@@ -33,6 +34,8 @@ class Cell:
     jaxpr: ClosedJaxpr = field(compare=False)  # scalars: (*coefficients, *state, current) -> (*state, output)
     early: Callable[[Values], list[Array]] = field(compare=False)
     fuses: bool = True  # whether a product and a sum may become one multiply-add, here and in the rest of the layer
+    trains: bool = False  # whether it is a `surrogate.for_training` cell, whose gradient is taken in reverse mode only
+    truncation: int | None = None  # no gradient passes through the neurons' state into a step that is a multiple of it
 
     @functools.cached_property
     def binary(self) -> bool:
@@ -42,8 +45,8 @@ class Cell:
     @functools.cached_property
     def unfused(self) -> "Cell":
         """This cell with each product rounded before it is added to. Compilers differ in which ones they would fuse."""
-        with _plain_tracing():
-            jaxpr = jax.make_jaxpr(functools.partial(_evaluate_unfused, self.jaxpr))(*self.jaxpr.in_avals)
+        with plain_tracing():
+            jaxpr = jax.make_jaxpr(functools.partial(evaluate, self.jaxpr, _round_product))(*self.jaxpr.in_avals)
         return replace(self, source=f"{jaxpr}{jaxpr.consts}", jaxpr=jaxpr, fuses=False)
 
     def coefficients(self, params: Values, size: int) -> tuple[Array, ...]:
@@ -62,7 +65,7 @@ class Cell:
 
 
 @contextlib.contextmanager
-def _plain_tracing() -> Iterator[None]:
+def plain_tracing() -> Iterator[None]:
     """A jaxpr remembers its mesh and the width of its numbers. A cell serves under any mesh, and is always float32."""
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.enable_x64(False):
         yield
@@ -71,7 +74,7 @@ def _plain_tracing() -> Iterator[None]:
 @functools.lru_cache(maxsize=128)
 def trace(neuron: Neuron, dt: float) -> Cell:
     """Traces and checks a neuron's step, for ticks of `dt` ms."""
-    with _plain_tracing():
+    with plain_tracing():
         return _trace(neuron, dt)
 
 
@@ -109,7 +112,14 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
     return Cell(f"{jaxpr}{jaxpr.consts}", tuple(float(neuron.state[name]) for name in names), jaxpr, early)
 
 
-def _evaluate_unfused(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
+def _round_product(equation: JaxprEqn, operands: list[Array], results: list[Array]) -> list[Array]:
+    if equation.primitive.name in ("mul", "square", "integer_pow") and results[0].dtype == jnp.float32:
+        return [rounded(results[0])]
+    return results
+
+
+def evaluate(closed: ClosedJaxpr, amend: Amend, *arguments: Array) -> list[Array]:
+    """The jaxpr's results, where `amend(equation, operands, results)` has the last word on those of each equation."""
     jaxpr = closed.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*closed.consts, *arguments], strict=True))
 
@@ -117,16 +127,14 @@ def _evaluate_unfused(closed: ClosedJaxpr, *arguments: Array) -> list[Array]:
         return variable.val if isinstance(variable, Literal) else values[variable]
 
     for equation in jaxpr.eqns:
-        name = equation.primitive.name
-        if name == "jit":
-            results = _evaluate_unfused(equation.params["jaxpr"], *map(read, equation.invars))
+        operands = [read(variable) for variable in equation.invars]
+        if equation.primitive.name == "jit":
+            results = evaluate(equation.params["jaxpr"], amend, *operands)
         else:
             used = [v for v in equation.invars if not isinstance(v, Literal)]
             alone = jaxpr.replace(constvars=[], invars=used, eqns=[equation], outvars=equation.outvars)
             results = jax.core.eval_jaxpr(alone, [], *map(read, used))
-        if name in ("mul", "square", "integer_pow") and results[0].dtype == jnp.float32:
-            results = [rounded(results[0])]
-        values.update(zip(equation.outvars, results, strict=True))
+        values.update(zip(equation.outvars, amend(equation, operands, results), strict=True))
     return [read(variable) for variable in jaxpr.outvars]
 
 

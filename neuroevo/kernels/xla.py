@@ -1,9 +1,10 @@
-"""The reference back end: `lax.scan`. It defines what is correct, and every gradient goes through it."""
+"""The reference back end: `lax.scan`. It defines what is correct and what the gradient is."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuroevo.kernels import surrogate
 from neuroevo.kernels.cell import Cell, rounded
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State, Trace, Weights, extent
 
@@ -57,8 +58,9 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
         recorded = output if spec.spikes else None, cell[0] if spec.voltage else None
         return State(cell, feedback, state.counts + _fired(output), readout), recorded
 
-    def step(state: State, row: tuple[Array | None, Array | None, Array]) -> tuple[State, Trace]:
-        x, given, active = row
+    def step(state: State, row: tuple[Array | None, Array | None, Array, Array]) -> tuple[State, Trace]:
+        x, given, active, index = row
+        state = surrogate.truncated(state, spec.cell, index)
         drive = 0.0 if x is None or layer.input is None else project(x, layer.input)
         drive = (drive if given is None else drive + given) + layer.bias
         if held == 1:
@@ -68,4 +70,5 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
         trace = jax.tree.map(lambda value: jnp.where(active, value, 0.0), Trace(new.readout, *recorded))
         return jax.tree.map(lambda a, b: jnp.where(active, a, b), new, state), trace
 
-    return jax.lax.scan(step, state, (inputs.x, inputs.drive, jnp.arange(steps) < inputs.length))
+    active = jnp.arange(steps) < inputs.length
+    return jax.lax.scan(step, state, (inputs.x, inputs.drive, active, jnp.where(active, jnp.arange(steps), 0)))

@@ -23,7 +23,7 @@ UNSIGNED_METHODS = METHODS | {"div": "udiv", "rem": "urem", "shr": "lshr"}
 
 
 @functools.lru_cache(maxsize=128)
-def _program(closed: ClosedJaxpr) -> Program:
+def program_of(closed: ClosedJaxpr) -> Program:
     try:
         return scalar.translate(closed)[0]
     except Unsupported as reason:
@@ -32,12 +32,12 @@ def _program(closed: ClosedJaxpr) -> Program:
 
 def check(cell: Cell) -> None:
     """Raises Unsupported if the neuron has no scalar program."""
-    _program(cell.jaxpr)
+    program_of(cell.jaxpr)
 
 
 def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int) -> list[Value]:
     """The results of a cell's jaxpr, for vectors of `width` neurons."""
-    return emit_program(code, _program(closed), arguments.__getitem__, width)
+    return emit_program(code, program_of(closed), arguments.__getitem__, width)
 
 
 def emit_program(
