@@ -12,9 +12,11 @@ from neuroevo.base import devices, plugins
 from neuroevo.base import settings as checked
 from neuroevo.base.errors import UsageError, unknown
 from neuroevo.problems.task import Task
+from neuroevo.search import descent
 from neuroevo.search.strategy import Strategy
 
 DEFAULT_STRATEGY = "open_es"
+GRADIENT = "gradient"  # no plug-in: the engine has to differentiate the task for it
 MAKERS = {"Strategy", "from_evosax", "mirrored_es", "strategy"}  # a function that calls one makes a strategy
 
 
@@ -52,10 +54,12 @@ def strategy_factory(name: str | Path | type) -> Callable[..., Any]:
         return _adapter().factory(name)
     if not isinstance(name, str | Path):
         raise UsageError(f"a strategy is a name, a .py file or a subclass of an evosax algorithm, not {name!r}.")
+    if name == GRADIENT:
+        return descent.gradient
     if plugins.is_file(name) or name in builtin:
         return _strategy_in(builtin.get(str(name), name))
     if name not in strategy_names():
-        raise unknown("strategy", str(name), [*builtin, *strategy_names()])
+        raise unknown("strategy", str(name), [*builtin, GRADIENT, *strategy_names()])
     return _adapter().factory(_adapter().registry()[name])
 
 

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.engine import firing
+from neuroevo.engine.descending import Update
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Generation, Progress
 from neuroevo.engine.learner import Diagnostics, KeyWords, Learner
@@ -22,12 +23,14 @@ from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
 from neuroevo.problems.task import Data, Task, has_levels, require_levels
+from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
 
 
 def _generation(experiment: Experiment) -> Generation:
     options = experiment.options
-    return Generation(
+    kind = Update if isinstance(experiment.strategy, Descent) else Generation
+    return kind(
         experiment.task,
         experiment.network,
         experiment.strategy,

@@ -24,6 +24,7 @@ from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
 from neuroevo.problems.tuning import precision_for
+from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
 
 Layer = Mapping[str, Any]
@@ -36,7 +37,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part."""
     given = merge(*layers)
     task = make_task(given["task"])
-    tuning = _with_tables((task.defaults or {}) if tuned else {})
+    tuning = _tuning(task, given["strategy"]) if tuned else _with_tables({})
     own_network = settings.check("network", Network, given["network"])
 
     options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
@@ -67,6 +68,21 @@ def make_task(section: Task | Table) -> Task:
         return section
     values = dict(section)
     return catalog.task(values.pop("name"), **values)
+
+
+def _tuning(task: Task, own: Strategy | Table) -> Table:
+    """The task's tuning for the user's strategy. Gradient descent has no use for the step sizes of evolution."""
+    tuning = _with_tables(task.defaults or {})
+    names_one = isinstance(own, Strategy) or "name" in own
+    if not _is_gradient(own if names_one else tuning["strategy"]):
+        return tuning
+    if _is_gradient(tuning["strategy"]):
+        return merge(tuning, task.gradient_defaults or {}, {"strategy": tuning["strategy"]})
+    return merge(tuning | {"strategy": catalog.GRADIENT}, task.gradient_defaults or {})
+
+
+def _is_gradient(strategy: Strategy | Table) -> bool:
+    return isinstance(strategy, Descent) if isinstance(strategy, Strategy) else strategy.get("name") == catalog.GRADIENT
 
 
 def _with_tables(layer: Layer) -> Table:
@@ -101,7 +117,7 @@ def _override(lower: Table, upper: Table) -> Table:
             merged[section] = above or below
             continue
         if section == "strategy" and _names_another(below, above):
-            below = {name: value for name, value in below.items() if name == "population"}
+            below = {name: value for name, value in below.items() if name == "population" and not _is_gradient(above)}
         merged[section] = below | above
     return merged
 

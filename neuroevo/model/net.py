@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
-from neuroevo.kernels import cell, layer
+from neuroevo.kernels import cell, layer, surrogate
 from neuroevo.kernels.layer import Layer, LowRank, Weights
 from neuroevo.model import inputs as front
 from neuroevo.model import precision
@@ -116,7 +116,7 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
 
     states, traces = list[layer.State](), list[layer.Trace]()
     for index, (weights, before) in enumerate(zip(layers_for(net, x.dtype == bool), state.layers, strict=True)):
-        drive = None
+        before, drive = surrogate.truncated(before, net._cells[index], state.steps), None
         if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
             # Outside the time loop the base's projection depends on no candidate, so it is computed once for all.
             base, left, right = weights.input

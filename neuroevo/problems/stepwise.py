@@ -1,11 +1,13 @@
 """An episode, one step at a time. It runs any task on any back end, gives gradients, and defines what is correct."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuroevo.kernels import surrogate
 from neuroevo.model.net import Net, NetState, advance
 from neuroevo.problems.environment import Environment, Report, Tree, episode_keys, report
 from neuroevo.problems.task import Episode
@@ -44,6 +46,9 @@ def _start(env: Environment, net: Net, key: Array) -> tuple[_Loop, Array]:
 
 def _proceed(env: Environment, net: Net, key: Array, loop: _Loop, record: bool = False) -> tuple[_Loop, Any]:
     decoding = net._decoding or env.decoding
+    if truncation := net._cells[0].truncation:  # the environment carries a gradient through time, as neurons do
+        state, observation = surrogate.cut((loop.state, loop.observation), loop.time % truncation == 0)
+        loop = loop._replace(state=state, observation=observation)
     net_state, output = advance(net, loop.net, decoding.flatten(loop.observation)[None], loop.alive, record)
     action = decoding.act(output.readout[0])
     new = env.step(jax.random.fold_in(key, loop.time), loop.state, loop.observation, action, env.level_of(net))
@@ -77,7 +82,7 @@ def run(env: Environment, net: Net, key: Array, stride: int | None = None) -> Re
 
 def differentiable(env: Environment, net: Net, key: Array) -> Report:
     """Takes every step, since a loop that stops early has no reverse-mode gradient."""
-    loop, _ = _full_length(env, net, key, env.steps)
+    loop, _ = _full_length(env, replace(net, _backend="xla"), key, env.steps)  # the one with a forward mode
     return report(loop.reward, loop.metrics, loop.net.activity)
 
 

@@ -16,7 +16,7 @@ from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
-from neuroevo.problems import objectives, tuning
+from neuroevo.problems import gradient_tuning, objectives, tuning
 from neuroevo.problems.objectives import Loss, Objective
 from neuroevo.problems.task import SPLITS, Episode, Task
 
@@ -165,13 +165,15 @@ def _task(
         output = respond(net, used(net), channels, example, record=True)[1]
         return Episode(example.lengths, output.spikes or (), output.voltage or ())
 
+    general = tuning.for_data(train, outputs, batch, decoding.readout)
     return Task(
         fitness,
         inputs=channels,
         outputs=outputs,
         data={name: as_split(examples) for name, examples in splits.items()},
         score=score,
-        defaults=tuning.overlay(tuning.for_data(train, outputs, batch, decoding.readout), defaults),
+        defaults=tuning.overlay(general, defaults),
+        gradient_defaults=gradient_tuning.for_data(train, batch, general["network"]["ticks"], defaults),
         decoding=decoding,
         record=record,
         calibrate=calibrate if fit else None,

@@ -32,6 +32,7 @@ class Task:
         score: like `fitness`; selects and tests the champion. With data it may give one score for each example.
         render: draws one state of an episode, as a uint8 image `[height, width, 3]`.
         defaults: tuned settings, under "network", "strategy", "generations" and the other names of a config file.
+        gradient_defaults: likewise, and laid over `defaults` under the strategy `gradient`.
         decoding: what the readout means; stored with the policy.
         record: `record(net, key)`, with data as above, gives one `Episode` for `ne.rollout` and TensorBoard.
             If it takes `limit`, TensorBoard asks for at most that many steps.
@@ -49,6 +50,7 @@ class Task:
     score: Callable[..., Any] | None = None
     render: Callable[[Any], Any] | None = None
     defaults: Mapping[str, Any] | None = None
+    gradient_defaults: Mapping[str, Any] | None = None
     decoding: Decoding = field(default_factory=Decoding)
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None

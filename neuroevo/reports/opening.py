@@ -10,13 +10,15 @@ from neuroevo.model.decoding import Continuous
 from neuroevo.model.network import Network, layers
 from neuroevo.problems.task import SPLITS, Task
 from neuroevo.reports.terminal import printable
+from neuroevo.search.descent import Descent
 
 RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}
 
 
 def describe(experiment: Experiment, learner: Learner) -> str:
     task, options, origin = experiment.task, experiment.options, experiment.strategy._origin
-    search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, 'candidate')}"
+    members = ("batch", "batches") if isinstance(experiment.strategy, Descent) else ("candidate",)
+    search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, *members)}"
     if options.firing_target is not None:
         search += f", firing under {100 * options.firing_target:.3g}%"
     lines = [

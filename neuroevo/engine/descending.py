@@ -1,0 +1,144 @@
+"""One update of gradient descent: a generation whose members are batches, each with its gradient."""
+
+import functools
+import warnings
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
+
+from neuroevo.base import devices
+from neuroevo.base.errors import UsageError
+from neuroevo.engine import firing
+from neuroevo.engine.generation import Generation, Progress, Results, Weights
+from neuroevo.engine.learner import Diagnostics
+from neuroevo.kernels import cell, surrogate
+from neuroevo.model import net
+from neuroevo.model.decoding import Discrete
+from neuroevo.model.network import layers
+from neuroevo.problems import levels
+from neuroevo.problems.task import Data, judge
+from neuroevo.search.descent import Descent, Gradients
+from neuroevo.search.strategy import Genome, Population, tunable
+
+# The firing penalty is `weight * (rate / target - FREE)^2`. Its weight finds the scale of the task's fitness by itself.
+FREE = 0.9
+FIRST_WEIGHT, RISE, FALL = 0.1, 0.1, 0.02  # the most by which its logarithm moves in an update
+PRESSURES = (-5.0, 25.0)  # the range of that logarithm, from the first weight's
+EVOLVE_INSTEAD = "Evolve it instead, as with --strategy open_es."
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Differentiated(Results):
+    gradient: Genome
+
+
+class Update(Generation):
+    """Starts, normalises, logs and offers its centre like any generation. Only what a member yields is more."""
+
+    strategy: Descent
+
+    def _evaluate(
+        self, key: Array, progress: Progress, population: Population, data: Data, level: Array | None = None
+    ) -> Differentiated:
+        def differentiate(shared: tuple[Array, Progress, Data, Array | None], batch: Array) -> tuple[Results, Genome]:
+            key, progress, data, level = shared
+
+            def objective(genome: Genome) -> tuple[Array, Results]:
+                candidate = self._net(genome, progress, level, self.backend)
+                results = self._measure(candidate, jax.random.fold_in(key, batch), data)
+                excess = jnp.maximum(self._rate_over_target(results) - FREE, 0)
+                return results.values[0] - FIRST_WEIGHT * jnp.exp(progress.search.pressure) * excess**2, results
+
+            gradient, results = jax.grad(objective, has_aux=True)(progress.search.mean)
+            # A score that is not finite can have a finite gradient, which means nothing.
+            return results, jax.tree.map(lambda x: jnp.where(jnp.isfinite(results.values[0]), x, jnp.nan), gradient)
+
+        self._require_smooth_neurons()
+        self._require_gradient(key, progress, data, level)
+        shared = key, progress, data, level
+        results, gradient = devices.spread(differentiate, shared, population, self.mesh, self.chunk)
+        results, gradient = self._in_order(results), jax.lax.with_sharding_constraint(gradient, self.everywhere)
+        return Differentiated(results.values, results.inputs, results.metrics, gradient)
+
+    def _tell(
+        self, key: Array, progress: Progress, population: Population, results: Results
+    ) -> tuple[Progress, Diagnostics]:
+        assert isinstance(results, Differentiated)
+        over = jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1)
+        pressure = jnp.clip(progress.search.pressure + jnp.clip(over, -FALL, RISE), *PRESSURES)
+        progress, diagnostics = super()._tell(key, progress, Gradients(results.gradient, pressure), results)
+        return progress, diagnostics._replace(tied=jnp.bool_(False))  # batches are not compared
+
+    def _net(self, genome: Genome, progress: Progress, level: Array | None, backend: str) -> net.Net:
+        """The net of this genome, with the strategy's surrogate."""
+
+        def build(weights: Weights) -> net.Net:
+            plain = levels.at(net.build(self.network, *weights, backend=backend), level)
+            slope = tunable(self.strategy.slope)
+            sloped = [x._replace(coefficients=(jnp.full_like(x.bias, slope), *x.coefficients)) for x in plain._layers]
+            cells = [surrogate.for_training(x, self.strategy.truncation) for x in plain._cells]
+            return replace(plain, _layers=tuple(sloped), _cells=tuple(cells))
+
+        return self.candidates(build, progress._replace(search=progress.search._replace(mean=genome)), 0)
+
+    def _rate_over_target(self, results: Results) -> Array:
+        """The firing rate as a multiple of its target, or zero where there is none."""
+        if self.firing_target is None or "firing_rate" not in results.metrics:
+            return jnp.zeros(results.values.shape[:-1], jnp.float32)
+        each = dict(zip(results.metrics, results.values[..., 1:].T, strict=True))
+        return firing.spiking_rate(self.network, each) / tunable(self.firing_target)
+
+    def _require_smooth_neurons(self) -> None:
+        """A layer's spikes must pass a gradient if anything in it or before it learns."""
+        learning = [row.layer for row in map(self.coding.genes.__getitem__, self.coding.evolving)]
+        first = min((index for index in learning if index is not None), default=len(self.network.hidden))
+        for index, layer in list(enumerate(layers(self.network)))[first:]:
+            if not surrogate.passes_gradient(cell.trace(layer.neuron, self.network.dt)):
+                raise UsageError(
+                    f"the output of layer {index}'s neuron has no gradient. Write its spike as "
+                    "ne.spike(v - threshold) in place of a comparison, or use --strategy open_es."
+                )
+
+    def _require_gradient(self, key: Array, progress: Progress, data: Data, level: Array | None) -> None:
+        """Refuses a task through which no gradient flows. It looks at the traced code, and runs nothing."""
+
+        def fitness(genome: Genome) -> Array:
+            return judge(self.task, self._net(genome, progress, level, "xla"), key, data).score
+
+        def gradient(seed: Array) -> Genome:
+            return jax.vjp(fitness, progress.search.mean)[1](seed)[0]
+
+        try:
+            closed, shapes = jax.make_jaxpr(gradient, return_shape=True)(jnp.float32(1))
+        except (ValueError, TypeError, NotImplementedError) as error:
+            jax.eval_shape(fitness, progress.search.mean)  # a mistake in the task itself is reported as such
+            reason = " ".join(str(error).split()).partition(". ")[0][:200].rstrip(".")
+            raise UsageError(f"JAX can take no gradient of this task: {reason}. {EVOLVE_INSTEAD}") from error
+
+        def depends_on_fitness(name: str) -> bool:
+            return dce_jaxpr(closed.jaxpr, [other == name for other in shapes])[1][0]
+
+        self._judge_reach([name for name in shapes if not depends_on_fitness(name)])
+
+    def _judge_reach(self, unreached: list[str]) -> None:
+        if len(unreached) == len(self.coding.evolving):
+            raise UsageError(f"this task gives no gradient: {self._why_no_gradient()}. {EVOLVE_INSTEAD}")
+        if unreached:
+            _warn(f"no gradient reaches {', '.join(unreached)}. Only evolution can learn that.")
+
+    def _why_no_gradient(self) -> str:
+        actions = self.task.decoding.actions
+        if isinstance(actions, Discrete):
+            return "its actions are discrete, and a choice has no derivative"
+        if actions is not None:
+            return "its reward is no differentiable function of the actions, as when it counts steps or successes"
+        return "its fitness is no differentiable function of the net's output, as when it counts errors"
+
+
+@functools.cache
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
