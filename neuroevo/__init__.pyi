@@ -16,11 +16,12 @@ from neuroevo.formats.policy_file import save_policy as save_policy
 from neuroevo.kernels.layer import LowRank as LowRank
 from neuroevo.kernels.neurons import Neuron as Neuron
 from neuroevo.kernels.neurons import spike as spike
-from neuroevo.model.decoding import Continuous as Continuous
-from neuroevo.model.decoding import Discrete as Discrete
+from neuroevo.model.actions import Continuous as Continuous
+from neuroevo.model.actions import Discrete as Discrete
 from neuroevo.model.network import Network as Network
 from neuroevo.model.policy import Policy as Policy
 from neuroevo.problems.control import control as control
+from neuroevo.problems.simulators.task import simulator as simulator
 from neuroevo.problems.supervised import classification as classification
 from neuroevo.problems.supervised import regression as regression
 from neuroevo.problems.task import Task as Task

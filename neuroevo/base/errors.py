@@ -17,6 +17,10 @@ class RunError(RuntimeError):
     """A run cannot go on. The message says what is saved, and what to change."""
 
 
+class SimulatorError(RunError):
+    """A simulator raised, hung or killed its worker. The message has its own traceback."""
+
+
 class Interrupted(KeyboardInterrupt):
     """A signal ended the run, and its state is saved."""
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError, unknown
 
 SECTIONS = ("task", "network", "strategy")  # of a config, and the prefixes of flags
@@ -101,6 +102,11 @@ def is_list(kind: Any) -> bool:
     return any((typing.get_origin(option) or option) in (tuple, list, Sequence) for option in options(kind))
 
 
+def is_code(kind: Any) -> bool:
+    """Whether the setting takes a function. It may then name one, as file.py:name."""
+    return any((typing.get_origin(option) or option) is Callable for option in options(kind))
+
+
 def wording(kind: Any) -> str:
     words: list[str] = []
     for option in options(kind):
@@ -134,6 +140,8 @@ def _convert(value: Any, kind: Any) -> Any:
         return {str(choice): choice for choice in arguments}.get(str(value)) or arguments[arguments.index(value)]
     if hasattr(value, "item") and getattr(value, "shape", None) == ():
         value = value.item()
+    if origin is Callable and plugins.is_file(value):
+        return plugins.absolute(value)
     if kind is Path and isinstance(value, str | Path) and value:
         return Path(os.path.expanduser(value)).resolve()
     if kind is float and type(value) is int:

@@ -16,7 +16,8 @@ from neuroevo.reports import terminal
 TRACED = (
     "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "
     "`and`, `float()`, `range()` or a NumPy or math function. Use jnp.where(condition, a, b) or jax.lax.cond for a "
-    "choice, & and | for logic, and jax.numpy in place of numpy and math."
+    "choice, & and | for logic, and jax.numpy in place of numpy and math. A simulator in plain Python needs none of "
+    "that: neuroevo run gymnasium --task.env file.py:make"
 )
 SIGNATURE = r"\(\) (takes .* positional|missing \d+ required)"
 CALLS = "A task's fitness takes (net, key), or with data (net, key, data). For a strategy's, see help(ne.Strategy)."

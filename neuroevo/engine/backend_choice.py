@@ -24,6 +24,8 @@ Evaluation = Callable[[Progress, Population, Data, float], tuple[Array, Activity
 
 def for_run(name: str, task: Task, network: Network, strategy: Strategy, start: Policy | None = None) -> str:
     """`auto` may rest on a timing, so every process takes what the first one found."""
+    if (simulator := task.simulator) is not None:
+        return collectives.first(lambda: simulator.backend(name, network, task.inputs, task.outputs))
     probe = functools.partial(_probe, task, network, strategy, start)
     return collectives.first(lambda: backends.choose(name, network, task.inputs, task.outputs, own_probe=probe))
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,6 +26,9 @@ from neuroevo.problems.task import Data, Task, has_levels, require_levels
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
 
+if TYPE_CHECKING:
+    from neuroevo.engine.simulating import Advance
+
 
 def _generation(experiment: Experiment) -> Generation:
     options = experiment.options
@@ -35,6 +38,7 @@ def _generation(experiment: Experiment) -> Generation:
         experiment.network,
         experiment.strategy,
         backend=options.backend,
+        devices=None if experiment.task.simulator is None else devices.local()[:1],
         spike_cost=options.spike_cost,
         firing_target=options.firing_target,
         chunk=options.chunk,
@@ -42,14 +46,20 @@ def _generation(experiment: Experiment) -> Generation:
     )
 
 
+def _advance(generation: Generation, quickly: bool) -> "Program | Advance":
+    if generation.task.simulator is None:
+        return Program(generation.advance, generation.mesh, quickly=quickly)
+    from neuroevo.engine.simulating import Advance
+
+    return Advance(generation)
+
+
 def learner(experiment: Experiment) -> Learner:
     """Evolution with each generation as one compiled program. Making it traces, and so checks, the user's functions."""
     generation = _generation(experiment)
     quickly = kernels_do_the_work(experiment.task, experiment.network, experiment.options.backend)
-    start, advance, centre = (
-        Program(function, generation.mesh, quickly=quickly)
-        for function in (generation.start, generation.advance, generation.centre)
-    )
+    start, centre = (Program(each, generation.mesh, quickly=quickly) for each in (generation.start, generation.centre))
+    advance = _advance(generation, quickly)
     any_key = np.zeros(2, np.uint32)
     data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
     network, target = experiment.network, experiment.options.firing_target

@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -70,17 +70,7 @@ class Scorer:
         """The score over the split's examples if the task gives one for each, and else over `episodes` keys."""
         words, operands = stream(seed, STREAMS[split]), _operands(policy, self.task, level)
 
-        def part(first: int) -> dict[str, Scored]:
-            return jax.device_get(self.program(words, np.int32(first), operands, self.data(split)))
-
-        first = part(0)
-        by_example = "examples" in first
-        if by_example:
-            scored = first["examples"]
-        else:
-            parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
-            scored = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
-            scored = scored._replace(tally=jax.tree.map(lambda x: x.sum(0, dtype=float), scored.tally))
+        scored, by_example = self._sample(words, operands, split, episodes)
         tally = scored.tally
         if tally is None and self.task.score is not None:
             tally = self._measure_fitness(words, operands, split)
@@ -99,13 +89,33 @@ class Scorer:
         score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
         return score
 
+    def _sample(self, words: np.ndarray, operands: Operands, split: str, episodes: int) -> tuple[Scored, bool]:
+        """The scores with their tally summed, and whether they are of examples and not of keys."""
+        if (simulator := self.task.simulator) is not None:
+            played = simulator.sample(self.network, self.backend, *_for_workers(operands, self.task), words, episodes)
+            activity = jax.tree.map(lambda x: x.astype(float), played.activity)
+            return Scored(played.rewards, played.metrics, effort.tally(activity)), False
+
+        def part(first: int) -> dict[str, Scored]:
+            return jax.device_get(self.program(words, np.int32(first), operands, self.data(split)))
+
+        first = part(0)
+        if "examples" in first:
+            return first["examples"], True
+        parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
+        scored = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
+        return scored._replace(tally=jax.tree.map(lambda x: x.sum(0, dtype=float), scored.tally)), False
+
     def check(self) -> None:
         """Traces the score on each split, so that a mistake in it shows before the run and not after."""
+        if self.task.simulator is not None:  # it was tried when the task was made
+            return
         for split in ("validation", "test"):
             self.program.trace(*self._shapes(split))
 
     def start_compiling(self) -> None:
-        self.program.compile(*self._shapes("validation"))
+        if self.task.simulator is None:
+            self.program.compile(*self._shapes("validation"))
 
     def _shapes(self, split: str) -> tuple[np.ndarray, np.int32, Operands, Data]:
         """The program's arguments, for a policy that has the task's decoding."""
@@ -168,6 +178,17 @@ def _operands(policy: Policy, task: Task, level: float = FULL) -> Operands:
     return policy.params, shift, policy.scale, _level(task, level), decoding
 
 
+def _for_workers(operands: Operands, task: Task) -> tuple[Decoding, Any]:
+    """A policy's decoding, and its parameters, shift and scale."""
+    params, shift, scale, _, *decoding = operands
+    return decoding[0] if decoding else task.decoding, (dict(params), shift, scale)
+
+
+def _backend(name: str, policy: Policy, task: Task) -> str:
+    choose = backends.choose if task.simulator is None else task.simulator.backend
+    return choose(name, policy.network, policy.inputs, policy.outputs)
+
+
 def _net(network: Network, backend: str, operands: Operands) -> Net:
     params, shift, scale, level, *decoding = operands
     net = levels.at(build(network, params, shift, scale, backend=backend), level)
@@ -208,8 +229,7 @@ def evaluate(
     check_count("episodes", episodes, high=10**7)
     check_count("seed", seed, low=0, high=2**32 - 1)
     check_choice("split", split, SPLITS)
-    backend = backends.choose(backend, policy.network, policy.inputs, policy.outputs)
-    return Scorer(task, policy.network, backend)(policy, split, seed, episodes, level)
+    return Scorer(task, policy.network, _backend(backend, policy, task))(policy, split, seed, episodes, level)
 
 
 @functools.lru_cache(maxsize=4)
@@ -228,10 +248,15 @@ def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = 
     On a data set it is one validation example, with spikes and voltage alone.
     """
     _check_fit(policy, task)
-    if task.record is None:
+    if task.record is None and task.simulator is None:
         raise UsageError("this task has no episodes to record. Call policy.net()(x, record=True) on an input instead.")
-    backend = backends.choose(backend, policy.network, policy.inputs, policy.outputs)
+    backend = _backend(backend, policy, task)
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key
+    if task.simulator is not None:
+        words = np.asarray(jax.random.key_data(key))
+        return task.simulator.rollout(
+            policy.network, backend, *_for_workers(_operands(policy, task, level), task), words
+        )
     data = [task.data["validation"]] if task.data else []
     whole = _recorder(task, policy.network, backend)(_operands(policy, task, level), key, *data)
     length, spikes, voltage, *steps = jax.device_get(whole)

@@ -1,8 +1,7 @@
 """From a readout to what a task means by it: an action, a label or a value."""
 
 import functools
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,90 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from neuroevo.base.errors import UsageError, check_choice, check_count
+from neuroevo.base.errors import check_choice
 from neuroevo.data import Recipe
 from neuroevo.data.labels import Label
+from neuroevo.model import space_coding
+from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.observations import Layout, Leaf, Observation, arrange, flatten, layout
+from neuroevo.model.spaces import Space
 
-FLOAT32 = np.finfo(np.float32)
 FAR = 2**13  # spreads from zero, beyond which float32 rounds a value by about a thousandth of the spread
-
-
-@dataclass(frozen=True)
-class Continuous:
-    """`size` real actions, squashed by tanh into low..high. A bound is a number, or one number for each action."""
-
-    size: int
-    low: float | Sequence[float] = -1.0
-    high: float | Sequence[float] = 1.0
-
-    def __post_init__(self) -> None:
-        check_count("the size of Continuous", self.size)
-        low, high = np.asarray(self.low, float), np.asarray(self.high, float)
-        if {low.shape, high.shape} - {(), (self.size,)} or not np.all(
-            np.isfinite(low) & np.isfinite(high) & (low <= high) & (low <= FLOAT32.max) & (high >= FLOAT32.min)
-        ):
-            raise UsageError(
-                f"Continuous({self.size}) needs finite bounds with low <= high, each a number or {self.size} numbers, "
-                f"but has low={self.low} and high={self.high}."
-            )
-        object.__setattr__(self, "size", int(self.size))
-        for name, bound in (("low", low), ("high", high)):
-            object.__setattr__(self, name, tuple(bound.tolist()) if bound.ndim else float(bound))
-
-    @property
-    def outputs(self) -> int:
-        """The size of the readout."""
-        return self.size
-
-    def _act(self, readout: Array) -> Array:
-        exact_low, exact_high = (np.clip(np.asarray(x), FLOAT32.min, FLOAT32.max) for x in (self.low, self.high))
-        low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
-        centre, reach = high / 2 + low / 2, high / 2 - low / 2  # halved first, so that no sum overflows
-        action = centre + reach * jnp.tanh(jnp.where(jnp.isnan(readout), 0.0, readout))
-        # Rounding may overshoot. Where no float32 lies between the bounds, the nearest one has to do.
-        least, most = _round_up(exact_low), np.float32(0) - _round_up(-exact_high)
-        least, most = np.where(least <= most, least, low), np.where(least <= most, most, low)
-        return jnp.minimum(jnp.maximum(action, least), most)
-
-
-def _round_up(bound: np.ndarray) -> np.ndarray:
-    """The least float32 that is not below `bound`, and that XLA does not flush to a zero below it."""
-    nearest = bound.astype(np.float32)
-    above = np.where(nearest < bound, np.nextafter(nearest, FLOAT32.max), nearest)
-    return np.where(bound > 0, np.maximum(above, FLOAT32.tiny), above)
-
-
-@dataclass(frozen=True)
-class Discrete:
-    """One of `count` actions: the index of the largest readout.
-
-    With several counts, such as `(3, 2)`, each has its own part of the readout, and the action is a vector of indices.
-    """
-
-    count: int | Sequence[int]
-
-    def __post_init__(self) -> None:
-        given: Any = self.count.tolist() if isinstance(self.count, np.ndarray | Array) else self.count
-        several = isinstance(given, tuple | list) and len(given) > 0
-        for count in given if several else [given]:
-            check_count("the count of Discrete", count)
-        object.__setattr__(self, "count", tuple(map(int, given)) if several else int(given))
-
-    @property
-    def outputs(self) -> int:
-        """The size of the readout."""
-        return self.count if isinstance(self.count, int) else sum(self.count)
-
-    def _act(self, readout: Array) -> Array:
-        if isinstance(self.count, int):
-            return _largest(readout)
-        edges = [0, *itertools.accumulate(self.count)]
-        return jnp.stack([_largest(readout[..., start:end]) for start, end in itertools.pairwise(edges)], -1)
-
-
-def _largest(readout: Array) -> Array:
-    return jax.lax.argmax(readout, readout.ndim - 1, jnp.int32)
 
 
 @jax.tree_util.register_static
@@ -112,6 +36,9 @@ class Decoding:
         observation: the names and shapes of a control task's observation. None if they are not known.
         spikes: whether the inputs are boolean. None if that is not known.
         recipe: how a data task's inputs were made from raw data.
+        observation_space: a simulator's, if it has discrete entries. `observation` is what they become, one-hot.
+        action_space: a simulator's, if its members are not just what `actions` gives. `actions` then has the same
+            ones as one vector, with choices counted from 0, or is None if they are of mixed kinds.
     """
 
     actions: Continuous | Discrete | None = None
@@ -123,6 +50,8 @@ class Decoding:
     observation: Layout | None = None
     spikes: bool | None = None
     recipe: Recipe | None = None
+    observation_space: Space | None = None
+    action_space: Space | None = None
 
     def __post_init__(self) -> None:
         check_choice("readout", self.readout, ("mean", "max", "last", "steps"))
@@ -134,10 +63,21 @@ class Decoding:
             object.__setattr__(self, "observation", tuple(leaves))
 
     @classmethod
-    def for_control(cls, actions: Continuous | Discrete, observation: Observation) -> "Decoding":
+    def for_control(cls, actions: Continuous | Discrete | None, observation: Observation) -> "Decoding":
         """`observation` is any one of the task's, as arrays or as `jax.ShapeDtypeStruct`s."""
         spikes = all(jnp.result_type(leaf) == np.bool_ for leaf in jax.tree.leaves(observation))
         return cls(actions=actions, observation=layout(observation), spikes=spikes)
+
+    @classmethod
+    def for_spaces(cls, observations: Space, actions: Space) -> "Decoding":
+        """A simulator's."""
+        example = observations.build(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32))
+        encoded = jax.eval_shape(functools.partial(space_coding.encode, observations), example)
+        return replace(
+            cls.for_control(space_coding.flat_actions(actions), encoded),
+            observation_space=observations if any(leaf.kind == "discrete" for leaf in observations.leaves) else None,
+            action_space=None if space_coding.is_plain(actions) else actions,
+        )
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Decoding":
@@ -147,6 +87,9 @@ class Decoding:
             fields["actions"] = (Discrete if "count" in actions else Continuous)(**actions)
         if fields.get("recipe") is not None:
             fields["recipe"] = Recipe.from_json(fields["recipe"])
+        for name in ("observation_space", "action_space"):
+            if fields.get(name) is not None:
+                fields[name] = Space.from_json(fields[name])
         decoding = cls(**fields)
         if "recipe" not in stored and not actions and decoding != cls():  # a data task's, in format 1
             return replace(decoding, recipe=Recipe(version=1, bin_width=decoding.bin_width))
@@ -164,6 +107,8 @@ class Decoding:
 
     def flatten(self, observation: Observation) -> Array:
         """The network's input `[inputs]` for an observation, whose names and shapes are checked where known."""
+        if self.observation_space is not None:
+            observation = space_coding.encode(self.observation_space, observation)
         return self.cast(flatten(observation) if self.observation is None else arrange(observation, self.observation))
 
     def cast(self, x: Array) -> Array:
@@ -174,6 +119,8 @@ class Decoding:
 
     def act(self, readout: Array) -> Array:
         """The action for a readout `[..., outputs]`, or its value where there are no actions."""
+        if self.action_space is not None:
+            return space_coding.act(self.action_space, readout)
         return self.value(readout) if self.actions is None else self.actions._act(readout)
 
     def value(self, readout: Array | np.ndarray) -> Any:

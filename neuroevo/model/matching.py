@@ -21,6 +21,9 @@ def decoding_on(task: Decoding, own: Decoding) -> Decoding:
         return task
     if own == BARE:
         return _without_decoding(task)
+    for name in ("observation_space", "action_space"):
+        if getattr(own, name) != getattr(task, name):
+            raise UsageError(f"the policy evolved on another {name.replace('_', ' ')} than the task has. {MEND}")
     if _purpose(own) != _purpose(task):
         raise UsageError(f"the policy gives {_purpose(own)}, but the task needs {_purpose(task)}. {MEND}")
     if unknown := [label for label in task.labels or () if label not in (own.labels or ())]:

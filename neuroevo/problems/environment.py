@@ -11,7 +11,7 @@ from jax import Array
 from neuroevo.base.errors import UsageError
 from neuroevo.model.decoding import Continuous, Decoding, Discrete
 from neuroevo.model.net import Activity, Net
-from neuroevo.problems import levels
+from neuroevo.problems import levels, plain_python
 from neuroevo.problems.task import number, same_structure
 
 Tree = Any  # any pytree of arrays
@@ -51,11 +51,13 @@ def checked(
     level = jax.ShapeDtypeStruct((), jnp.float32) if reads_level else None
     reset, take = jax.jit(functools.partial(_reset, reset)), jax.jit(functools.partial(_step, step))
     key = jax.eval_shape(jax.random.key, 0)
-    start = jax.eval_shape(reset, key, level)
+    with plain_python.pointing_to_simulators():
+        start = jax.eval_shape(reset, key, level)
     decoding = Decoding.for_control(actions, start[1])
     x = jax.eval_shape(decoding.flatten, start[1])
     action = jax.eval_shape(decoding.act, jax.ShapeDtypeStruct((actions.outputs,), jnp.float32))
-    metrics = tuple(jax.eval_shape(take, key, *start, action, level).metrics)
+    with plain_python.pointing_to_simulators():
+        metrics = tuple(jax.eval_shape(take, key, *start, action, level).metrics)
     return Environment(reset, take, decoding, steps, x.size, actions.outputs, key, start, metrics, level)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,9 @@ from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
 from neuroevo.problems import levels
+
+if TYPE_CHECKING:
+    from neuroevo.problems.simulators.simulator import Simulator
 
 SPLITS = ("train", "validation", "test")
 Data = Any  # one split of a task's data: a pytree of arrays, or None for a task without data
@@ -40,6 +43,7 @@ class Task:
             offsets `[outputs]` that are folded into the readout of each policy taken from the search.
         why_stepwise: set by `ne.control`. `why_stepwise(network, backend)` gives None where each episode runs whole in
             one kernel, and else the reason why it runs step by step.
+        simulator: set by `ne.simulator`. Its worker processes play the episodes, and `fitness` is not used.
     """
 
     fitness: Callable[..., Any]
@@ -55,6 +59,7 @@ class Task:
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None
     why_stepwise: Callable[[Network, str], str | None] | None = None
+    simulator: "Simulator | None" = None
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 

@@ -29,6 +29,8 @@ FORMAT_1_SECTIONS: dict[tuple[str, str], dict[str, Any]] = {
     ("strategy", "open_es"): {"noise": "exact"},
     ("strategy", "low_rank_es"): {"noise": "exact"},
 }
+# Settings of a built-in task that change no result, and so may differ between hosts and on a resume.
+OF_THE_HOST = {"gymnasium": ("task.workers", "task.timeout")}
 
 
 def read(path: Path) -> dict[str, Any]:
@@ -90,6 +92,8 @@ def load(path: Path, moved: Mapping[str, str] = {}, task: str | None = None) -> 
             value = table.get(name)
             if isinstance(value, str) and value not in ("none", PYTHON) and Path in settings.options(setting.kind):
                 table[name] = base / os.path.expanduser(moved.get(value, value))
+            elif isinstance(value, str) and settings.is_code(setting.kind):
+                table[name] = anchor_code(value)
 
     for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron")):
         if key in content[section]:
@@ -184,7 +188,8 @@ def comparable(content: Mapping[str, Any]) -> dict[str, Any]:
             return [short(item) for item in value]
         return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
-    return flatten(short(dict(content)))
+    flat = flatten(short(dict(content)))
+    return {name: value for name, value in flat.items() if name not in OF_THE_HOST.get(str(flat.get("task")), ())}
 
 
 def text(content: Mapping[str, Any]) -> str:

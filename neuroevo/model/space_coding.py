@@ -1,0 +1,97 @@
+"""How a network reads the members of a space, and chooses them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from neuroevo.base.errors import UsageError
+from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.spaces import Space, Value
+
+UNBOUNDED = 1e18  # a bound this far out is a way to say that there is none
+
+
+def encode(space: Space, observation: Value) -> Value:
+    """The observation with each discrete entry one-hot, since the number of a state is a name and not a magnitude."""
+    try:
+        values = iter(space.split(observation))
+    except (LookupError, TypeError) as error:
+        raise UsageError(f"the policy takes an observation as its simulator gives it, but got {error!r}.") from None
+
+    def one(leaf: Space) -> Array:
+        value = jnp.asarray(next(values))
+        if leaf.kind != "discrete":
+            return value != 0 if leaf.kind == "binary" or leaf.dtype == "bool" else value
+        if value.size != leaf.size:
+            raise UsageError(f"the policy takes {leaf.size} discrete values, but got {value.size}. It encodes them.")
+        entries = np.repeat(np.arange(leaf.size), leaf.counts)
+        choices = np.concatenate([low + np.arange(n) for low, n in zip(leaf.low, leaf.counts, strict=True)])
+        return value.ravel()[entries] == choices.astype(np.int32)
+
+    return space.build(one)
+
+
+def outputs(space: Space) -> int:
+    """The size of the readout."""
+    return sum(leaf.size if leaf.kind == "box" else sum(leaf.counts) for leaf in space.leaves)
+
+
+def act(space: Space, readout: Array) -> Value:
+    """The member of the space for a readout `[..., outputs]`."""
+
+    def one(leaf: Space, piece: Array) -> Array:
+        action = _in_box(leaf, piece) if leaf.kind == "box" else _chosen(leaf, piece)
+        return action.reshape(*piece.shape[:-1], *leaf.shape).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
+
+    return space.cut(readout, outputs, one)
+
+
+def _chosen(leaf: Space, readout: Array) -> Array:
+    return Discrete(leaf.counts)._act(readout) + np.array(leaf.low, np.int32)
+
+
+def _in_box(leaf: Space, readout: Array) -> Array:
+    """tanh between two bounds, softplus away from one, and the readout itself where there is none."""
+    low, high, whole = np.array(leaf.low), np.array(leaf.high), _is_whole(leaf)
+    has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
+    margin = 0.5 if whole else 0.0  # so that each whole number has an equal share
+    action = Continuous(leaf.size, tuple(low - margin), tuple(high + margin))._act(readout)
+    if not (has_low & has_high).all():
+        free = jnp.nan_to_num(readout)
+        free = jnp.where(has_low, low + jax.nn.softplus(free), jnp.where(has_high, high - jax.nn.softplus(-free), free))
+        action = jnp.where(has_low & has_high, action, free)
+    return jnp.clip(jnp.round(action), low, high) if whole else action
+
+
+def _is_whole(leaf: Space) -> bool:
+    return np.issubdtype(leaf.dtype, np.integer)
+
+
+def flat_actions(space: Space) -> Continuous | Discrete | None:
+    """The same actions as one vector, with choices counted from 0. None where neither record can say them."""
+    leaves = space.leaves
+    if all(leaf.kind != "box" for leaf in leaves):
+        counts = [count for leaf in leaves for count in leaf.counts]
+        return Discrete(counts[0] if space.is_leaf and not space.shape else counts)
+    low, high = [x for leaf in leaves for x in leaf.low], [x for leaf in leaves for x in leaf.high]
+    if any(leaf.kind != "box" or _is_whole(leaf) for leaf in leaves) or max(map(abs, low + high)) >= UNBOUNDED:
+        return None
+    return Continuous(space.size, low, high)
+
+
+def is_plain(space: Space) -> bool:
+    """Whether `flat_actions` gives members of the space as they are."""
+    if space.kind == "discrete":
+        return len(space.shape) <= 1 and not any(space.low)
+    return space.kind == "box" and len(space.shape) == 1 and flat_actions(space) is not None
+
+
+def pack(value: Value) -> Array:
+    """All numbers of a value, as float32 `[size]`."""
+    return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in jax.tree.leaves(value)])
+
+
+def unpack(space: Space, vector: Array) -> Value:
+    """The inverse of `pack`, with every leaf float32."""
+    return space.cut(vector, lambda leaf: leaf.size, lambda leaf, piece: piece.reshape(leaf.shape))

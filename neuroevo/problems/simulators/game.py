@@ -1,0 +1,264 @@
+"""The user's simulator inside a worker: making it, stepping it, and checking what it gives. It needs no JAX."""
+
+import copy
+import inspect
+import numbers
+import pickle
+import random
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from neuroevo.base import plugins
+from neuroevo.base.errors import UsageError, require
+from neuroevo.model import spaces
+from neuroevo.model.spaces import Space, Value
+from neuroevo.problems.simulators.messages import BEATS, MAKING, OURS, PHASE, STEPPING, Source, Survey
+
+Env = Any  # any object with Gymnasium's interface
+INTERFACE = ("reset", "step", "observation_space", "action_space")
+TRIAL_STEPS = 30  # of each episode of a survey
+MOST_METRICS = 32
+FRAME_PIXELS = 1000  # a larger frame is thinned before it is sent
+NUMBERS = (float, int, np.floating, np.integer, np.bool_)
+EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "classic-control"}  # Gymnasium's, by what is missing
+
+
+class Game:
+    """One simulator. After `reset` and each `step`, `observation` holds all its numbers as float32."""
+
+    def __init__(self, source: Source, pulse: memoryview, *, rendering: bool = False) -> None:
+        self.source, self.pulse, self.rendering, self.used = source, pulse, rendering, False
+        self.env = self._make()
+        self.observations = spaces.describe(self.env.observation_space, "observation")
+        self.actions = spaces.describe(self.env.action_space, "action")
+        self.observation = np.zeros(self.observations.size, np.float32)
+        self._slots = self.observations.split(self.observations.cut(self.observation, _size, _shaped))
+        self.to_action = _converter(self.actions)
+
+    def _make(self) -> Env:
+        self.pulse[PHASE] = MAKING
+        _seed_globals(0)
+        env = make(self.source, self.rendering)
+        self.pulse[PHASE] = OURS
+        if missing := [name for name in INTERFACE if getattr(env, name, None) is None]:
+            raise UsageError(
+                f"the simulator, a {type(env).__name__}, has no {missing[0]}. Give it Gymnasium's interface."
+            )
+        return env
+
+    def close(self) -> None:
+        if hasattr(self.env, "close"):
+            self.env.close()
+
+    def reset(self, seed: int) -> None:
+        if self.source.fresh and self.used:
+            self.close()
+            with warnings.catch_warnings(action="ignore"):
+                self.env = self._make()
+        self.used, self.reward, self.length = True, 0.0, 0
+        self._sums: dict[str, float] = {}
+        self._info: Mapping[str, Any] = {}
+        _seed_globals(seed)
+        self.pulse[BEATS] += 1
+        self.pulse[PHASE] = STEPPING
+        result = self.env.reset(seed=seed)
+        if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
+            raise UsageError("the simulator's reset(seed=...) must return (observation, info), as in Gymnasium.")
+        self._observe(result[0])
+
+    def step(self, action: Value) -> bool:
+        """Whether the episode has ended. This runs at every step, so it checks only once something has gone wrong."""
+        self.pulse[BEATS] += 1
+        result = self.env.step(action)
+        try:
+            observation, reward, terminated, truncated, info = result
+            self.last_reward = float(reward.item() if type(reward) is np.ndarray else reward)
+            ended = bool(terminated or truncated)
+            if info:
+                self._add(info)
+        except (TypeError, ValueError, AttributeError):
+            raise UsageError(
+                "the simulator's step must return (observation, reward, terminated, truncated, info), with one number, "
+                f"two booleans and a dict, but returns {_shown(result)}."
+            ) from None
+        self.reward += self.last_reward
+        self.length += 1
+        self._info = info
+        self._observe(observation)
+        return ended
+
+    def _add(self, info: Mapping[str, Any]) -> None:
+        sums = self._sums
+        for name, value in info.items():
+            if isinstance(value, NUMBERS) or _is_number(value):
+                sums[name] = sums.get(name, 0.0) + float(value.item() if type(value) is np.ndarray else value)
+
+    def _observe(self, observation: Value) -> None:
+        try:
+            if (
+                type(observation) is np.ndarray
+                and self.observations.is_leaf
+                and observation.shape == self._slots[0].shape
+            ):
+                self._slots[0][...] = observation
+                return
+            for slot, value in zip(self._slots, self.observations.split(observation), strict=True):
+                if value is None:  # NumPy would take it for NaN
+                    raise TypeError
+                slot[...] = np.reshape(value, slot.shape)
+        except (LookupError, TypeError, ValueError):
+            raise UsageError(
+                f"the simulator gives the observation {_shown(observation)}, which does not fit its observation_space, "
+                f"{str(self.env.observation_space)[:300]}."
+            ) from None
+
+    def metrics(self) -> dict[str, float]:
+        """For the episode so far: the sum of each number in `info`, and its last value."""
+        sums = dict(list(self._sums.items())[:MOST_METRICS])
+        last = {name: self._info[name] for name in sums if self._info and _is_number(self._info.get(name))}
+        return {
+            **{str(name): total for name, total in sums.items()},
+            **{f"{name}_last": float(np.asarray(value).item()) for name, value in last.items()},
+            "episode_length": float(self.length),
+        }
+
+    def film(self, seed: int, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
+        """Plays an episode's actions `[T, size]` again, and gives the frame before each of `steps`."""
+        frames = []
+        self.reset(seed)
+        for step, action in enumerate(actions):
+            if step in steps:
+                frame = np.asarray(self.env.render())
+                if frame.ndim != 3:
+                    raise UsageError("the simulator's render must return an image, with render_mode='rgb_array'.")
+                stride = -(-max(frame.shape) // FRAME_PIXELS)
+                frames.append(frame[::stride, ::stride, :3].copy())
+            if self.step(self.to_action(action)):
+                break
+        return frames
+
+
+def survey(source: Source, pulse: memoryview) -> Survey:
+    """Tries the simulator with random actions, so that a mistake in it shows before any long work."""
+    game = Game(source, pulse)
+    space = game.env.action_space
+    space.seed(0)
+    actions = [space.sample() for _ in range(TRIAL_STEPS)]
+
+    def course(game: Game, seed: int) -> bytes:
+        game.reset(seed)
+        seen = [game.observation.copy()]
+        for action in actions:
+            ended = game.step(copy.deepcopy(action))
+            seen.append(game.observation.copy())
+            if ended:
+                break
+        return pickle.dumps((np.array(seen), game.reward))
+
+    first, _, again = course(game, 0), course(game, 1), course(game, 0)
+    modes = [*(getattr(game.env, "metadata", None) or {}).get("render_modes", ()), getattr(game.env, "render_mode", "")]
+    steps = getattr(getattr(game.env, "spec", None), "max_episode_steps", None)
+    game.close()
+    repeats = first == again
+    if not repeats:
+        with warnings.catch_warnings(action="ignore"):
+            game = Game(source, pulse)
+        repeats = first == course(game, 0)
+        game.close()
+    return Survey(game.observations, game.actions, steps, "rgb_array" in modes, repeats, first != again)
+
+
+def make(source: Source, rendering: bool) -> Env:
+    env, arguments = source.env, dict(source.arguments)
+    if plugins.is_file(env):
+        env = _find(env)
+    elif isinstance(env, str) or type(env).__name__ == "EnvSpec":
+        return _registered(env, arguments | ({"render_mode": "rgb_array"} if rendering else {}), source.steps)
+    if _is_instance(env):
+        if arguments:
+            raise UsageError("task.arguments are for a function that makes the simulator, but it is made already.")
+        made = copy.deepcopy(env) if source.fresh else env
+    else:
+        if rendering and "render_mode" in inspect.signature(env).parameters:
+            arguments["render_mode"] = "rgb_array"
+        made = env(**arguments)
+    inner = getattr(made, "unwrapped", made)
+    if rendering and getattr(inner, "render_mode", None) != "rgb_array":
+        inner.render_mode = "rgb_array"
+    return made
+
+
+def _is_instance(found: object) -> bool:
+    return not isinstance(found, type) and hasattr(found, "reset") and hasattr(found, "step")
+
+
+def _find(reference: str) -> Any:
+    """Without a name after the file's: `make`, or else the one class with a `step`, or the one function."""
+    path, name = plugins.locate(reference)
+    module = plugins.load(path, "simulator")
+    if name or (callable(getattr(module, "make", None)) and module.make.__module__ == module.__name__):
+        return plugins.find(f"{path}:{name or 'make'}", "simulator", lambda x: callable(x) or _is_instance(x))
+    own = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
+    if any(hasattr(x, "step") for x in own):
+        return plugins.find(path, "simulator", lambda x: isinstance(x, type) and hasattr(x, "step"))
+    return plugins.find(path, "simulator", inspect.isfunction)
+
+
+def _registered(env: Any, arguments: dict[str, Any], steps: int | None) -> Env:
+    gymnasium = require("gymnasium", "gymnasium")
+    try:
+        return gymnasium.make(env, max_episode_steps=steps, disable_env_checker=True, **arguments)
+    except (gymnasium.error.Error, ImportError) as error:
+        extra = next((extra for word, extra in EXTRAS.items() if word in str(error).lower()), None)
+        if extra and isinstance(error, gymnasium.error.DependencyNotInstalled | ModuleNotFoundError):
+            raise UsageError(
+                f"{getattr(env, 'id', env)} needs more packages: pip install 'gymnasium[{extra}]'"
+            ) from None
+        raise UsageError(
+            f"Gymnasium cannot make {getattr(env, 'id', env)!r}: {error} "
+            "task.env takes a registered id, package:id for one that a package registers, or file.py:make."
+        ) from None
+
+
+def _seed_globals(seed: int) -> None:
+    """Many simulators ignore their seed, and draw from these."""
+    random.seed(seed)
+    np.random.seed(seed)
+
+
+def _size(leaf: Space) -> int:
+    return leaf.size
+
+
+def _shaped(leaf: Space, piece: np.ndarray) -> np.ndarray:
+    return piece.reshape(leaf.shape)
+
+
+def _converter(space: Space) -> Callable[[np.ndarray], Value]:
+    """From float32 `[size]` to a new member of the space."""
+    if space.kind == "discrete" and not space.shape:
+        return lambda vector: int(vector[0])
+    if space.is_leaf:
+        shape, dtype = space.shape, np.dtype(space.dtype)
+        return lambda vector: vector.astype(dtype).reshape(shape)
+    converters = {id(leaf): _converter(leaf) for leaf in space.leaves}
+    return lambda vector: space.cut(vector, _size, lambda leaf, piece: converters[id(leaf)](piece))
+
+
+def _is_number(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Real | np.bool_)
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{value.dtype}{list(value.shape)}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{name}: {_shown(x)}" for name, x in list(value.items())[:8]) + "}"
+    if isinstance(value, tuple | list):
+        return "(" + ", ".join(map(_shown, value[:8])) + (", ...)" if len(value) > 8 else ")")
+    return type(value).__name__

@@ -1,0 +1,56 @@
+"""What a run and its workers tell each other. It needs no JAX."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuroevo.model.spaces import Space
+
+# A worker's pulse is two integers in shared memory: a count of its calls to the simulator, and what it is doing.
+BEATS, PHASE, PULSE_BYTES = 0, 1, 16
+OURS, MAKING, STEPPING = range(3)
+
+
+def pulse(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
+
+
+class Source(NamedTuple):
+    """How a worker makes the simulator."""
+
+    env: str | Callable[..., Any] | Any  # an id or a spec of Gymnasium's, "file.py:make", a function or an instance
+    arguments: dict[str, Any]
+    steps: int | None  # the user's limit on an episode
+    fresh: bool = False  # whether each episode gets a new simulator
+
+
+class Survey(NamedTuple):
+    """What a short trial of the simulator found."""
+
+    observations: Space
+    actions: Space
+    steps: int | None  # its own limit on an episode, if it states one
+    renders: bool
+    repeats: bool  # whether a new simulator plays the same episode for the same seed
+    remembers: bool  # whether a used one plays another
+
+
+class Played(NamedTuple):
+    """One episode."""
+
+    reward: float
+    metrics: dict[str, float]
+    cut: bool  # whether our limit ended it, and not the simulator
+    activity: np.ndarray  # the network's `Activity`, with its leaves in one float32 vector
+
+
+class Request(NamedTuple):
+    method: str  # of `worker.Service`
+    arguments: tuple[Any, ...] = ()
+
+
+class Failure(NamedTuple):
+    usage: bool  # whether the text is that of a UsageError, or else a traceback
+    text: str

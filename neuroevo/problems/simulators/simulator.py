@@ -1,0 +1,163 @@
+"""A simulator as a run sees it: networks go in, and episodes come out."""
+
+import functools
+import math
+import sys
+import warnings
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from neuroevo.base.errors import UsageError, require
+from neuroevo.model import backends, parameters, space_coding
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.net import Activity, build
+from neuroevo.model.network import Network
+from neuroevo.model.spaces import Space, Value
+from neuroevo.problems.simulators.messages import Played, Request, Survey
+from neuroevo.problems.simulators.playing import Seeds, Setup, Weights
+from neuroevo.problems.simulators.pool import Pool
+from neuroevo.problems.task import Episode
+
+MOST_METRICS = 65
+FRAMES = 80  # of a recorded episode
+
+
+class Episodes(NamedTuple):
+    """Every array has a row for each episode."""
+
+    rewards: np.ndarray
+    metrics: dict[str, np.ndarray]  # NaN where an episode had no such number
+    activity: Activity
+
+
+@dataclass(eq=False)
+class Simulator:
+    """Plays episodes in worker processes.
+
+    Attributes:
+        workers: inside `with workers:` they stay alive between calls.
+        survey: what the simulator is like.
+        steps: the longest episode.
+        episodes: those of each candidate in each generation.
+        limit_is_a_guess: whether neither the user nor the simulator has stated `steps`.
+    """
+
+    workers: Pool
+    survey: Survey
+    steps: int
+    episodes: int
+    limit_is_a_guess: bool
+
+    def play(self, setup: Setup, games: Iterable[tuple[Weights, Seeds]]) -> list[Played]:
+        """An episode for each. Its course follows from its weights and seeds alone, whichever worker plays it."""
+        sent = pickled(setup, "network")
+        played = self.workers.map(Request("play", (sent, weights, seeds, self.steps)) for weights, seeds in games)
+        if self.limit_is_a_guess and any(episode.cut for episode in played):
+            self.limit_is_a_guess = False
+            warnings.warn(
+                f"an episode was cut off after {self.steps:,} steps, as the simulator states no limit. "
+                "Set one with --task.steps.",
+                stacklevel=1,
+            )
+        return played
+
+    def sample(
+        self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray, episodes: int
+    ) -> Episodes:
+        """One network on the first `episodes` of a key, which is uint32[2]."""
+        games = ((weights, seeds(key, index)) for index in range(episodes))
+        shapes = activity_shapes(network, len(weights[1]), space_coding.outputs(self.survey.actions))
+        return stacked(self.play(Setup(network, backend, decoding), games), shapes)
+
+    def rollout(self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray) -> Episode:
+        """The first episode of a key."""
+        setup, own = pickled(Setup(network, backend, decoding), "network"), seeds(key, 0)
+        request = Request("record", (setup, weights, own, self.steps))
+        spikes, voltage, observations, actions, rewards = self.workers.map([request])[0]
+        film, length = Film(self, own, actions), rewards.size
+        states = np.array([Moment(film, step) for step in range(length)], object)
+        seen, done = _unpacked(self.survey.observations, observations), _unpacked(self.survey.actions, actions)
+        return Episode(length, spikes, voltage, states, seen, done, rewards)
+
+    def backend(self, name: str, network: Network, inputs: int, outputs: int) -> str:
+        """The workers' back end. They run on CPUs, whatever this process has."""
+        if str(name).startswith("pallas"):
+            raise UsageError("a simulator's networks run beside it on the CPU. Use --backend auto, events or xla.")
+        if jax.default_backend() != "cpu" and name in ("auto", "events"):
+            return "events"
+        return backends.choose(name, network, inputs, outputs)
+
+    def film(self, seeds: Seeds, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
+        """In a worker of its own, since drawing is slow and may crash on a machine without a screen."""
+        pool = Pool(self.workers.source, self.workers.directory, 1, self.workers.timeout)
+        return pool.map([Request("film", (int(seeds[0]), actions, steps))])[0]
+
+
+class Film:
+    """The frames of a recorded episode. They are drawn when the first one is wanted."""
+
+    def __init__(self, simulator: Simulator, seeds: Seeds, actions: np.ndarray) -> None:
+        self._steps = np.unique(np.linspace(0, len(actions) - 1, FRAMES).round().astype(int))
+        self._frames = functools.cache(lambda: simulator.film(seeds, actions, self._steps.tolist()))
+
+    def frame(self, step: int) -> np.ndarray:
+        """The nearest one that was drawn."""
+        frames = self._frames()
+        return frames[min(int(np.abs(self._steps - step).argmin()), len(frames) - 1)]
+
+
+@dataclass(frozen=True)
+class Moment:
+    """Stands for the simulator's state before a step. The task's `render` takes it."""
+
+    film: Film
+    step: int
+
+
+def seeds(key: np.ndarray, index: int) -> Seeds:
+    """For one of the episodes of a key, which is uint32[2]."""
+    drawn = np.random.SeedSequence([*map(int, key), index]).generate_state(3)
+    drawn[0] >>= 1  # some simulators take a signed 32-bit seed
+    return drawn
+
+
+def stacked(played: Sequence[Played], shapes: Activity) -> Episodes:
+    """`shapes` are from `activity_shapes`."""
+    names = sorted({name for episode in played for name in episode.metrics}, key=lambda x: (x != "episode_length", x))
+    metrics = {name: np.array([x.metrics.get(name, np.nan) for x in played]) for name in names[:MOST_METRICS]}
+    leaves, structure = jax.tree.flatten(shapes)
+    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
+    columns = np.split(np.array([episode.activity for episode in played], np.float32), ends[:-1], axis=1)
+    activity = [x.reshape(len(played), *leaf.shape).astype(leaf.dtype) for x, leaf in zip(columns, leaves, strict=True)]
+    return Episodes(np.array([episode.reward for episode in played]), metrics, jax.tree.unflatten(structure, activity))
+
+
+@functools.lru_cache(maxsize=8)
+def activity_shapes(network: Network, inputs: int, outputs: int) -> Activity:
+    """Of one episode."""
+    rows = parameters.table(network, inputs, outputs)
+    params = {name: jax.ShapeDtypeStruct(row.shape, np.float32) for name, row in rows.items()}
+    vector = np.zeros(inputs, np.float32)
+    return jax.eval_shape(lambda params: build(network, params, vector, vector, backend="xla").reset().activity, params)
+
+
+def _unpacked(space: Space, rows: np.ndarray) -> Value:
+    """Members of the space, with a leading axis on every leaf, from float32 `[T, size]`."""
+    return space.cut(rows, lambda leaf: leaf.size, lambda leaf, x: x.reshape(-1, *leaf.shape).astype(leaf.dtype))
+
+
+def pickled(value: object, what: str) -> bytes:
+    """With the code of all that a worker could not import: a script's, a notebook's, or that of a task's own file."""
+    cloudpickle = require("cloudpickle", "gymnasium")
+    for name in [name for name in sys.modules if name.startswith("neuroevo_plugin_")]:
+        cloudpickle.register_pickle_by_value(sys.modules[name])
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise UsageError(
+            f"the {what} cannot be sent to a worker process ({error}). Pass a function that makes it, or file.py:make."
+        ) from None
