@@ -8,26 +8,29 @@ from jax import Array
 import neuroevo as ne
 
 THRUST, DT = 1.0, 0.1
-NEAR, SLOW = 0.1, 0.1  # the craft has docked once its distance and its speed are under these
-DISTANCE, DRIFT = 3.0, 0.5  # of a start at the full level
+# Each of these at level 0, and at the full level.
+DISTANCE, DRIFT = (0.6, 3.0), (0.0, 0.5)  # of the start
+NEAR, SLOW = (0.5, 0.1), (1.0, 0.1)  # the craft has docked once its distance and its speed are under these
 
 State = tuple[Array, Array]  # position and velocity
 
 
+def at(level: Array, ends: tuple[float, float]) -> Array:
+    return (1 - level) * ends[0] + level * ends[1]
+
+
 def reset(key: Array, level: Array) -> tuple[State, State]:
-    """At level 0 the craft rests just outside the port. At level 1 it is far away, and drifts."""
     angles = jax.random.uniform(key, (2,), maxval=2 * jnp.pi)
     bearing, heading = jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
-    distance = (1 - level) * 1.5 * NEAR + level * DISTANCE
-    state = distance * bearing, level * DRIFT * heading
+    state = at(level, DISTANCE) * bearing, at(level, DRIFT) * heading
     return state, state
 
 
-def step(key: Array, state: State, action: Array) -> tuple[State, State, Array, Array]:
+def step(key: Array, state: State, action: Array, level: Array) -> tuple[State, State, Array, Array]:
     position, velocity = state
     velocity = velocity + DT * THRUST * action
     position = position + DT * velocity
-    docked = (jnp.linalg.norm(position) < NEAR) & (jnp.linalg.norm(velocity) < SLOW)
+    docked = (jnp.linalg.norm(position) < at(level, NEAR)) & (jnp.linalg.norm(velocity) < at(level, SLOW))
     return (position, velocity), (position, velocity), docked, docked
 
 
@@ -35,8 +38,8 @@ def render(state: State) -> np.ndarray:
     x, y = state[0]
     up, across = np.meshgrid(np.linspace(3.5, -3.5, 200), np.linspace(-3.5, 3.5, 200), indexing="ij")
     image = np.full((200, 200, 3), 255, np.uint8)
-    image[np.abs(np.hypot(across, up) - 2 * NEAR) < 0.035] = (50, 70, 110)
-    image[np.hypot(across - x, up - y) < NEAR] = (230, 120, 30)
+    image[np.abs(np.hypot(across, up) - 0.2) < 0.035] = (50, 70, 110)
+    image[np.hypot(across - x, up - y) < 0.1] = (230, 120, 30)
     return image
 
 

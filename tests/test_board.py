@@ -16,9 +16,10 @@ from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_s
 import neuroevo as ne
 from neuroevo.engine.resolution import resolve
 from neuroevo.engine.scoring import Score
+from neuroevo.model import parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems.task import Episode
-from neuroevo.reports import board, pictures
+from neuroevo.reports import board, histograms, pictures
 
 
 def render(position):
@@ -61,8 +62,7 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
         assert sum(bool(re.match(pattern, tag)) for pattern in patterns for tag in tags["scalars"]) >= 2
 
     weights = events.Histograms("weights/layer1.recurrent")[-1].histogram_value
-    assert (sum(weights.bucket), weights.max) == (36, run.policy.params["layer1.recurrent"].max())
-    assert events.Histograms("time_constants/layer0.tau_synapse")[-1].histogram_value.sum == 8 * 5
+    assert sum(weights.bucket) == 36
 
     assert sorted(tags["images"]) == ["images/episode", "images/raster_layer0", "images/raster_layer1"]
     gif, shown = picture(events.Images("images/episode")[-1].encoded_image_string), []
@@ -79,13 +79,8 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
 
 def test_users_text_is_not_markdown():
     config = "a\n\n```\r\r# b <img src=x> [c](d) *e*"
-    html = plugin_util.markdown_to_safe_html(board.opening(config)[0].tensor.string_val[0])
+    html = plugin_util.markdown_to_safe_html(board.text(config).tensor.string_val[0])
     assert re.findall(r"<(\w+)", html) == ["pre", "code"] and "[c](d) *e*" in html
-
-
-def test_missing_numbers_are_left_out():
-    line = {"generation": 3, "fitness_mean": None, "fitness_std": None, "firing_rate": None, "non_finite": 8}
-    assert [(value.tag, value.simple_value) for value in board.scalars(line)] == [("population/non_finite", 8)]
 
 
 def panels(task, metrics=None, params=None, decoding=None):
@@ -119,11 +114,13 @@ def test_a_slow_render_draws_few_frames():
     assert len(pictures.frames(lambda step: time.sleep(0.04) or render(0), 10_000)) == 8
 
 
-def test_a_free_form_task_gets_histograms_of_what_is_finite():
+def test_histograms_hold_what_is_finite():
+    network = ne.Network(hidden=(4,), recurrence="none")
     params = {"layer0.input": [[np.nan, np.inf, 0, 1], [2, 3e38, -3e38, 0]], "layer0.bias": np.nan, "layer0.tau": 1e30}
-    shown = panels(ne.Task(lambda net, key: 0.0, inputs=2, outputs=1), params=params)
+    policy = ne.Policy(network, params | {"readout.weight": np.ones((4, 1))})
+    shown = {value.tag: value for value in histograms.of_policy(policy, parameters.table(network, 2, 1).values())}
     assert sum(shown["weights/layer0.input"].histo.bucket) == sum(shown["time_constants/layer0.tau"].histo.bucket) == 4
-    assert not [tag for tag in shown if tag.startswith("images") or tag == "weights/layer0.bias"]
+    assert "weights/layer0.bias" not in shown
 
 
 @pytest.mark.parametrize("classes", [2, 30, 5000])

@@ -1,78 +1,140 @@
-"""What a run shows in TensorBoard. It sorts groups by name and opens the first two: fitness and images."""
+"""What a run shows in TensorBoard. It sorts groups by name and opens the first two: fitness and images.
+
+tensorboardX takes half a second to import, so a run imports this module only after its first generation.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import inspect
-import re
+import struct
+import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import jax
-import numpy as np
 from tensorboardX import summary
-from tensorboardX.proto.summary_pb2 import HistogramProto, Summary
+from tensorboardX.proto.event_pb2 import Event, SessionLog
+from tensorboardX.proto.summary_pb2 import Summary, SummaryMetadata
+from tensorboardX.record_writer import masked_crc32c
 
 from neuroevo.engine import scoring
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
-from neuroevo.model import parameters
-from neuroevo.model.parameters import Role
+from neuroevo.model.genome import Coding
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Episode, Task
-from neuroevo.reports import pictures
+from neuroevo.reports import histograms, pictures, scalars
+from neuroevo.reports.logs import Logs
 
-TAGS = {
-    "fitness_mean": "fitness/mean",
-    "fitness_max": "fitness/max",
-    "fitness_std": "fitness/std",
-    "validation_score": "fitness/validation_score",
-    "firing_rate": "network/firing_rate",
-    "synaptic_operations": "network/synaptic_operations",
-    "non_finite": "population/non_finite",
-    **{name: f"throughput/{name}" for name in ("generations_per_second", "steps_per_second", "seconds", "evaluations")},
-}
-BAND = ("population/mean_minus_std", "population/mean_plus_std")
+# Fitness and score never share a chart: on a data set, one is a loss and the other an accuracy.
 LAYOUT = {
     "fitness": {
-        "mean, best and validation": ["Multiline", ["fitness/(mean|max|validation_score)$"]],
-        "mean and spread": ["Margin", ["fitness/mean", *BAND]],
+        "mean and best": ["Multiline", ["fitness/(mean|max)$"]],
+        "mean and spread": ["Margin", ["fitness/mean", "population/mean_minus_std", "population/mean_plus_std"]],
+        "validation score": ["Multiline", ["(fitness|level)/validation_score$", "fitness/champion_validation$"]],
     },
     "layers": {name: ["Multiline", [rf"layer\d+/{name}$"]] for name in ("firing_rate", "silent", "saturated")},
 }
+# `data_class: DATA_CLASS_SCALAR`, which tensorboardX's messages lack. Without it TensorBoard drops a description.
+SCALAR_CLASS = b"\x20\x01"
 RECORDED_STEPS = 2000  # of an episode, where the task's `record` takes a limit
 MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
-GROUPS = {Role.WEIGHT: "weights", Role.BIAS: "weights", Role.TIME_CONSTANT: "time_constants"}  # or else "neurons"
-BINS, SAMPLES = 30, 2**17  # of a histogram
 
 
-@functools.cache
-def _tag(name: str) -> str:
-    return TAGS.get(name) or (name if re.match(r"(task|callback|layer\d+)/", name) else f"strategy/{name}")
+class Board:
+    """Writes a run's events, from the generation after `logs.generation` on.
+
+    They go straight to the file, not through tensorboardX's queue, which loses its content when the process is killed.
+
+    Args:
+        logs: the run's, whose event files are not yet open.
+        experiment: the run's.
+        config: the text of its config.toml.
+        settings: the same, flat, under the names of their flags.
+    """
+
+    def __init__(self, logs: Logs, experiment: Experiment, config: str, settings: Mapping[str, Any]) -> None:
+        self.logs, self.experiment = logs, experiment
+        self.tags: dict[str, str] = {}  # of the metrics that have been described
+        self.has_histograms = False  # of the last generation
+        coding = Coding(experiment.network, experiment.task.inputs, experiment.task.outputs)
+        self.learnt = [coding.genes[name] for name in coding.evolving]
+
+        begun, version = logs.generation, _record(file_version="brain.Event:2")
+        shown = Summary(value=[text(config), *summary.custom_scalars(LAYOUT).value, *_row(settings)])
+        logs.open_events(preface=version + _record(step=begun, summary=shown))
+        # A TensorBoard that is open already has read what a resume has cut. This tells it to forget that.
+        logs.events(version + _record(step=begun + 1, session_log=SessionLog(status=SessionLog.START)))
+
+    def generation(self, line: Mapping[str, Any], centre: Policy | None, champion_score: float | None) -> None:
+        """From its line of metrics.jsonl. `centre` is the current policy, and is read only where it was validated."""
+        generation = line["generation"]
+        numbers = {name: x for name, x in line.items() if name != "generation"}
+        if (mean := line["fitness_mean"]) is not None and (std := line["fitness_std"]) is not None:
+            numbers |= {"mean_minus_std": mean - std, "mean_plus_std": mean + std}
+        due = generation == 1
+        if "validation_score" in line:
+            numbers["champion_validation"] = champion_score
+            due |= histograms.are_due(generation // self.experiment.options.validate_every)
+        shapes = histograms.of_policy(centre, self.learnt) if centre and due else []
+        self._write(generation, [*self._scalars(numbers), *shapes])
+        self.has_histograms = due
+
+    def pictures(self, generation: int, policy: Policy, validation: Score) -> None:
+        """Of the champion: now and then during a run, and at its end."""
+        self._write(generation, champion(self.experiment, policy, validation))
+
+    def close(self, result: Mapping[str, Any], centre: Policy) -> None:
+        """Once the champion is tested, with the content of result.json."""
+        numbers = {name: result[name] for name in ("test_score", "test_firing_rate")}
+        numbers |= {"champion_test": result["test_score"], "champion_validation": result["validation_score"]}
+        shapes = [] if self.has_histograms else histograms.of_policy(centre, self.learnt)
+        _, _, success = summary.hparams({}, {})
+        self._write(result["generations"], [*self._scalars(numbers), *shapes, *success.value])
+
+    def _scalars(self, numbers: Mapping[str, float | None]) -> Iterator[Summary.Value]:
+        for name, x in numbers.items():
+            if x is None:
+                continue
+            if name in self.tags:
+                yield Summary.Value(tag=self.tags[name], simple_value=x)
+                continue
+            self.tags[name], description = scalars.describe(name, self.experiment.task)
+            metadata = SummaryMetadata(plugin_data={"plugin_name": "scalars"}, summary_description=description)
+            metadata.MergeFromString(SCALAR_CLASS)
+            yield Summary.Value(tag=self.tags[name], simple_value=x, metadata=metadata)
+
+    def _write(self, generation: int, values: Iterable[Summary.Value]) -> None:
+        self.logs.events(_record(step=generation, summary=Summary(value=values)))
 
 
-def scalars(line: Mapping[str, Any]) -> list[Any]:
-    """For each generation, from its line of metrics.jsonl."""
-    values = {_tag(name): x for name, x in line.items() if x is not None and name != "generation"}
-    if (mean := line["fitness_mean"]) is not None and (std := line["fitness_std"]) is not None:
-        values |= {BAND[0]: mean - std, BAND[1]: mean + std}
-    return [Summary.Value(tag=tag, simple_value=x) for tag, x in values.items()]
+def _record(**fields: Any) -> bytes:
+    """An event, as a file holds it."""
+    data = Event(wall_time=time.time(), **fields).SerializeToString()
+    size = struct.pack("<Q", len(data))
+    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, data))
 
 
-def opening(config: str) -> list[Any]:
-    """As a run begins or resumes, with the text of its config.toml."""
+def text(config: str) -> Summary.Value:
     # Indented lines are code to Markdown, and unlike a fence no user's text can end them.
-    text = "\n".join(f"    {line}" for line in config.splitlines())
-    (shown,) = summary.text("config", text).value
+    (shown,) = summary.text("config", "\n".join(f"    {line}" for line in config.splitlines())).value
     shown.tag = "config"
-    return [shown, *summary.custom_scalars(LAYOUT).value]
+    return shown
 
 
-def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[Any]:
-    """Now and then during a run, and at its end."""
-    rows = parameters.table(policy.network, policy.inputs, policy.outputs)
-    values = [value for name, row in rows.items() for value in _histogram(row, policy.params[name])]
+def _row(settings: Mapping[str, Any]) -> Iterable[Summary.Value]:
+    """For HParams, which opens on five settings: those that differ between runs, and then by name, capitals first."""
+    named = {"Task" if name == "task" else name: value for name, value in settings.items()}
+    # Without the first part, a list of columns, TensorBoard shows the settings of all runs and not just of one.
+    _, start, _ = summary.hparams(named, {})
+    return start.value
+
+
+def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[Summary.Value]:
+    """Its confusion matrix, rasters and animation, as far as the task has them."""
+    values = []
     task, metrics, episode = experiment.task, validation.metrics, None
     if policy.labels and {"label", "prediction"} <= set(metrics):
         with _optional("confusion matrix"):
@@ -88,18 +150,6 @@ def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[
             frames = pictures.frames(lambda t: render(jax.tree.map(lambda x: x[t], states)), int(episode.length))
             values.append(_image("episode", *frames))
     return values
-
-
-def closing(settings: Mapping[str, Any], result: Mapping[str, Any]) -> list[Any]:
-    """Once the champion is tested. `settings` are flat, under the names of their flags."""
-    # Without the first part, a list of columns, TensorBoard shows the settings of all runs and not just of one.
-    _, start, end = summary.hparams(dict(settings), {})
-    final = {"fitness/test_score": result["test_score"], "network/test_firing_rate": result["test_firing_rate"]}
-    return [
-        *start.value,
-        *end.value,
-        *(Summary.Value(tag=k, simple_value=x) for k, x in final.items() if x is not None),
-    ]
 
 
 @contextlib.contextmanager
@@ -135,17 +185,3 @@ def _image(name: str, *frames: Any) -> Any:
     width, height = frames[0].size
     image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=pictures.encode(*frames))
     return Summary.Value(tag=f"images/{name}", image=image)
-
-
-def _histogram(parameter: parameters.Parameter, array: np.ndarray) -> list[Any]:
-    x = array.ravel()
-    x = (x[np.random.default_rng(0).integers(x.size, size=SAMPLES)] if x.size > SAMPLES else x).astype(float)
-    x = x[np.isfinite(x) & ((x != 0) | (array.ndim == 1) | ~x.any())]  # a zero in a matrix is an absent synapse
-    if not x.size:
-        return []
-    margin = 0.0 if np.ptp(x) else 0.01 * (abs(x[0]) or 1)
-    counts, edges = np.histogram(x, BINS, (x.min() - margin, x.max() + margin))
-    histogram = HistogramProto(
-        min=edges[0], max=edges[-1], num=x.size, sum=x.sum(), sum_squares=x @ x, bucket_limit=edges[1:], bucket=counts
-    )
-    return [Summary.Value(tag=f"{GROUPS.get(parameter.role, 'neurons')}/{parameter.name}", histo=histogram)]

@@ -4,20 +4,15 @@ import contextlib
 import json
 import math
 import os
-import struct
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
-
-from tensorboardX.proto.event_pb2 import Event, SessionLog
-from tensorboardX.proto.summary_pb2 import Summary
-from tensorboardX.record_writer import masked_crc32c
+from typing import Any, BinaryIO
 
 from neuroevo.formats import files
 
-EVENTS = "events.out.tfevents."
+EVENTS, PREFACE = "events.out.tfevents.", ".config"
 
 
 def plain(value: Any) -> Any:
@@ -53,46 +48,49 @@ def _cut_metrics(path: Path, generation: int) -> None:
 
 
 class Logs(contextlib.AbstractContextManager["Logs"]):
-    """Cuts the logs back to `generation`, when the event files beside `metrics` had these `lengths`, and appends.
-
-    Events are written directly, not through tensorboardX's queue, which loses its content when the process is killed.
-    """
+    """Cuts the logs back to `generation`, when the event files beside `metrics` had these `lengths`, and appends."""
 
     def __init__(self, metrics: Path, lengths: Mapping[str, int], generation: int) -> None:
         _cut_metrics(metrics, generation)
         for path in metrics.parent.glob(EVENTS + "*"):
+            if path.suffix == PREFACE:
+                continue
             if path.name not in lengths:
                 path.unlink()
             elif path.stat().st_size > lengths[path.name]:
                 os.truncate(path, lengths[path.name])
-        self.older = dict(lengths)
-        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        self.metrics = metrics.open("ab", buffering=0)
-        self.events = metrics.with_name(f"{EVENTS}{seconds}.{generation:09}.{nanoseconds:09}").open("ab", buffering=0)
-        self._event(file_version="brain.Event:2")
-        # A TensorBoard that is open already has read what was just cut. This tells it to forget that.
-        self._event(step=generation + bool(generation), session_log=SessionLog(status=SessionLog.START))
+        self.folder, self.generation, self.older = metrics.parent, generation, dict(lengths)
+        self._metrics = metrics.open("ab", buffering=0)
+        self._events: BinaryIO | None = None
 
     def line(self, metrics: Mapping[str, Any]) -> None:
-        _append(self.metrics, json.dumps(metrics).encode() + b"\n")
+        _append(self._metrics, json.dumps(metrics).encode() + b"\n")
 
-    def summaries(self, generation: int, values: Iterable[Any]) -> None:
-        self._event(step=generation, summary=Summary(value=list(values)))
+    def open_events(self, preface: bytes) -> None:
+        """`preface` gets a file of its own, which the next resume replaces: it is for what a resume may change."""
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"{EVENTS}{seconds}.{self.generation:09}.{nanoseconds:09}"  # TensorBoard reads in the order of names
+        for path in self.folder.glob(f"{EVENTS}*{PREFACE}"):
+            path.unlink()
+        with (self.folder / f"{name}{PREFACE}").open("wb", buffering=0) as file:
+            _append(file, preface)
+        self._events = (self.folder / f"{name}.log").open("ab", buffering=0)
 
-    def _event(self, **fields: Any) -> None:
-        data = Event(wall_time=time.time(), **fields).SerializeToString()
-        size = struct.pack("<Q", len(data))
-        _append(self.events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in (size, data)))
+    def events(self, records: bytes) -> None:
+        _append(self._events, records)
 
     def sync(self) -> dict[str, int]:
         """Makes the logs safe on disk, and gives the lengths of the event files."""
-        for file in (self.metrics, self.events):
-            os.fsync(file.fileno())
-        return self.older | {Path(self.events.name).name: self.events.tell()}
+        os.fsync(self._metrics.fileno())
+        if self._events is None:
+            return self.older
+        os.fsync(self._events.fileno())
+        return self.older | {Path(self._events.name).name: self._events.tell()}
 
     def __exit__(self, *_: object) -> None:
-        self.metrics.close()
-        self.events.close()
+        self._metrics.close()
+        if self._events is not None:
+            self._events.close()
 
 
 def _append(file: Any, data: bytes) -> None:

@@ -6,7 +6,7 @@ import signal
 import time
 import warnings
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -19,7 +19,7 @@ from neuroevo.engine.scoring import Score, stream
 from neuroevo.formats import files, policy_file
 from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
-from neuroevo.reports import board, console, terminal
+from neuroevo.reports import console, terminal
 from neuroevo.reports.logs import Logs, plain
 from neuroevo.runs import callback as callbacks
 from neuroevo.runs import champion as champions
@@ -29,6 +29,9 @@ from neuroevo.runs.champion import Champion, Entry
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 from neuroevo.runs.prepared import Prepared
 from neuroevo.runs.signals import Abandoned, Signals
+
+if TYPE_CHECKING:
+    from neuroevo.reports.board import Board
 
 PICTURE_SECONDS = 120.0  # between the champion's panels in TensorBoard
 Line = dict[str, Any]  # of metrics.jsonl
@@ -125,7 +128,12 @@ class Training:
         lengths = {} if saved is None else saved.counters.logs
         self.logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
         self.logs_are_open = True
-        self.logs.summaries(self.finished.generation, board.opening(configs.text(self.config)))
+
+    @functools.cached_property
+    def board(self) -> "Board":
+        from neuroevo.reports.board import Board  # slow to import, and the first generation need not wait for it
+
+        return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
 
     def stored_champion(self, saved: Checkpoint) -> Champion:
         """Scored again, on the same episodes. If the task has changed in any way, its old scores mean nothing."""
@@ -169,7 +177,7 @@ class Training:
         line = _line(after, diagnostics, time.monotonic() - began)
         # It takes every process to compute the centre, so a callback in the first could not ask for it later.
         for_callback = self.caller.callback is not None and jax.process_count() > 1
-        if self.centre is None or self.validates(generation) or for_callback:
+        if generation == 1 or self.validates(generation) or for_callback:
             self.centre = self.learner.policy(state)
         return after, line, bool(diagnostics.tied)
 
@@ -200,9 +208,9 @@ class Training:
         if self.caller.callback is not None:
             line |= self.call_back(self.caller.callback, after.state, line)
         self.logs.line(line)
-        self.logs.summaries(generation, board.scalars(line))
-        self.finished = after
         self.progress.update(line)
+        self.board.generation(line, self.centre, after.champion and plain(after.champion.entry.value))
+        self.finished = after
         if time.monotonic() - self.pictured_at > PICTURE_SECONDS:
             self.draw()
         due = generation == 1 or time.monotonic() - self.saved_at >= self.options.checkpoint_seconds
@@ -256,7 +264,7 @@ class Training:
         generation, _, _, champion, _ = self.finished
         if champion and champion.entry is not self.pictured:
             policy, _, validation, _ = self.pictured = champion.entry
-            self.logs.summaries(generation, board.champion(self.experiment, policy, validation))
+            self.board.pictures(generation, policy, validation)
             self.pictured_at = time.monotonic()
 
     def save(self) -> None:
@@ -302,7 +310,8 @@ class Training:
             if level < FULL:
                 message = f"the curriculum ended at level {level:.3g}, but the champion is chosen and tested at 1."
                 warnings.warn(message, stacklevel=1)
-        self.logs.summaries(generation, board.closing(configs.flatten(self.config), content))
+        assert self.centre is not None
+        self.board.close(content, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
