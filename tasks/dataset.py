@@ -19,6 +19,7 @@ def dataset(
     group: str | int | None = None,
     ignore: Sequence[str | int] | None = None,
     decimal: Literal["point", "comma"] | None = None,
+    missing: Sequence[str | float] | None = None,
     layout: Literal["channels_last", "channels_first", "series", "flat", "frames"] | None = None,
     batch: int = 32,
     readout: Literal["mean", "max", "last"] = "mean",
@@ -42,6 +43,7 @@ def dataset(
         group: the column of groups, such as subjects, that must not straddle the splits.
         ignore: columns that are no inputs.
         decimal: the decimal mark of a table whose numbers do not show it.
+        missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
         batch: examples that each candidate sees in a generation.
         readout: how an output is reduced over time.
@@ -60,6 +62,7 @@ def dataset(
         group=group,
         ignore=ignore or (),
         decimal=decimal,
+        missing=missing,
         layout=layout,
         steps=steps,
         bin_width=bin_width,

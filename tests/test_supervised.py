@@ -112,6 +112,18 @@ def test_values_that_float32_cannot_tell_apart(tmp_path):
         policy.step(policy.reset(), np.float32(x[5]))
 
 
+def test_evaluate_fills_missing_cells_as_predict_does(tmp_path):
+    def task(rows):
+        (tmp_path / "a.csv").write_text("a,y\n" + rows)
+        table = ne.read_examples(tmp_path / "a.csv")
+        return table, ne.regression(train=table, validation=table, test=table)
+
+    with pytest.warns(UserWarning, match="missing cells"):
+        policy, (table, other) = relay(task("1,-1\n3,1\n")[1]), task("10,-1\n,1\n")
+    assert policy.predict(table).ravel().tolist() == [10, 2]
+    assert ne.evaluate(policy, other) == pytest.approx(1 - (11**2 + 1**2) / 2)
+
+
 def test_other_columns_are_refused():
     task = whole(ne.regression, np.eye(2), [0, 1])
     ours, theirs = (Recipe(columns=tuple(map(Column, names))) for names in ("ab", "ba"))

@@ -359,3 +359,24 @@ def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
     with pytest.raises(UsageError, match="more than the 250,000,000 cells"):
         read_examples(tmp_path / "a.csv", label="last")
     assert time.process_time() - started < 5
+
+
+REGIONS = "mass,region,sign\n1.5,NA,NA\n-999.0,EU,None\nNA,,EU\n2.5,unknown,-\n4.5,NA,unknown\n"
+
+
+def test_the_usual_words_for_a_missing_cell(read):
+    table = read(REGIONS, label="sign")
+    assert table.recipe.columns[1].categories == ("EU", "unknown")
+    assert table.y.tolist() == [None, "None", "EU", "-", "unknown"]
+    assert read("a,y\n1,1\n2,-\n3,None\n4,0\n").y.tolist() == [1, None, None, 0]
+
+
+def test_a_users_words_for_a_missing_cell_make_na_a_category_but_no_number(read):
+    table = read(REGIONS, label="sign", missing=[-999, "Unknown"])
+    assert table.recipe.columns[1].categories == ("EU", "NA")
+    expected = [[1.5, 0, 1], [np.nan, 1, 0], [np.nan, 0, 0], [2.5, 0, 0], [4.5, 0, 1]]
+    np.testing.assert_array_equal(table.x[:, 0], expected)
+    assert table.y.tolist() == ["NA", "None", "EU", "-", None]
+    later = read("region,mass\nNA,-999\nNA,NA\n", like=table)
+    np.testing.assert_array_equal(later.x[:, 0], [[np.nan, 0, 1]] * 2)
+    assert read(REGIONS, label="sign", missing="").recipe.columns[1].categories == ("EU", "NA", "unknown")

@@ -33,6 +33,7 @@ class Examples:
         groups: [N]. Examples of one group stay in one split.
         regression: whether the file says that y holds targets, not classes.
         held_out: the "test" and "validation" examples that the same file has.
+        filled: bool [N, T, C]: the values of a split that were missing, and hold the recipe's `fill`. None if none.
     """
 
     x: np.ndarray = dataclasses.field(repr=False)
@@ -45,6 +46,7 @@ class Examples:
     groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
     regression: bool = dataclasses.field(default=False, repr=False)
     held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
+    filled: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -57,8 +59,8 @@ class Examples:
     def take(self, indices: ArrayLike | slice) -> "Examples":
         """The chosen rows, in the order given."""
         rows = np.atleast_1d(np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)])
-        y, groups = (None if array is None else array[rows] for array in (self.y, self.groups))
-        return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y, groups=groups)
+        y, groups, filled = (None if array is None else array[rows] for array in (self.y, self.groups, self.filled))
+        return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y, groups=groups, filled=filled)
 
 
 def warn(source: str, doubt: str) -> None:

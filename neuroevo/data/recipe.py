@@ -44,6 +44,7 @@ class Recipe:
     group: str | None = None
     ignore: tuple[str, ...] = ()
     decimal: Decimal | None = None
+    missing: tuple[str, ...] | None = None
     columns: tuple[Column, ...] | None = None
     origin: tuple[float, ...] | None = None
     fill: tuple[float, ...] | None = None

@@ -35,6 +35,7 @@ def read_examples(
     group: str | int | None = None,
     ignore: str | Sequence[str | int] = (),
     decimal: Decimal | None = None,
+    missing: str | float | Sequence[str | float] | None = None,
     layout: Layout | None = None,
     steps: int | None = None,
     bin_width: float | None = None,
@@ -55,6 +56,7 @@ def read_examples(
         group: the column, or the array, of groups that must not straddle the splits.
         ignore: columns that are no inputs.
         decimal: "point" or "comma", for a table whose numbers do not show which it is.
+        missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are: "channels_last", "channels_first", a "series" of one channel,
             one "flat" step, or "frames" with a step each.
         steps: for events, the number of bins (100).
@@ -66,6 +68,8 @@ def read_examples(
     columns = {"label": label, "example": example, "time": time, "group": group}
     options: dict[str, typing.Any] = {name: str(value) for name, value in columns.items() if value is not None}
     options["ignore"] = tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)) or None
+    if missing is not None:
+        options["missing"] = tuple(map(str, [missing] if isinstance(missing, str | int | float) else missing))
     options |= {"decimal": decimal, "layout": layout, "start": start, "version": version}
     options |= {"steps": steps, "bin_width": bin_width, "channels": channels}
     recipe = dataclasses.replace(_recipe_of(like), **{name: x for name, x in options.items() if x is not None})
@@ -82,6 +86,8 @@ def read_examples(
         raise UsageError(f"{file}: cannot be read ({error.strerror}).") from None
     if _suffix(file) not in TABLES and (example is not None or time is not None or ignore):
         raise UsageError(f"{file}: example, time and ignore name the columns of a table, and this is none.")
+    if _suffix(file) not in TABLES and missing is not None:
+        raise UsageError(f"{file}: missing names the empty cells of a table, and this is none.")
     if group is not None and examples.groups is None:
         raise UsageError(f"{file}: this format has no groups.")
     if layout is not None and examples.recipe.layout != layout:

@@ -61,12 +61,13 @@ def prepare_splits(
     else:
         result["validation"] = _gather(splits.get("validation", whole), rows["validation"])
 
-    recipe, gaps = whole.recipe, [examples for examples in result.values() if has_gaps(examples)]
+    recipe, gaps = whole.recipe, {name: np.isnan(split.x) for name, split in result.items() if has_gaps(split)}
     if gaps or recipe.columns is not None:
         recipe = dataclasses.replace(recipe, fill=(means := channel_means(result["train"])))
-        for examples in gaps:
-            fill_gaps(examples.x, means)
-    return {name: dataclasses.replace(result[name], recipe=recipe) for name in ("train", "validation", "test")}, labels
+        for name in gaps:
+            fill_gaps(result[name].x, means)
+    names = ("train", "validation", "test")
+    return {name: dataclasses.replace(result[name], recipe=recipe, filled=gaps.get(name)) for name in names}, labels
 
 
 def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
@@ -162,7 +163,9 @@ def _labelled(examples: Examples, rows: np.ndarray) -> np.ndarray:
         return rows
     if not known.any():
         raise UsageError(f"{examples.source}: no example has a label.")
-    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.")
+    may_be_class = y.dtype.kind == "i" and examples.recipe.columns is not None and examples.recipe.missing is None
+    hint = " If NA or the like is a class, give --task.missing ''." if may_be_class else ""
+    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.{hint}")
     return rows[known[rows]]
 
 
@@ -203,4 +206,4 @@ def _gather(examples: Examples, rows: np.ndarray) -> Examples:
     stepwise = y.ndim == (2 if y.dtype.kind == "i" else 3)
     y = y[rows, :steps] if stepwise else y[rows]
     groups = None if examples.groups is None else examples.groups[rows]
-    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, held_out={})
+    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, held_out={}, filled=None)

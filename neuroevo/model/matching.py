@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from neuroevo.base.errors import UsageError
+from neuroevo.data import Recipe
 from neuroevo.data.events import MICROSECONDS
 from neuroevo.model import observations
 from neuroevo.model.decoding import Continuous, Decoding, Discrete
@@ -37,8 +38,16 @@ def decoding_on(task: Decoding, own: Decoding) -> Decoding:
         observation=task.observation if own.observation is None else own.observation,
         spikes=task.spikes if own.spikes is None else own.spikes,
         bin_width=task.bin_width,
-        recipe=task.recipe,
+        recipe=_with_own_fill(task, own),
     )
+
+
+def _with_own_fill(task: Decoding, own: Decoding) -> Recipe | None:
+    """The task's recipe, with the policy's means for missing values. They are counted from the task's origin."""
+    if not (task.recipe and task.recipe.fill and own.recipe and own.recipe.fill):
+        return task.recipe
+    fill = np.add(own.recipe.fill, np.subtract(own.origin or 0.0, task.origin or 0.0))
+    return replace(task.recipe, fill=tuple(fill.tolist()))
 
 
 def shift_on(task: Decoding, own: Decoding, shift: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from jax import Array
 from neuroevo.base import noise as gaussian
 from neuroevo.base.errors import check_choice, check_count, check_number
 from neuroevo.data import Examples, prepare_splits, prepare_test
-from neuroevo.model.batches import Split, as_split, map_examples, respond
+from neuroevo.model.batches import Split, as_task_data, map_examples, refilled, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
@@ -149,6 +149,7 @@ def _task(
         return -losses.mean(), {objective.name: scores.mean(), "activity": activity}
 
     def score(net: Net, key: Array, split: Split) -> Result:
+        split = refilled(split, used(net))
         pooled, activity = map_examples(lambda example: one(net, example), split)
         losses, scores, metrics = objective.measure(pooled, split, used(net))
         return scores, {**metrics, "loss": losses, "activity": activity}
@@ -170,7 +171,7 @@ def _task(
         fitness,
         inputs=channels,
         outputs=outputs,
-        data={name: as_split(examples) for name, examples in splits.items()},
+        data={name: as_task_data(examples) for name, examples in splits.items()},
         score=score,
         defaults=tuning.overlay(general, defaults),
         gradient_defaults=gradient_tuning.for_data(train, batch, general["network"]["ticks"], defaults),

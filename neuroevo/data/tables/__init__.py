@@ -26,11 +26,12 @@ def read_table(path: Path, like: Recipe) -> Examples:
     shape = sniff(path, like)
     roles = assign_roles(shape, like, path)
     check_fits(shape.rows * len(roles.inputs) * 4, source, f"about {shape.rows:,} rows")
+    exact = like.origin is not None
     inputs = [
-        Inputs(known.name if known else shape.names[i], shape.marks[i], known, exact=like.origin is not None)
+        Inputs(known.name if known else shape.names[i], shape.marks[i], known, exact, like.missing)
         for i, known in itertools.zip_longest(roles.inputs, like.columns or ())
     ]
-    labels, times = Labels(shape.marks[roles.label or 0]), Times(shape.marks[roles.time or 0])
+    labels, times = Labels(shape.marks[roles.label or 0], like.missing), Times(shape.marks[roles.time or 0])
     names, groups = Names(), Names()
     readers: list[tuple[int | None, Inputs | Labels | Times | Names]] = [*zip(roles.inputs, inputs, strict=True)]
     readers += [(roles.label, labels), (roles.time, times), (roles.example, names), (roles.group, groups)]
@@ -43,6 +44,8 @@ def read_table(path: Path, like: Recipe) -> Examples:
     if count == 0:
         raise UsageError(f"{path}: there are no rows below the header.")
 
+    for column in inputs:
+        column.finish()
     y = None if roles.label is None else labels.values()
     group = None if roles.group is None else groups.values(source, shape.names[roles.group])
     recipe = _recipe(shape, roles, like)
@@ -75,6 +78,7 @@ def _recipe(shape: Shape, roles: Roles, like: Recipe) -> Recipe:
         group=name(roles.group),
         ignore=like.ignore,
         decimal=like.decimal,
+        missing=like.missing,
         layout="series" if roles.series else "flat" if like.layout == "flat" else None,
     )
 

@@ -50,6 +50,14 @@ def number(text: str, mark: Decimal) -> float | None:
     return value / 100 if "%" in text else value
 
 
+def blanked(cells: Sequence[str], missing: Sequence[str], mark: Decimal) -> list[str]:
+    """The cells, with "" for each that is one of `missing`: the same text in any case, or the same number."""
+    words = {tidy(word).casefold() for word in missing}
+    values = {number(word, "point" if "," not in word else mark) for word in missing if is_number(word)} - {None}
+    gaps = {cell for cell in set(cells) if tidy(cell).casefold() in words or (values and number(cell, mark) in values)}
+    return ["" if cell in gaps else cell for cell in cells]
+
+
 def plain_numbers(cells: Sequence[str], mark: Decimal) -> np.ndarray | None:
     """As `number` for each cell, but fast; or None, unless every cell is plainly a number or missing."""
     joined = "\n".join(cells)

@@ -13,7 +13,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import as_float32, is_narrow, origin_between, row_blocks, warn
 from neuroevo.data.labels import as_label, from_text, listing, misspellings, natural_order
 from neuroevo.data.recipe import Column, Decimal
-from neuroevo.data.tables.cells import NO_LABEL, TRUTH, number, plain_numbers, tidy
+from neuroevo.data.tables.cells import MISSING, NO_LABEL, TRUTH, blanked, number, plain_numbers, tidy
 
 MAX_CATEGORIES = 100
 MAX_CLASSES = 2**16
@@ -26,10 +26,11 @@ class Inputs:
     Args:
         known: the training file's column of this name, which settles that.
         exact: keeps float64, for an origin to be subtracted.
+        gaps: the user's words for a missing cell. The usual ones are then categories, unless they stand among numbers.
     """
 
-    def __init__(self, name: str, mark: Decimal, known: Column | None, exact: bool) -> None:
-        self.name, self.mark, self.known, self.exact = name, mark, known, exact
+    def __init__(self, name: str, mark: Decimal, known: Column | None, exact: bool, gaps: Sequence[str] | None) -> None:
+        self.name, self.mark, self.known, self.exact, self.gaps = name, mark, known, exact, gaps
         self.values = array("d" if exact else "f")  # NaN where a cell is no number
         self.codes = array("i")  # each cell's index in `words`, or -1. It ends with the last batch that had a word
         self.words: dict[str, int] = {}
@@ -40,8 +41,10 @@ class Inputs:
     def add(self, cells: Sequence[str], lines: list[int], source: str) -> None:
         if self.known is None and len(self.words) > MAX_CATEGORIES and self._mostly_words():
             return  # free text
+        if self.gaps is not None:
+            cells = blanked(cells, self.gaps, self.mark)
         values, wordy = plain_numbers(cells, self.mark), 0
-        if values is None:
+        if values is None or (self.gaps is not None and np.isnan(values).sum() > cells.count("")):
             values, codes = self._sort_out(cells, lines, source)
             if wordy := int((codes >= 0).sum()):
                 self.codes.extend(itertools.repeat(-1, self.rows - len(self.codes)))
@@ -58,12 +61,21 @@ class Inputs:
 
     def _sort_out(self, cells: Sequence[str], lines: list[int], source: str) -> tuple[np.ndarray, np.ndarray]:
         meanings = {cell: number(cell, self.mark) for cell in dict.fromkeys(cells)}
-        words = [cell for cell, value in meanings.items() if value is None]
+        words = [cell for cell, value in meanings.items() if value is None or self._may_be_category(cell)]
         values = np.array([meanings[cell] for cell in cells], np.float64)  # None becomes NaN
-        if words and not self.first_word:
-            self.first_word = f"{source}, line {lines[cells.index(words[0])]}: {words[0]!r:.40}"
+        if not self.first_word and (word := next((cell for cell in words if meanings[cell] is None), None)):
+            self.first_word = f"{source}, line {lines[cells.index(word)]}: {word!r:.40}"
         index = {cell: self.words.setdefault(tidy(cell), len(self.words)) for cell in words}
         return values, np.fromiter(map(index.get, cells, itertools.repeat(-1)), np.int32, len(cells))
+
+    def _may_be_category(self, cell: str) -> bool:
+        return self.gaps is not None and tidy(cell).lower() in MISSING - {""}
+
+    def finish(self) -> None:
+        """If NA and the like are the only words in a column of numbers, they can only be gaps."""
+        if not self.first_word and not (self.known and self.known.categories):
+            self.missing += self.wordy
+            self.words, self.codes, self.wordy = {}, array("i"), 0
 
     def _mostly_words(self) -> bool:
         return self.wordy > 0.9 * (self.rows - self.missing)
@@ -168,12 +180,14 @@ class Names:
 class Labels:
     """A column of labels or targets. Its text is kept until there are too many values for classes."""
 
-    def __init__(self, mark: Decimal) -> None:
-        self.mark = mark
+    def __init__(self, mark: Decimal, gaps: Sequence[str] | None) -> None:
+        self.mark, self.gaps = mark, gaps
         self.names = Names()
         self.numbers: list[np.ndarray] = []
 
     def add(self, cells: Sequence[str], lines: list[int], source: str) -> None:
+        if self.gaps is not None:
+            cells = blanked(cells, self.gaps, self.mark)
         if self.numbers:
             self.numbers.append(self._parse(cells, f"{source}, near line {lines[0]}"))
             return
@@ -199,7 +213,8 @@ class Labels:
         values = [number(word, self.mark) for word in words]
         if None not in values and not all(value is not None and math.isnan(value) for value in values):
             words = [self._as_number(word, value) for word, value in zip(words, values, strict=True)]
-        words = ["" if word.lower() in NO_LABEL else word for word in words]
+        if self.gaps is None:
+            words = ["" if word.lower() in NO_LABEL else word for word in words]
         return from_text(words)[np.asarray(self.names.codes)] if any(words) else None
 
     def _as_number(self, word: str, value: float | None) -> str:
