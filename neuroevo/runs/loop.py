@@ -5,12 +5,13 @@ import functools
 import signal
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
-from neuroevo.base.errors import Interrupted, RunError
+from neuroevo.base.errors import Interrupted, RunError, SimulatorError
 from neuroevo.cluster import collectives
 from neuroevo.engine import curriculum
 from neuroevo.engine.curriculum import Stage
@@ -77,6 +78,9 @@ class Training:
         """Returns the result."""
         alone = jax.process_count() == 1  # a process that left in mid-generation would leave the others waiting
         with contextlib.ExitStack() as stack:
+            if (simulator := self.experiment.task.simulator) is not None:
+                stack.enter_context(self.explaining_failures(signals, resume_command))
+                stack.enter_context(simulator.workers)
             try:
                 with signals.abandoning(alone):
                     self.begin(stack)
@@ -97,6 +101,15 @@ class Training:
                     return collectives.first(lambda: self.finish(stopped))
             except Abandoned as stop:
                 raise Abandoned(self.farewell(resume_command), stop.number) from None
+
+    @contextlib.contextmanager
+    def explaining_failures(self, signals: Signals, resume_command: str) -> Iterator[None]:
+        try:
+            yield
+        except SimulatorError as error:
+            if number := signals.first():  # a batch system signals every process, and so ends the workers
+                raise Interrupted(self.farewell(resume_command), number) from None
+            raise SimulatorError(f"{error}\nThe run {self.farewell(resume_command)}") from None
 
     def farewell(self, resume_command: str) -> str:
         return f"stopped after generation {self.finished.generation}. To go on: {resume_command}"

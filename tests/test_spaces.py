@@ -1,0 +1,80 @@
+"""Gymnasium's spaces as a policy reads and chooses them. Gymnasium itself is the judge."""
+
+import dataclasses
+import json
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+import neuroevo as ne
+from neuroevo.model import space_coding
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.spaces import describe
+
+BOX = spaces.Box(-1, 1, (2,))
+MIXED = spaces.Dict(
+    b=spaces.Discrete(3, start=-1),
+    a=spaces.Tuple([spaces.Box(0.1, 0.7, (2, 1), np.float64), spaces.MultiBinary(2)]),
+    c=spaces.MultiDiscrete([[2, 3]], start=[[4, -2]]),
+    d=spaces.Box(np.float32([-np.inf, 5, -np.inf]), np.float32([np.inf, np.inf, -3])),
+    e=spaces.Box(-2, 3, (1,), np.int64),
+)
+
+
+def decoding(observations=BOX, actions=BOX):
+    return Decoding.for_spaces(describe(observations, "observation"), describe(actions, "action"))
+
+
+ACT, FLATTEN = jax.jit(decoding(actions=MIXED).act), jax.jit(decoding(observations=MIXED).flatten)
+
+
+@given(st.lists(st.floats(width=32), min_size=18, max_size=18))
+def test_any_readout_gives_an_action_of_the_space(readout):
+    assert MIXED.contains(jax.device_get(ACT(np.float32(readout))))
+
+
+def test_each_part_of_the_readout_has_its_meaning():
+    action = jax.device_get(ACT(np.float32([0, 99, 0, 1, 1, 0, 1, 0, 0, 0, 1, 0, 1, 0, -7, 0, 0, 99])))
+    assert (action["b"], action["a"][1].tolist(), action["c"].tolist(), action["e"]) == (-1, [1, 0], [[5, -1]], 3)
+    np.testing.assert_allclose(action["a"][0], [[0.4], [0.7]], rtol=1e-6)
+    np.testing.assert_allclose(action["d"], [-7, 5 + np.log(2), -3 - np.log(2)], rtol=1e-6)
+
+
+@given(st.integers(0, 2**31))
+def test_an_observation_is_read_as_gymnasium_flattens_it(seed):
+    ordered = spaces.Dict(sorted(MIXED.items()))
+    ordered.seed(seed)
+    observation = ordered.sample()
+    np.testing.assert_allclose(FLATTEN(observation), gymnasium.spaces.flatten(ordered, observation), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("space", "actions", "is_plain"),
+    [
+        (BOX, ne.Continuous(2, (-1, -1), (1, 1)), True),
+        (spaces.Discrete(4), ne.Discrete(4), True),
+        (spaces.MultiDiscrete([3, 2]), ne.Discrete((3, 2)), True),
+        (spaces.Discrete(4, start=1), ne.Discrete(4), False),
+        (spaces.MultiBinary(2), ne.Discrete((2, 2)), False),
+        (MIXED, None, False),
+    ],
+)
+def test_a_usual_space_needs_no_more_than_a_control_task_has(space, actions, is_plain):
+    found = decoding(actions=space)
+    assert (found.actions, found.action_space is None) == (actions, is_plain)
+    assert actions is None or actions.outputs == space_coding.outputs(describe(space, "action"))
+
+
+def test_choices_alone_are_spikes():
+    assert decoding(spaces.Tuple([spaces.Discrete(3), spaces.MultiBinary(2)])).spikes
+    assert not decoding(MIXED).spikes
+
+
+def test_spaces_are_stored_as_strict_json():
+    found = decoding(MIXED, MIXED)
+    assert Decoding.from_json(json.loads(json.dumps(dataclasses.asdict(found), allow_nan=False))) == found
