@@ -33,6 +33,10 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     elif options.curriculum == "score":
         rises = _count(options.curriculum_steps or 0, "step")
         lines.append(f"curriculum: the level rises to 1 in {rises}, each at a score of {options.curriculum_score:g}")
+    if (simulator := task.simulator) is not None:
+        lines.append(
+            f"episodes: of up to {_count(simulator.steps, 'step')}, in {_count(simulator.workers.size, 'worker')}"
+        )
     if task.why_stepwise is not None:
         reason = task.why_stepwise(experiment.network, options.backend)
         lines.append(

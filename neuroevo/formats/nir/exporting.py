@@ -131,7 +131,7 @@ def _own_metadata(policy: Policy, readout: bool) -> str:
     """What `from_nir` needs, beside the graph, to give the same policy again."""
     decoding = policy.decoding
     if not readout:  # the outputs are spikes, but the inputs mean what they did
-        outputs = ("actions", "labels", "readout", "offset", "spread")
+        outputs = ("actions", "action_space", "labels", "readout", "offset", "spread")
         decoding = dataclasses.replace(decoding, **{name: getattr(Decoding(), name) for name in outputs})
     own = {
         "format": files.FORMAT,
