@@ -76,13 +76,12 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None) -> Policy:
         raise UsageError(f"cannot load {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
-    if meta["format"] == 1 and _encodes_spikes(policy):
+    if meta["format"] == 1 and policy.network.encoder in ("rate", "latency") and scaled_for_spikes(policy):
         # Its encoder took booleans for the numbers 0 and 1, and its weights were made for that.
         return dataclasses.replace(policy, decoding=dataclasses.replace(policy.decoding, spikes=False))
     return policy
 
 
-def _encodes_spikes(policy: Policy) -> bool:
+def scaled_for_spikes(policy: Policy) -> bool:
     """Only boolean input leaves a run with one scale for all channels, and no shift."""
-    from_booleans = not policy.shift.any() and np.ptp(policy.scale) == 0 and policy.scale[0] > 1
-    return policy.network.encoder in ("rate", "latency") and bool(from_booleans)
+    return bool(not policy.shift.any() and np.ptp(policy.scale) == 0 and policy.scale[0] > 1)

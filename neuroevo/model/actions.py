@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_count
+from neuroevo.kernels import scalar
 
 FLOAT32 = np.finfo(np.float32)
 
@@ -42,15 +43,23 @@ class Continuous:
         """The size of the readout."""
         return self.size
 
-    def _act(self, readout: Array) -> Array:
+    def _act(self, readout: Array, exact: bool = False) -> Array:
+        return (scalar.exactly(squash) if exact else squash)(readout, *self._limits())
+
+    def _limits(self) -> tuple[np.ndarray, ...]:
+        """The arguments of `squash` after the readout, in float32."""
         exact_low, exact_high = (np.clip(np.asarray(x), FLOAT32.min, FLOAT32.max) for x in (self.low, self.high))
         low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
         centre, reach = high / 2 + low / 2, high / 2 - low / 2  # halved first, so that no sum overflows
-        action = centre + reach * jnp.tanh(jnp.where(jnp.isnan(readout), 0.0, readout))
         # Rounding may overshoot. Where no float32 lies between the bounds, the nearest one has to do.
         least, most = _round_up(exact_low), np.float32(0) - _round_up(-exact_high)
         least, most = np.where(least <= most, least, low), np.where(least <= most, most, low)
-        return jnp.minimum(jnp.maximum(action, least), most)
+        return centre, reach, least, most
+
+
+def squash(readout: Array, centre: Array, reach: Array, least: Array, most: Array) -> Array:
+    action = centre + reach * jnp.tanh(jnp.where(jnp.isnan(readout), 0.0, readout))
+    return jnp.minimum(jnp.maximum(action, least), most)
 
 
 def _round_up(bound: np.ndarray) -> np.ndarray:
@@ -81,7 +90,7 @@ class Discrete:
         """The size of the readout."""
         return self.count if isinstance(self.count, int) else sum(self.count)
 
-    def _act(self, readout: Array) -> Array:
+    def _act(self, readout: Array, exact: bool = False) -> Array:
         if isinstance(self.count, int):
             return _largest(readout)
         edges = [0, *itertools.accumulate(self.count)]

@@ -13,6 +13,7 @@ from jax import Array
 from neuroevo.base.errors import check_choice
 from neuroevo.data import Recipe
 from neuroevo.data.labels import Label
+from neuroevo.kernels.cell import rounded
 from neuroevo.model import space_coding
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.observations import Layout, Leaf, Observation, arrange, flatten, layout
@@ -117,11 +118,18 @@ class Decoding:
             return x
         return x > 0 if self.spikes else x.astype(jnp.float32)
 
-    def act(self, readout: Array) -> Array:
-        """The action for a readout `[..., outputs]`, or its value where there are no actions."""
+    def act(self, readout: Array, *, exact: bool = False) -> Array:
+        """The action for a readout `[..., outputs]`, or its value where there are no actions.
+
+        If `exact`, no rounding is left to the compiler, and exported C gives the same bits.
+        """
         if self.action_space is not None:
-            return space_coding.act(self.action_space, readout)
-        return self.value(readout) if self.actions is None else self.actions._act(readout)
+            return space_coding.act(self.action_space, readout, exact)
+        if self.actions is not None:
+            return self.actions._act(readout, exact)
+        if exact:
+            return np.float32(self.offset) + rounded(np.float32(self.spread) * readout)
+        return self.value(readout)
 
     def value(self, readout: Array | np.ndarray) -> Any:
         """A readout in the units of a regression's targets, as the same kind of array."""

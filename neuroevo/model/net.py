@@ -100,6 +100,11 @@ class Net:
         return x if x.dtype == bool else x.astype(jnp.float32)
 
 
+def is_exact(net: Net) -> bool:
+    """Whether no rounding is left to a compiler's choice, as in an integer network."""
+    return not net._cells[0].fuses
+
+
 def layers_for(net: Net, boolean: bool) -> tuple[Layer, ...]:
     """The layers, for a first input that is boolean or is not."""
     if not boolean or net._spike_input is None:

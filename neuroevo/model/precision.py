@@ -3,6 +3,7 @@
 The largest weight of a matrix becomes the largest whole number, and zero stays zero.
 """
 
+from collections.abc import Mapping
 from typing import TypeVar
 
 import jax
@@ -93,6 +94,13 @@ def _plain(weights: Array, precision: str, spikes: bool, rows: Array | None, pea
     if not spikes or weights.ndim == 1:
         return quantised.floats * quantised.scale * factor
     return quantised if rows is None else _with_row_scales(quantised, rows)
+
+
+def grid(params: Mapping[str, np.ndarray], name: str, precision: str) -> tuple[np.ndarray, np.float32]:
+    """The whole numbers of a policy's integer weights, as int8, and the weight that 1 stands for."""
+    peak = np.maximum(np.abs(params[name]).max(keepdims=True), params.get(name + PEAK, 0.0))
+    scale = _scale(peak, precision)
+    return np.round(params[name] * (1 / scale)).astype(np.int8), np.float32(scale.item())
 
 
 def round_weights(weights: np.ndarray, precision: str, peak: np.ndarray | float = 0.0) -> np.ndarray:

@@ -12,7 +12,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data import Examples, Recipe, prepare_inputs
 from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Net, NetState
+from neuroevo.model.net import Net, NetState, is_exact
 from neuroevo.model.observations import Observation
 
 Inputs = ArrayLike | Sequence[ArrayLike] | Examples  # or anything else that `prepare_inputs` reads
@@ -33,7 +33,7 @@ def _step(net: Net, decoding: Decoding, state: NetState, observation: Observatio
     x = decoding.flatten(observation)
     _check_size(net._shift.size, x.size)
     state, readout = net.step(state, x)
-    return state, readout if decoding.needs_float64 else decoding.act(readout)
+    return state, readout if decoding.needs_float64 else decoding.act(readout, exact=is_exact(net))
 
 
 def _check_size(size: int, given: int) -> None:

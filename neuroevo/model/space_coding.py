@@ -6,7 +6,8 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError
-from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.kernels import scalar
+from neuroevo.model.actions import Continuous, Discrete, squash
 from neuroevo.model.spaces import Space, Value
 
 UNBOUNDED = 1e18  # a bound this far out is a way to say that there is none
@@ -37,11 +38,14 @@ def outputs(space: Space) -> int:
     return sum(leaf.size if leaf.kind == "box" else sum(leaf.counts) for leaf in space.leaves)
 
 
-def act(space: Space, readout: Array) -> Value:
+def act(space: Space, readout: Array, exact: bool = False) -> Value:
     """The member of the space for a readout `[..., outputs]`."""
 
     def one(leaf: Space, piece: Array) -> Array:
-        action = _in_box(leaf, piece) if leaf.kind == "box" else _chosen(leaf, piece)
+        if leaf.kind == "box":
+            action = (scalar.exactly(in_box) if exact else in_box)(piece, *box_limits(leaf))
+        else:
+            action = _chosen(leaf, piece)
         return action.reshape(*piece.shape[:-1], *leaf.shape).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
 
     return space.cut(readout, outputs, one)
@@ -51,17 +55,24 @@ def _chosen(leaf: Space, readout: Array) -> Array:
     return Discrete(leaf.counts)._act(readout) + np.array(leaf.low, np.int32)
 
 
-def _in_box(leaf: Space, readout: Array) -> Array:
-    """tanh between two bounds, softplus away from one, and the readout itself where there is none."""
+def box_limits(leaf: Space) -> tuple[np.ndarray, ...]:
+    """The arguments of `in_box` after the readout, in float32."""
     low, high, whole = np.array(leaf.low), np.array(leaf.high), _is_whole(leaf)
-    has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
     margin = 0.5 if whole else 0.0  # so that each whole number has an equal share
-    action = Continuous(leaf.size, tuple(low - margin), tuple(high + margin))._act(readout)
-    if not (has_low & has_high).all():
-        free = jnp.nan_to_num(readout)
-        free = jnp.where(has_low, low + jax.nn.softplus(free), jnp.where(has_high, high - jax.nn.softplus(-free), free))
-        action = jnp.where(has_low & has_high, action, free)
-    return jnp.clip(jnp.round(action), low, high) if whole else action
+    between = Continuous(leaf.size, tuple(low - margin), tuple(high + margin))._limits()
+    return *between, *(np.asarray(x, np.float32) for x in (low, high, whole))
+
+
+def in_box(
+    readout: Array, centre: Array, reach: Array, least: Array, most: Array, low: Array, high: Array, whole: Array
+) -> Array:
+    """tanh between two bounds, softplus away from one, and the readout itself where there is none."""
+    has_low, has_high = low > -UNBOUNDED, high < UNBOUNDED
+    free = jnp.nan_to_num(readout)
+    away = jax.nn.softplus(jnp.where(has_low, free, -free))
+    free = jnp.where(has_low, low + away, jnp.where(has_high, high - away, free))
+    action = jnp.where(has_low & has_high, squash(readout, centre, reach, least, most), free)
+    return jnp.where(whole > 0, jnp.clip(jnp.round(action), low, high), action)
 
 
 def _is_whole(leaf: Space) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels import surrogate
-from neuroevo.model.net import Net, NetState, advance
+from neuroevo.model.net import Net, NetState, advance, is_exact
 from neuroevo.problems.environment import Environment, Report, Tree, episode_keys, report
 from neuroevo.problems.task import Episode
 
@@ -50,7 +50,7 @@ def _proceed(env: Environment, net: Net, key: Array, loop: _Loop, record: bool =
         state, observation = surrogate.cut((loop.state, loop.observation), loop.time % truncation == 0)
         loop = loop._replace(state=state, observation=observation)
     net_state, output = advance(net, loop.net, decoding.flatten(loop.observation)[None], loop.alive, record)
-    action = decoding.act(output.readout[0])
+    action = decoding.act(output.readout[0], exact=record and is_exact(net))
     new = env.step(jax.random.fold_in(key, loop.time), loop.state, loop.observation, action, env.level_of(net))
     # `where`, not a product: a finished environment may give NaN.
     sums = jax.tree.map(lambda total, x: total + jnp.where(loop.alive, x, 0.0), loop[-2:], (new.reward, new.metrics))

@@ -1,6 +1,5 @@
 """Emits a scalar program, such as a neuron's update or an environment's step, as vector instructions."""
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
 
@@ -49,7 +48,7 @@ def emit_program(
 ) -> list[Value]:
     """The program's outputs. `read` and `write` are those of `Program.run`, on vectors of each value's type."""
 
-    uses = collections.Counter([*program.outputs, *(i for step in program.instructions for i in step.args)])
+    fusions = program.fusions()
 
     def perform(step: Instruction, args: list[Value]) -> Value:
         kind = ir.VectorType(ELEMENTS[step.dtype], width)
@@ -66,9 +65,8 @@ def emit_program(
             return _convert(code, args[0], source, step.dtype, kind)
         if source != FLOAT:
             return _on_integers(code, step.op, args, source)
-        products = [k for k, i in enumerate(step.args) if program.instructions[i].op == "mul" and uses[i] == 1]
-        if products and step.op in ("add", "sub"):
-            return _fused(code, step.op, args, products[0])
+        if step in fusions:
+            return _fused(code, step.op, args, fusions[step])
         return _on_floats(code, step.op, args)
 
     return program.run(perform, read, write)

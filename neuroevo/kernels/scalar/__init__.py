@@ -5,9 +5,22 @@ elementwise, so it runs across the lanes of a vector. `program.py` lists the ope
 """
 
 from neuroevo.kernels.scalar.evaluation import evaluate, from_word, to_word
+from neuroevo.kernels.scalar.exact import elementwise_program, exactly
 from neuroevo.kernels.scalar.hoisted import Noise
 from neuroevo.kernels.scalar.program import Instruction, Program
 from neuroevo.kernels.scalar.translation import translate
 from neuroevo.kernels.scalar.words import pack, unpack
 
-__all__ = ["Instruction", "Noise", "Program", "evaluate", "from_word", "pack", "to_word", "translate", "unpack"]
+__all__ = [
+    "Instruction",
+    "Noise",
+    "Program",
+    "elementwise_program",
+    "evaluate",
+    "exactly",
+    "from_word",
+    "pack",
+    "to_word",
+    "translate",
+    "unpack",
+]

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from neuroevo.kernels.cell import rounded
-from neuroevo.kernels.scalar.program import BOOL, INT, Instruction, Program
+from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, Instruction, Program
 
 OPERATIONS: dict[str, Callable[..., Array]] = {
     **{op: getattr(lax, op) for op in ("add", "sub", "mul", "neg", "div", "rem", "abs", "floor", "sqrt", "select")},
@@ -21,8 +21,13 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
 }
 
 
-def evaluate(program: Program, inputs: Sequence[Array], shape: tuple[int, ...] = ()) -> list[Array]:
-    """The outputs, entry by entry, for inputs that all have this shape and the program's types."""
+def evaluate(
+    program: Program, inputs: Sequence[Array], shape: tuple[int, ...] = (), *, fenced: bool = False
+) -> list[Array]:
+    """The outputs, entry by entry, for inputs that all have this shape and the program's types.
+
+    If `fenced`, a compiler can neither fuse nor regroup its float arithmetic.
+    """
 
     def perform(step: Instruction, args: list[Array]) -> Array:
         if step.op == "constant":
@@ -33,6 +38,8 @@ def evaluate(program: Program, inputs: Sequence[Array], shape: tuple[int, ...] =
             return lax.bitcast_convert_type(args[0], step.dtype)
         if step.op == "lookup":
             return jnp.asarray(np.frombuffer(step.value, step.dtype))[args[0]]
+        if fenced and step.dtype == FLOAT and step.op in ("add", "sub", "mul", "div"):
+            return rounded(OPERATIONS[step.op](*args))
         return OPERATIONS[step.op](*args)
 
     return program.run(perform, inputs.__getitem__)

@@ -16,6 +16,7 @@ A value is a float32, an int32, a uint32 or a bool. These are all the operations
     lookup                     entry `args[0]`, which is in range, of the table whose bytes are `value`
 """
 
+import collections
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -59,6 +60,19 @@ class Program(NamedTuple):
             for position in positions.get(i, ()):
                 write(position, values[i])
         return [values[i] for i in self.outputs]
+
+    def uses(self) -> collections.Counter[int]:
+        """How often each position is an argument or an output."""
+        return collections.Counter([*self.outputs, *(i for step in self.instructions for i in step.args)])
+
+    def fusions(self) -> dict[Instruction, int]:
+        """The sums and differences that become multiply-adds on a CPU, and which of their arguments is the product."""
+        uses, found = self.uses(), {}
+        for step in self.instructions:
+            products = [k for k, i in enumerate(step.args) if self.instructions[i].op == "mul" and uses[i] == 1]
+            if products and step.op in ("add", "sub") and step.dtype == FLOAT:
+                found[step] = products[0]
+        return found
 
     def keeps(self, position: int) -> bool:
         """Whether the output at this position is just the input at the same position."""
