@@ -16,7 +16,7 @@ State = tuple[Array, Array, Array, Array, Array, Array]
 
 
 def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = None) -> ne.Task:
-    """Swing a pole up from below and balance it. The best return is near 935.
+    """Swing a pole up from below and balance it. Good controllers return about 935.
 
     Args:
         hard: start anywhere on the track, moving and spinning fast.
@@ -53,7 +53,7 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
         steps=steps,
         episodes=(8 if hard else 3) if episodes is None else episodes,
         render=render,
-        defaults={"network": {"hidden": (32,)}, "generations": 700},
+        defaults={"network": {"hidden": (32,)}, "generations": 1200},
     )
 
 

@@ -24,6 +24,11 @@ def spiking_layers(network: Network) -> list[int]:
     return [i for i, layer in enumerate(layers(network)) if cell.trace(layer.neuron, network.dt).binary]
 
 
+def default_target(network: Network) -> float:
+    """10% up to 64 neurons in a layer, and 5% from 128. A wide layer has spikes to spare, and pays most for each."""
+    return round(min(max(6.4 / max(network.hidden), 0.05), 0.1), 3)
+
+
 def spiking_rate(network: Network, metrics: Mapping[str, Array]) -> Array:
     """The firing rate of all spiking neurons, from each layer's."""
     sizes = {i: network.hidden[i] for i in spiking_layers(network)}
