@@ -138,7 +138,7 @@ def _check_by_trial(
 ) -> None:
     """Raises Unsupported unless the back end is right and faster on this device."""
     neurons = tuple((layer.size, layer.neuron, layer.recurrence) for layer in layers(network))
-    case = name, neurons, network.ticks, network.encoder, network.precision, inputs, outputs
+    case = name, neurons, network.ticks, network.encoder, network.precision, network.max_delay, inputs, outputs
     with outside_transforms():
         if own_probe is not None:
             fault = _fault(name, own_probe())

@@ -60,9 +60,11 @@ class Coding:
             return normal if is_random else normal * 0.0
         if row.role in (Role.WEIGHT, Role.BIAS):
             return normal
+        uniform = jax.lax.erf(normal / math.sqrt(2))  # in -1..1
         if row.role is Role.TIME_CONSTANT and row.map is Map.POSITIVE:
-            uniform = jax.lax.erf(normal / math.sqrt(2))  # in -1..1
             return uniform * math.log(self.network.tau_spread) / row.scale
+        if row.role is Role.DELAY:
+            return uniform * (row.most + 1) / 2 / row.scale
         return jnp.zeros_like(normal)
 
     def encode(self, params: Mapping[str, ArrayLike]) -> tuple[Genome, Frame]:
@@ -105,6 +107,8 @@ def _evolving(network: Network, table: Mapping[str, Parameter]) -> list[str]:
         raise UsageError("network.evolve is empty. Name what should evolve, such as: weights bias.")
     words = {name: {name, *row.groups} for name, row in table.items() if row.role is not Role.OFFSET}
     known = sorted({"recurrent", *NEURON_SETTINGS}.union(*words.values()))
+    if "delay" in network.evolve and "delay" not in known:
+        raise UsageError("network.evolve has delay, but this network has no delays. Set network.max_delay, in ticks.")
     for word in network.evolve:
         check_choice("network.evolve group", word, known)
 

@@ -1,7 +1,7 @@
 """The network that a task sees: parameters made ready for the kernels."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -11,12 +11,13 @@ from jax.typing import ArrayLike
 
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
-from neuroevo.kernels import cell, layer, surrogate
+from neuroevo.kernels import axons, cell, layer, surrogate
 from neuroevo.kernels.layer import Layer, LowRank, Weights
+from neuroevo.model import delays, precision
 from neuroevo.model import inputs as front
-from neuroevo.model import precision
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network, layers
+from neuroevo.model.network import Network, layers, max_delays
+from neuroevo.model.parameters import INPUT_DELAY, name_of
 
 
 class Activity(NamedTuple):
@@ -36,6 +37,7 @@ class NetState(NamedTuple):
     steps: Array
     inputs: front.Moments
     input_events: Array
+    past: Array | None = None  # of the inputs' delay line
 
     @property
     def activity(self) -> Activity:
@@ -69,6 +71,7 @@ class Net:
     # Set where a policy is scored on a task whose own decoding differs. The task then reads the net by this one.
     _decoding: Decoding | None = field(default=None, metadata={"static": True})
     _level: Array | None = None  # of a curriculum, at which the task is to judge this net. None is the full level
+    _line: delays.InputLine | None = None
 
     def __call__(
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
@@ -82,7 +85,8 @@ class Net:
         states = tuple(map(layer.rest, self._cells, self._layers))
         encoder = front.encoder_state(self._encoder, size, key)
         events = jnp.zeros(front.encoded_channels(self._encoder, size), jnp.float32)
-        return NetState(states, encoder, jnp.float32(0), front.no_moments(size), events)
+        past = None if self._line is None else self._line.rest()
+        return NetState(states, encoder, jnp.float32(0), front.no_moments(size), events, past)
 
     def step(self, state: NetState, x: ArrayLike, *, active: ArrayLike = True) -> tuple[NetState, Array]:
         """One step, from x `[inputs]` to a readout `[outputs]`. It is skipped, and costs nothing, unless `active`."""
@@ -118,6 +122,9 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
     x, encoder, seen, events = front.sense(net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid)
+    past = state.past
+    if net._line is not None:
+        past, x = net._line.run(past, x, jnp.clip(length, 0, steps))
 
     states, traces = list[layer.State](), list[layer.Trace]()
     for index, (weights, before) in enumerate(zip(layers_for(net, x.dtype == bool), state.layers, strict=True)):
@@ -129,12 +136,15 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
             weights = weights._replace(input=right)
         spec = layer.Spec(net._cells[index], net._ticks, spikes=record or weights.readout is None, voltage=record)
         after, trace = kernels.run(net._backend, spec, weights, before, layer.Inputs(x, drive, length))
-        states.append(after)
-        traces.append(trace)
         x = trace.spikes  # type: ignore[assignment]
+        if record:
+            trace = trace._replace(spikes=axons.as_fired(spec.cell, weights, after, x, length))
+        states.append(axons.count_as_fired(spec.cell, before, after))
+        traces.append(trace)
 
     steps_so_far = state.steps + valid.sum(dtype=jnp.float32)
-    state = NetState(tuple(states), encoder, steps_so_far, front.merge(state.inputs, seen), state.input_events + events)
+    seen, events = front.merge(state.inputs, seen), state.input_events + events
+    state = NetState(tuple(states), encoder, steps_so_far, seen, events, past)
     spikes, voltage = (
         tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
         for name in ("spikes", "voltage")
@@ -146,10 +156,23 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)
 
 
+def cells_of(network: Network) -> tuple[cell.Cell, ...]:
+    """What the kernels run for each layer."""
+    cells = [cell.trace(settings.neuron, network.dt) for settings in layers(network)]
+    if precision.is_integer(network.precision):
+        cells = [traced.unfused for traced in cells]
+    return tuple(map(axons.delayed, cells, max_delays(network)[1:]))
+
+
+def differentiable(net: Net) -> Net:
+    """The same net, with delay lines that a gradient can pass. They are slower, and have another state."""
+    return replace(net, _cells=tuple(map(axons.unpacked, net._cells)))
+
+
 def build(
     network: Network, params: Mapping[str, ArrayLike | LowRank], shift: ArrayLike, scale: ArrayLike, *, backend: str
 ) -> Net:
-    """A net from parameters in physical units. Differentiable with respect to them.
+    """A net from parameters in physical units. For a gradient with respect to them, see `differentiable`.
 
     Args:
         network: the architecture.
@@ -161,10 +184,8 @@ def build(
     values = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
     shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
 
-    cells = tuple(cell.trace(settings.neuron, network.dt) for settings in layers(network))
+    cells, longest = cells_of(network), max_delays(network)
     integer = precision.is_integer(network.precision)
-    if integer:
-        cells = tuple(traced.unfused for traced in cells)
 
     def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
         peak = values.get(name + precision.PEAK)
@@ -177,15 +198,22 @@ def build(
     rows = scale if network.encoder == "current" else None
     first, built = matrix("layer0.input", spikes=False, rows=rows), []
     for i, settings in enumerate(layers(network)):
+        own = {name: values[name_of(i, name)] for name in settings.params}
+        if longest[i + 1]:
+            own[axons.DELAY] = delays.whole(values[name_of(i, axons.DELAY)], longest[i + 1])
         built.append(
             Layer(
                 matrix(f"layer{i}.input", spikes=cells[i - 1].binary) if i else first,
                 None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent", spikes=cells[i].binary),
                 values[f"layer{i}.bias"],
-                cells[i].coefficients({name: values[f"layer{i}.{name}"] for name in settings.params}, settings.size),
+                cells[i].coefficients(own, settings.size),
                 readout if i == len(cells) - 1 else None,
             )
         )
     spike_input = matrix("layer0.input", spikes=True, rows=rows) if integer else None
     offset = values.get("readout.offset")
-    return Net(tuple(built), spike_input, shift, scale, offset, cells, network.ticks, network.encoder, backend)
+    net = Net(tuple(built), spike_input, shift, scale, offset, cells, network.ticks, network.encoder, backend)
+    if not longest[0]:
+        return net
+    late = delays.whole(values[INPUT_DELAY], longest[0])
+    return replace(net, _line=delays.InputLine(late, longest[0], network.ticks, network.encoder))

@@ -17,7 +17,7 @@ from neuroevo.kernels.neurons import MODELS, Neuron
 from neuroevo.model.precision import PRECISIONS
 
 NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
-MAX_NEURONS, MAX_LAYERS, MAX_TICKS = 65_536, 32, 10_000
+MAX_NEURONS, MAX_LAYERS, MAX_TICKS, MAX_DELAY = 65_536, 32, 10_000, 255
 
 
 class _DefaultInt(int):
@@ -65,7 +65,8 @@ class Network:
         tau_spread: each neuron's time constants start within this factor of their setting.
         readout_tau: the readout's time constant in ms; 0 for no memory.
         encoder: current, rate, latency or delta.
-        evolve: the parameters that evolve: weights, input, recurrent, bias, readout, tau, threshold, layer0.tau, ...
+        max_delay: the longest axonal delay in ticks. One value, or one for the inputs and then one for each layer.
+        evolve: what evolves: weights, input, recurrent, bias, readout, tau, threshold, delay, layer0.tau, ...
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
         precision: of the weights: float32, bfloat16, or int8, int7, ... int2 with one scale for each matrix.
@@ -87,6 +88,7 @@ class Network:
     tau_spread: float = 1.0
     readout_tau: float = 2.0
     encoder: str = _DefaultStr("current")
+    max_delay: int | Sequence[int] = _DefaultInt(0)
     evolve: Sequence[str] = ("weights", "bias")
     gain: float = 1.0
     readout_gain: float = 1.0
@@ -122,6 +124,8 @@ class Network:
         check_choice("network.precision", self.precision, PRECISIONS)
         if self.encoder == "latency" and self.ticks < 2:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
+        for longest in max_delays(self):
+            check_count("network.max_delay", longest, low=0, high=MAX_DELAY)
         for index in range(len(self.hidden)):
             self._check_layer(index)
         neurons = tuple(self._find_neuron(index) for index in range(len(self.hidden)))
@@ -206,6 +210,17 @@ def _own_mask(mask: object) -> str | Path | dict[str, np.ndarray] | None:
 def layers(network: Network) -> tuple[LayerSettings, ...]:
     """The hidden layers. The first call runs the file of a user's neuron."""
     return network._layers
+
+
+def max_delays(network: Network) -> tuple[int, ...]:
+    """The longest delay of the inputs, and then of each hidden layer. Where it is 0, there are none."""
+    longest = network.max_delay if isinstance(network.max_delay, Sequence) else (network.max_delay,)
+    if len(longest) not in (1, len(network.hidden) + 1):
+        raise UsageError(
+            f"network.max_delay has {len(longest)} values. Give one, or {len(network.hidden) + 1}: "
+            "one for the inputs and then one for each hidden layer."
+        )
+    return tuple(longest) * (len(network.hidden) + 1) if len(longest) == 1 else tuple(longest)
 
 
 def given(network: Network) -> dict[str, Any]:

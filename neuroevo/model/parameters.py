@@ -12,15 +12,18 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.kernels.axons import DELAY
 from neuroevo.kernels.layer import LowRank
+from neuroevo.model import delays
 from neuroevo.model.inputs import encoded_channels, spike_density
-from neuroevo.model.network import LayerSettings, Network, layers
+from neuroevo.model.network import LayerSettings, Network, layers, max_delays
 
 Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
 
 USUAL_RATE = 0.1  # the firing rate that weight scales expect of a layer
 RECURRENT_GAIN, BIAS_GAIN = 0.3, 0.4  # against the input's
+INPUT_DELAY = "layer0.input_delay"
 LOG_STEP = 0.5  # one unit of a positive parameter's gene multiplies it by exp(LOG_STEP)
 
 
@@ -31,6 +34,7 @@ class Role(enum.Enum):
     BIAS = "bias"
     TIME_CONSTANT = "time constant"
     NEURON = "neuron"  # any other parameter of a neuron, such as its threshold
+    DELAY = "delay"  # whole ticks, by which all that an input or a neuron sends is late
     OFFSET = "offset"  # added to the readout. Calibration sets it, and it never evolves
 
 
@@ -40,6 +44,7 @@ class Map(enum.Enum):
     LINEAR = "default + scale * gene"
     POSITIVE = "default * exp(scale * gene)"
     BOUNDED = "tanh(scale * gene)"
+    WHOLE = "the whole number from 0 to most that is nearest to most / 2 + scale * gene"
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,10 @@ class Parameter:
         layer: the index of its hidden layer, or None for the readout.
         part: what its layer calls it: "input", "recurrent", "weight", "bias", "tau", ...
         scale: how far one unit of its gene moves it.
-        default: its value at a gene of zero.
+        default: its value where a policy gives none. But for a whole number, that is its value at a gene of zero.
         groups: the words in `network.evolve` that select it, beside its name.
         synapses: how many entries exist, where a mask or a density leaves some out.
+        most: the largest value of a whole number.
     """
 
     layer: int | None
@@ -64,6 +70,7 @@ class Parameter:
     map: Map = Map.LINEAR
     groups: tuple[str, ...] = ()
     synapses: int | None = None
+    most: int = 0
 
     @property
     def name(self) -> str:
@@ -75,6 +82,8 @@ class Parameter:
         return math.prod(self.shape) if self.synapses is None else self.synapses
 
     def value(self, gene: Array) -> Array:
+        if self.map is Map.WHOLE:
+            return delays.whole(self.most / 2 + self.scale * gene, self.most)
         if self.map is Map.BOUNDED:
             return jnp.tanh(self.scale * gene)
         if self.map is Map.POSITIVE:
@@ -85,6 +94,8 @@ class Parameter:
 
     def gene(self, value: Array) -> Array:
         """The inverse of `value`."""
+        if self.map is Map.WHOLE:
+            return (value - self.most / 2) / self.scale
         if self.map is Map.BOUNDED:
             return jnp.arctanh(jnp.clip(value, -0.9999, 0.9999)) / self.scale
         if self.map is Map.POSITIVE:
@@ -97,7 +108,7 @@ def name_of(layer: int | None, part: str) -> str:
 
 
 def table(network: Network, inputs: int, outputs: int, masks: Masks | None = None) -> dict[str, Parameter]:
-    """Every parameter by name, from the first layer to the readout.
+    """Every parameter by name, from the first layer to the readout, and then any delays.
 
     `masks`, from `read_masks`, bear on the `scale` and `synapses` of their matrices and on nothing else.
     """
@@ -107,6 +118,7 @@ def table(network: Network, inputs: int, outputs: int, masks: Masks | None = Non
         rows += _hidden(network, index, layer, width, activity, masks or {})
         width, activity = layer.size, USUAL_RATE
     rows += _readout(network, width, outputs, masks or {})
+    rows += _delays(network, encoded_channels(network.encoder, inputs))
     return {row.name: row for row in rows}
 
 
@@ -146,6 +158,21 @@ def _readout(network: Network, width: int, outputs: int, masks: Masks) -> Iterat
     yield Parameter(None, "bias", Role.BIAS, (outputs,), BIAS_GAIN * current, groups=("bias", "readout"))
     yield Parameter(None, "tau", Role.TIME_CONSTANT, (outputs,), LOG_STEP, network.readout_tau, Map.POSITIVE)
     yield Parameter(None, "offset", Role.OFFSET, (outputs,), 1.0)
+
+
+def _delays(network: Network, channels: int) -> Iterator[Parameter]:
+    def row(index: int, part: str, size: int, most: int) -> Parameter:
+        deviation = (most + 1) / math.sqrt(12)  # of delays that are spread evenly
+        return Parameter(index, part, Role.DELAY, (size,), deviation, map=Map.WHOLE, groups=(DELAY,), most=most)
+
+    of_inputs, *of_layers = max_delays(network)
+    if of_inputs:
+        yield row(0, "input_delay", channels, of_inputs)
+    for index, (layer, most) in enumerate(zip(layers(network), of_layers, strict=True)):
+        if most and {DELAY, "input_delay"} & set(layer.params):
+            raise UsageError("network.max_delay needs the names `delay` and `input_delay`. Rename the neuron's own.")
+        if most:
+            yield row(index, DELAY, layer.size, most)
 
 
 def _per_synapse(weights: Parameter, activity: float, density: float, masks: Masks) -> Parameter:

@@ -16,10 +16,10 @@ from neuroevo.data.labels import Label
 from neuroevo.model import backends, observations, parameters, precision, prediction
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
-from neuroevo.model.net import Net, NetState, build
+from neuroevo.model.net import Net, NetState, build, differentiable
 from neuroevo.model.network import Network
 from neuroevo.model.observations import Observation
-from neuroevo.model.parameters import Role
+from neuroevo.model.parameters import Map, Parameter, Role
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,8 +32,9 @@ class Policy:
         network: the architecture.
         params: arrays named "layer0.input", "layer0.recurrent", "layer0.bias", "layer0.tau", ..., "readout.weight",
             "readout.bias", "readout.tau" and "readout.offset". Matrices are [pre, post] and required. Biases and the
-            offset default to zero, and the others to the network's settings. At an integer precision, the policy
-            holds its weights as rounded.
+            offset default to zero, and the others to the network's settings. With `network.max_delay` there are
+            "layer0.input_delay" and "layer0.delay", ..., in ticks, which default to zero. The policy holds its delays
+            as rounded, and at an integer precision its weights too.
         shift: the network sees `(x - shift) * scale`.
         scale: see `shift`.
         decoding: what the inputs and the readout mean, such as `task.decoding`. Without it, `step` and `predict` give
@@ -57,7 +58,7 @@ class Policy:
         for name in self.params:
             check_choice("parameter", name, [*table, *peaks])
         values = {name: row.default for name, row in table.items() if row.role is not Role.WEIGHT} | dict(self.params)
-        params = {name: _fit(name, values.get(name), row.shape) for name, row in table.items()}
+        params = {name: _checked(row, _fit(name, values.get(name), row.shape)) for name, row in table.items()}
         if precision.is_integer(self.network.precision):
             params |= {name: _fit(name, values[name], ()) for name in peaks}
             for name in weights:
@@ -89,7 +90,8 @@ class Policy:
         for name in params or ():
             check_choice("parameter", name, self.params)
         backend = backends.choose(backend, self.network, self.inputs, self.outputs)
-        return build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend=backend)
+        net = build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend=backend)
+        return net if params is None else differentiable(net)
 
     def reset(self, key: Array | None = None) -> NetState:
         """The state at rest, for `step`. `key` seeds the rate encoder."""
@@ -133,6 +135,18 @@ def _check_decoding(decoding: Decoding, inputs: int, outputs: int) -> None:
             raise UsageError(f"the decoding needs {size} outputs, but readout.weight has {outputs} columns.")
     if decoding.observation is not None and (size := observations.size(decoding.observation)) != inputs:
         raise UsageError(f"the decoding needs {size} inputs, but layer0.input has rows for {inputs}.")
+
+
+def _checked(row: Parameter, values: np.ndarray) -> np.ndarray:
+    """NaN passes: it comes from a search that has diverged, and should stay where it can be found."""
+    if row.role is Role.TIME_CONSTANT and row.map is Map.POSITIVE and (values < 0).any():
+        raise UsageError(f"{row.name} is a time constant in ms, and cannot be negative, but has {np.nanmin(values):g}.")
+    if row.role is not Role.DELAY:
+        return values
+    ticks = np.round(values) + np.float32(0)  # adding zero turns -0.0 into 0.0
+    if (outside := values[(ticks < 0) | (ticks > row.most)]).size:
+        raise UsageError(f"{row.name} must be from 0 to network.max_delay = {row.most} ticks, but has {outside[0]:g}.")
+    return ticks
 
 
 def _fit(name: str, value: ArrayLike | None, shape: tuple[int, ...]) -> np.ndarray:

@@ -10,10 +10,9 @@ from jax import Array
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count
-from neuroevo.kernels import cell
 from neuroevo.model.decoding import Continuous, Discrete
-from neuroevo.model.net import Net
-from neuroevo.model.network import Network, layers
+from neuroevo.model.net import Net, cells_of
+from neuroevo.model.network import Network, max_delays
 from neuroevo.problems import environment, stepwise, tuning, whole
 from neuroevo.problems.environment import Report, own_key
 from neuroevo.problems.task import Episode, Task
@@ -77,8 +76,8 @@ def control(
         return stepwise.record(env, net, key, limit)
 
     def why_stepwise(network: Network, backend: str) -> str | None:
-        cells = tuple(cell.trace(layer.neuron, network.dt) for layer in layers(network))
-        found = plan(whole.Kind(backend, cells, tuple(network.hidden), network.ticks, network.encoder))
+        sizes, input_delay = tuple(network.hidden), max_delays(network)[0]
+        found = plan(whole.Kind(backend, cells_of(network), sizes, network.ticks, network.encoder, input_delay))
         return found if isinstance(found, str) else None
 
     return Task(

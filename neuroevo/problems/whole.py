@@ -10,11 +10,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from neuroevo.kernels import episode, layer, scalar
+from neuroevo.kernels import axons, episode, layer, scalar
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.delays import InputLine
 from neuroevo.model.net import Activity, Net, layers_for
 from neuroevo.problems.environment import Environment, Level, Report, Tree, episode_keys, own_key, report
 from neuroevo.problems.stepwise import anywhere
@@ -34,12 +35,14 @@ class Kind(NamedTuple):
     sizes: tuple[int, ...]
     ticks: int
     encoder: str
+    input_delay: int = 0  # the longest
     decoding: Decoding | None = None
 
     @classmethod
     def of(cls, net: Net) -> "Kind":
         sizes = tuple(weights.bias.size for weights in net._layers)
-        return cls(net._backend, net._cells, sizes, net._ticks, net._encoder, net._decoding)
+        input_delay = 0 if net._line is None else net._line.longest
+        return cls(net._backend, net._cells, sizes, net._ticks, net._encoder, input_delay, net._decoding)
 
 
 class _World(NamedTuple):
@@ -49,11 +52,13 @@ class _World(NamedTuple):
     metrics: dict[str, Array]
     moments: front.Moments
     events: Array
-    shift: Array  # these four are the net's, and never change
+    shift: Array  # these five are the net's, and never change
     scale: Array
     offset: Array
     level: Level
+    line: InputLine | None
     encoder: front.EncoderState
+    past: Array | None
     state: Tree
     observation: Tree
 
@@ -61,9 +66,7 @@ class _World(NamedTuple):
 class Plan(NamedTuple):
     spec: episode.Spec
     world: _World  # its shapes and types
-    start: Callable[
-        ..., episode.Words
-    ]  # (key, index, shift, scale, offset, any level) -> the world, and the steps' key
+    start: Callable[..., episode.Words]  # (key, index, the leaves of what never changes) -> the world, the steps' key
     draw: Callable[..., episode.Words] | None  # (the steps' key, time) -> a step's noise
     largest: int  # the most numbers that a draw holds at once
 
@@ -90,20 +93,26 @@ def _like(*shape: int, dtype: type = np.float32) -> Any:
 
 def _plan(env: Environment, kind: Kind) -> Plan:
     decoding = kind.decoding or env.decoding
+    channels, line = front.encoded_channels(kind.encoder, env.inputs), None
+    if kind.input_delay:
+        line = InputLine(_like(channels), kind.input_delay, kind.ticks, kind.encoder)
+    fixed, structure = jax.tree.flatten([_like(env.inputs), _like(env.inputs), _like(env.outputs), env.level, line])
 
-    def begin(key: Array, shift: Array, scale: Array, offset: Array, level: Level = None) -> tuple[_World, Array]:
+    def begin(key: Array, *fixed: Array) -> tuple[_World, Array]:
+        shift, scale, offset, level, line = jax.tree.unflatten(structure, fixed)
         reset_key, net_key, step_key = episode_keys(key)
-        zero, events = jnp.float32(0), jnp.zeros(front.encoded_channels(kind.encoder, env.inputs), np.float32)
+        zero, events = jnp.float32(0), jnp.zeros(channels, np.float32)
         sums = zero, zero, dict.fromkeys(env.metrics, zero), front.no_moments(env.inputs), events
         encoder = front.encoder_state(kind.encoder, env.inputs, net_key)
-        first = env.reset(reset_key, level)
-        return _World(jnp.bool_(True), *sums, shift, scale, offset, level, encoder, *first), step_key
+        past, first = None if line is None else line.rest(), env.reset(reset_key, level)
+        return _World(jnp.bool_(True), *sums, shift, scale, offset, level, line, encoder, past, *first), step_key
 
     def sense(world: _World) -> tuple[_World, Array]:
         x, valid = decoding.flatten(world.observation)[None], jnp.ones(1, bool)
         sensed = front.sense(kind.encoder, kind.ticks, world.shift, world.scale, world.encoder, x, valid)
         moments, events = front.merge(world.moments, sensed.moments), world.events + sensed.events
-        return world._replace(moments=moments, events=events, encoder=sensed.encoder), sensed.x[0]
+        past, x = (None, sensed.x) if world.line is None else world.line.run(world.past, sensed.x, 1)
+        return world._replace(moments=moments, events=events, encoder=sensed.encoder, past=past), x[0]
 
     def act(key: Array, world: _World, readout: Array) -> _World:
         new = env.step(key, world.state, world.observation, decoding.act(readout + world.offset), world.level)
@@ -111,7 +120,6 @@ def _plan(env: Environment, kind: Kind) -> Plan:
         world = world._replace(alive=~new.done, steps=world.steps + 1, reward=world.reward + new.reward)
         return world._replace(metrics=metrics, state=new.state, observation=new.observation)
 
-    fixed = jax.tree.leaves([_like(env.inputs), _like(env.inputs), _like(env.outputs), env.level])
     world, _ = jax.eval_shape(begin, env.key, *fixed)
     for _ in range(PROMOTIONS):  # as in JAX's loops, a Python number from `reset` takes the type that `step` gives it
         acting, after = jax.make_jaxpr(act, return_shape=True)(env.key, world, _like(env.outputs))
@@ -165,9 +173,11 @@ def _translated(subject: str, closed: ClosedJaxpr, keyed: bool = False) -> tuple
 def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None, together: int) -> Report:
     """The episode of `own_key(key, index)`, as one of `together` that the caller maps over."""
     offset = np.zeros(env.outputs, np.float32) if net._offset is None else net._offset
-    world, *step_key = plan.start(key, index, *jax.tree.leaves([net._shift, net._scale, offset, env.level_of(net)]))
+    fixed = jax.tree.leaves([net._shift, net._scale, offset, env.level_of(net), net._line])
+    world, *step_key = plan.start(key, index, *fixed)
     layers = layers_for(net, plan.spec.x.dtype == bool)
-    state = episode.State(tuple(map(layer.rest, net._cells, layers)), world)
+    rest = tuple(map(layer.rest, net._cells, layers))
+    state = episode.State(rest, world)
 
     window = env.steps
     if plan.draw:
@@ -190,4 +200,5 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None,
             (jnp.int32(0), state),
         )
     _, steps, reward, metrics, moments, events = scalar.unpack(state.world, tuple(plan.world[:6]))
-    return report(reward, metrics, Activity(tuple(after.counts for after in state.layers), steps, moments, events))
+    counts = tuple(after.counts for after in map(axons.count_as_fired, net._cells, rest, state.layers))
+    return report(reward, metrics, Activity(counts, steps, moments, events))
