@@ -77,7 +77,7 @@ class Update(Generation):
         """The net of this genome, with the strategy's surrogate."""
 
         def build(weights: Weights) -> net.Net:
-            plain = levels.at(net.build(self.network, *weights, backend=backend), level)
+            plain = net.differentiable(levels.at(net.build(self.network, *weights, backend=backend), level))
             slope = tunable(self.strategy.slope)
             sloped = [x._replace(coefficients=(jnp.full_like(x.bias, slope), *x.coefficients)) for x in plain._layers]
             cells = [surrogate.for_training(x, self.strategy.truncation) for x in plain._cells]
