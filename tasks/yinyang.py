@@ -43,18 +43,31 @@ def sample(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     return points, labels
 
 
-def yinyang(*, batch: int = 128) -> ne.Task:
+def as_spikes(points: np.ndarray, bins: int) -> np.ndarray:
+    """One spike for each input, the later the larger it is, and then half as long again for the network to answer.
+
+    1 - x and 1 - y have their bins half a bin apart from those of x and y. Otherwise they would say nothing new.
+    """
+    times = np.floor(points * bins + [0, 0, 0.5, 0.5])
+    return times[:, None, :] == np.arange(bins + bins // 2)[:, None]
+
+
+def yinyang(*, batch: int = 128, bins: int | None = None) -> ne.Task:
     """Classify the points of the yin-yang symbol into its two halves and its dots.
 
     Args:
         batch: examples that each candidate sees in a generation.
+        bins: give each input as the time of one spike, in this many steps.
     """
+    if bins is not None and not 2 <= bins <= 10_000:
+        raise ne.UsageError(f"task.bins must be from 2 to 10,000, but is {bins}.")
+    splits = {"train": sample(5000, seed=42), "validation": sample(1000, seed=41), "test": sample(1000, seed=40)}
+    if bins is not None:
+        splits = {name: (as_spikes(points, bins), labels) for name, (points, labels) in splits.items()}
     return ne.classification(
-        train=sample(5000, seed=42),
-        validation=sample(1000, seed=41),
-        test=sample(1000, seed=40),
+        **splits,
         batch=batch,
         noise=0.0,
         calibrate=False,  # its jitter from batch to batch would blur the fine boundaries
-        defaults=TUNED,
+        defaults=TUNED if bins is None else None,
     )
