@@ -2,14 +2,20 @@ import dataclasses
 import io
 import re
 import time
+import tomllib
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from PIL import Image
+from run_helpers import TINY, compiling_once, ended, python
 from tensorboard import plugin_util
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as Viewer
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_SCALAR
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
@@ -19,7 +25,7 @@ from neuroevo.engine.scoring import Score
 from neuroevo.model import parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems.task import Episode
-from neuroevo.reports import board, histograms, pictures
+from neuroevo.reports import board, histograms, pictures, recording
 
 
 def render(position):
@@ -41,6 +47,10 @@ def picture(data):
     return Image.open(io.BytesIO(data))
 
 
+def settings(events):
+    return parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG]).hparams
+
+
 def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
     network, strategy = ne.Network(hidden=(8, 6), neuron=("cuba", "lif"), ticks=1), ne.strategy("open_es", population=8)
     options = {"generations": 4, "validate_every": 2, "test_episodes": 8, "backend": "xla"}
@@ -60,9 +70,18 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
     for chart in (chart for category in layout.category for chart in category.chart):
         patterns = [*chart.multiline.tag, *(tag for s in chart.margin.series for tag in (s.lower, s.value, s.upper))]
         assert sum(bool(re.match(pattern, tag)) for pattern in patterns for tag in tags["scalars"]) >= 2
+        assert not all(any(re.match(p, f"fitness/{name}") for p in patterns) for name in ("mean", "validation_score"))
 
     weights = events.Histograms("weights/layer1.recurrent")[-1].histogram_value
     assert sum(weights.bucket) == 36
+    assert [event.step for event in events.Histograms("weights/readout.weight")] == [1, 2, 4]
+    assert {tag.partition("/")[0] for tag in tags["histograms"]} == {"weights"}  # no time constant evolves
+
+    first = {}  # a viewer reads the metadata of a tag's first value
+    for event in LegacyEventFileLoader(str(max(tmp_path.glob("events.*")))).Load():
+        first = {value.tag: value.metadata for value in event.summary.value} | first
+    assert all(first[tag].summary_description and first[tag].data_class == DATA_CLASS_SCALAR for tag in tags["scalars"])
+    assert "return of an episode" in first["fitness/mean"].summary_description
 
     assert sorted(tags["images"]) == ["images/episode", "images/raster_layer0", "images/raster_layer1"]
     gif, shown = picture(events.Images("images/episode")[-1].encoded_image_string), []
@@ -72,8 +91,10 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
     assert shown == sorted(shown) and (shown[0], shown[-1]) == (0, 11) and len(shown) >= 8
 
     assert b"population = 8" in events.Tensors("config")[0].tensor_proto.string_val[0]
-    session = parse_session_start_info_plugin_data(events.PluginTagToContent("hparams")[SESSION_START_INFO_TAG])
-    assert (session.hparams["network.hidden"].string_value, session.hparams["generations"].number_value) == ("8 6", 4)
+    row = settings(events)
+    assert (row["network.hidden"].string_value, row["generations"].number_value, min(row)) == ("8 6", 4, "Task")
+    leading = [events.Scalars(tag)[-1].value for tag in sorted(tags["scalars"])[:2]]  # the scores that HParams opens on
+    assert leading == [np.float32(run.result[name]) for name in ("test_score", "validation_score")]
     assert [event.value for event in events.Scalars("fitness/test_score")] == [np.float32(run.result["test_score"])]
 
 
@@ -93,8 +114,8 @@ def panels(task, metrics=None, params=None, decoding=None):
 
 
 def test_a_render_that_fails_costs_only_the_animation():
-    with pytest.raises(ValueError, match="uint8"):
-        pictures.frames(lambda step: np.ones((4, 4, 3)), 5)
+    with pytest.raises(ne.UsageError, match="uint8"):
+        recording.frame(walk(render=lambda state: np.ones((4, 4, 3))), Episode(1, (), (), states=np.zeros(1)), 0)
     with pytest.warns(UserWarning, match="render.*ZeroDivision"):
         shown = panels(walk(render=lambda state: 1 / 0))
     assert "images/raster_layer0" in shown and "images/episode" not in shown
@@ -123,28 +144,81 @@ def test_histograms_hold_what_is_finite():
     assert "weights/layer0.bias" not in shown
 
 
+def test_a_run_of_any_length_has_a_few_dozen_histograms():
+    due = [validation for validation in range(1, 1001) if histograms.are_due(validation)]
+    assert due[:18] == [*range(1, 17), 18, 20] and len(due) < 70 and due[-1] > 900
+
+
 @pytest.mark.parametrize("classes", [2, 30, 5000])
 def test_the_confusion_matrix_has_true_classes_as_rows(classes):
     """Everything is taken for the last class, so the last column is dark."""
     metrics = {"label": np.arange(classes, dtype=np.float32), "prediction": np.full(classes, classes - 1.0)}
-    decoding = Decoding(labels=("猫\n", *range(1, classes)), readout="mean")
-    shown = panels(ne.Task(lambda net, key: 0.0, inputs=2, outputs=classes), metrics, decoding=decoding)
+    labels = ("猫\n", *(f"{i} is the number of a class with a long name" for i in range(1, classes)))
+    task = ne.Task(lambda net, key: 0.0, inputs=2, outputs=classes)
+    shown = panels(task, metrics, decoding=Decoding(labels=labels, readout="mean"))
     pixels = np.asarray(picture(shown["images/confusion"].image.encoded_image_string))
     rows, columns = np.nonzero((pixels == pictures.BLUE).all(-1))
-    assert np.ptp(rows) > 350 and np.ptp(columns) < 360 / min(classes, 360) and columns.min() > pixels.shape[1] / 2
+    assert np.ptp(rows) == 169 and np.ptp(columns) < 170 / min(classes, 170) and columns.min() > 200
+    assert pixels.shape == (215, 300, 3)  # what a card shows without dropping a pixel
+
+
+def test_long_class_names_keep_what_tells_them_apart():
+    names = [f"a recording of the word {word} in a quiet room" for word in ("yes", "no")]
+    assert pictures.class_names(names, 80) == ["..yes..", "..no.."]
+    short, long, foreign = pictures.class_names(["cat", "first" + 200 * "-" + "last", "猫"], 80)
+    assert (short, foreign) == ("cat", "") and re.fullmatch(r"first-*\.\.-*last", long) and len(long) < 30
 
 
 def test_a_raster_puts_each_spike_at_its_tick_and_neuron():
     def inside(spikes):
-        return np.asarray(pictures.raster(spikes, spikes * np.nan, np.ones(4), 1.0, "").convert("L"))[34:226, 84:804]
+        return np.asarray(pictures.raster(spikes, spikes * np.nan, np.ones(4), 1.0, "").convert("L"))[16:112, 44:284]
 
     spikes = np.zeros((10, 4))
     spikes[5, 3] = 1
     rows, columns = np.nonzero(inside(spikes) < 255)
-    assert (rows.min(), rows.max(), columns.min()) == (144, 191, 360) and columns.max() < 366
+    assert (rows.min(), rows.max(), set(columns)) == (72, 95, {120})
     assert (inside(np.full((1, 4), np.nan)) == 255).all()
 
 
-def test_a_raster_of_a_wide_layer_stays_small():
-    spikes = np.random.default_rng(0).random((300, 8000), np.float32) < 0.1
-    assert len(pictures.encode(pictures.raster(1.0 * spikes, 1.0 * spikes, None, 0.1, "wide"))) < 80_000
+def test_a_rasters_caption_counts_all_ticks_and_neurons_and_says_which_are_drawn():
+    spikes = np.zeros((1000, 800))
+    spikes[500:, :200] = 1
+    with mock.patch.object(pictures, "_write", wraps=pictures._write) as write:
+        assert pictures.raster(spikes, spikes, None, 0.1, "wide").size == (300, 215)
+    texts = {call.args[3] for call in write.call_args_list}
+    assert {"wide: firing rate 0.125 over 1,000 ticks", "time (ms), the first 240 ticks", "96 of 800"} <= texts
+
+
+@pytest.mark.slow
+def test_the_panels_of_a_live_a_failed_and_a_resumed_run(tmp_path):
+    def panels_now(events):
+        events.Reload()
+        steps = [[event.step for event in events.Tensors(tag)] for tag in ("fitness/mean", "weights/layer0.input")]
+        return *steps, "fitness/champion_test" in events.Tags()["tensors"]
+
+    def look_and_fail(report):
+        if report.generation == 6:
+            assert panels_now(left_open) == ([1, 2, 3, 4, 5], [1, 4], False)
+            assert settings(left_open)["Task"].string_value == "tiny.py"
+        return report.generation == 7 and 1 / 0
+
+    left_open = Viewer(str(tmp_path), size_guidance={"tensors": 0})
+    with compiling_once():
+        with pytest.raises(ZeroDivisionError):
+            ne.evolve(TINY, out=tmp_path, quiet=True, callback=look_and_fail)
+        assert panels_now(Viewer(str(tmp_path))) == ([1, 2, 3, 4, 5, 6], [1, 4], False)
+        ne.resume(tmp_path, quiet=True, generations=10)
+    for events in (left_open, fresh := Viewer(str(tmp_path))):
+        assert panels_now(events) == ([*range(1, 11)], [1, 4, 8, 10], True)
+    assert settings(fresh)["generations"].number_value == 10
+    (shown,) = fresh.Tensors("config")
+    assert tomllib.loads(shown.tensor_proto.string_val[0].decode()) == tomllib.loads(
+        (tmp_path / "config.toml").read_text()
+    )
+
+
+@pytest.mark.slow
+def test_a_run_starts_without_tensorboardx():
+    check = "import sys, neuroevo.cli.running, neuroevo.cli.inspecting; sys.exit('tensorboardX' in sys.modules)"
+    with python("-c", check) as child:
+        assert ended(child) == (0, "")

@@ -242,6 +242,13 @@ def _recorder(task: Task, network: Network, backend: str) -> jax.stages.Wrapped:
     return jax.jit(record)
 
 
+def rollout_shapes(policy: Policy, task: Task, backend: str) -> Episode:
+    """What `rollout` would allocate for a task with a `record`. The two share one trace."""
+    data = [task.data["validation"]] if task.data else []
+    record = _recorder(task, policy.network, _backend(backend, policy, task))
+    return jax.eval_shape(record, _operands(policy, task), jax.random.key(0), *data)
+
+
 def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto", level: float = FULL) -> Episode:
     """One episode: `length`, `states`, `observations`, `actions`, `rewards`, and each layer's `spikes` and `voltage`.
 

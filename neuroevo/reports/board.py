@@ -4,28 +4,25 @@ tensorboardX takes half a second to import, so a run imports this module only af
 """
 
 import contextlib
-import dataclasses
 import functools
-import inspect
+import os
 import struct
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-import jax
+from PIL.Image import Image
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboardX.record_writer import masked_crc32c
 
-from neuroevo.engine import scoring
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
 from neuroevo.model.genome import Coding
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Episode, Task
-from neuroevo.reports import histograms, pictures, scalars
+from neuroevo.reports import histograms, pictures, recording, scalars
 from neuroevo.reports.logs import Logs
 
 # Fitness and score never share a chart: on a data set, one is a loss and the other an accuracy.
@@ -40,7 +37,6 @@ LAYOUT = {
 # `data_class: DATA_CLASS_SCALAR`, which tensorboardX's messages lack. Without it TensorBoard drops a description.
 SCALAR_CLASS = b"\x20\x01"
 RECORDED_STEPS = 2000  # of an episode, where the task's `record` takes a limit
-MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
 
 
 class Board:
@@ -126,7 +122,8 @@ def text(config: str) -> Summary.Value:
 
 def _row(settings: Mapping[str, Any]) -> Iterable[Summary.Value]:
     """For HParams, which opens on five settings: those that differ between runs, and then by name, capitals first."""
-    named = {"Task" if name == "task" else name: value for name, value in settings.items()}
+    named = dict(settings)
+    named["Task"] = os.path.basename(named.pop("task"))
     # Without the first part, a list of columns, TensorBoard shows the settings of all runs and not just of one.
     _, start, _ = summary.hparams(named, {})
     return start.value
@@ -141,13 +138,14 @@ def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[
             truth, guess = (metrics[name].astype(int) for name in ("label", "prediction"))
             values.append(_image("confusion", pictures.confusion(truth, guess, policy.labels)))
     with _optional("spike raster or animation"):
-        episode = _episode(experiment, policy) if task.record else None
+        if recording.has_episodes(task):  # always the same one, so that a run's pictures differ by the champion alone
+            episode = recording.episode(policy, task, 0, experiment.options.backend, RECORDED_STEPS)
         for i, recorded in enumerate(zip(episode.spikes, episode.voltage, strict=True) if episode else ()):
             threshold, name = policy.params.get(f"layer{i}.threshold"), f"layer{i}"
             values.append(_image(f"raster_{name}", pictures.raster(*recorded, threshold, policy.network.dt, name)))
-    if (render := task.render) and episode and (states := episode.states) is not None:
+    if task.render and episode and episode.states is not None:
         with _optional("animation from the task's render"):
-            frames = pictures.frames(lambda t: render(jax.tree.map(lambda x: x[t], states)), int(episode.length))
+            frames = pictures.frames(functools.partial(recording.frame, task, episode), int(episode.length))
             values.append(_image("episode", *frames))
     return values
 
@@ -162,26 +160,7 @@ def _optional(panel: str) -> Iterator[None]:
         warnings.warn(f"TensorBoard gets no {panel}. {type(error).__name__}: {reason}", stacklevel=1)
 
 
-@functools.lru_cache(maxsize=4)
-def _cut_short(task: Task) -> Task:
-    if task.record is None or "limit" not in inspect.signature(task.record).parameters:
-        return task
-    return dataclasses.replace(task, record=functools.partial(task.record, limit=RECORDED_STEPS))
-
-
-def _episode(experiment: Experiment, policy: Policy) -> Episode:
-    """Always the same episode or example, so that a run's pictures differ by the champion alone."""
-    task, backend, key = _cut_short(experiment.task), experiment.options.backend, jax.random.key(0)
-    data = [task.data["validation"]] if task.data else []
-    program = scoring._recorder(task, policy.network, backend)  # rollout's own, so that it is traced only once
-    shapes = jax.eval_shape(program, scoring._operands(policy, task), key, *data)
-    steps = shapes.spikes[0].shape[0] // policy.network.ticks
-    if steps > MOST_STEPS or sum(x.size for x in jax.tree.leaves(shapes)) > MOST_VALUES:
-        raise ValueError(f"an episode of {steps:,} steps is too large to record. Use ne.rollout on a shorter task.")
-    return scoring.rollout(policy, task, key, backend=backend)
-
-
-def _image(name: str, *frames: Any) -> Any:
+def _image(name: str, *frames: Image) -> Summary.Value:
     width, height = frames[0].size
     image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=pictures.encode(*frames))
     return Summary.Value(tag=f"images/{name}", image=image)

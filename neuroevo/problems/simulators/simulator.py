@@ -101,8 +101,13 @@ class Film:
     """The frames of a recorded episode. They are drawn when the first one is wanted."""
 
     def __init__(self, simulator: Simulator, seeds: Seeds, actions: np.ndarray) -> None:
-        self._steps = np.unique(np.linspace(0, len(actions) - 1, FRAMES).round().astype(int))
-        self._frames = functools.cache(lambda: simulator.film(seeds, actions, self._steps.tolist()))
+        self._draw = functools.partial(simulator.film, seeds, actions)
+        self.choose(np.unique(np.linspace(0, len(actions) - 1, FRAMES).round().astype(int)).tolist())
+
+    def choose(self, steps: Sequence[int]) -> None:
+        """Sets which steps are drawn."""
+        self._steps = np.array(steps)
+        self._frames = functools.cache(lambda: self._draw(list(steps)))
 
     def frame(self, step: int) -> np.ndarray:
         """The nearest one that was drawn."""
