@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.engine.programs import Program, kernels_do_the_work
-from neuroevo.model import backends, effort, matching, parameters
+from neuroevo.model import backends, costs, effort, matching, parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.effort import Tally
 from neuroevo.model.net import Net, build
@@ -43,6 +43,8 @@ class Score(float):
     count: int  # episodes or examples
     firing_rate: float | None  # spikes per neuron per tick; None if the task returns no activity
     synaptic_operations: float | None  # a step
+    costs: Mapping[str, float | None]  # NeuroBench's figures, by their names in result.json
+    steps: float | None  # of an episode or example, on average
     balanced_accuracy: float | None  # a classifier's mean recall, over the classes that occur
     metrics: Mapping[str, np.ndarray]  # the task's own, for each episode or example
 
@@ -87,6 +89,8 @@ class Scorer:
             score.balanced_accuracy = _mean_recall(label.astype(int), prediction.astype(int))
         score.firing_rate = None if tally is None else effort.firing_rate(policy, tally)
         score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
+        score.costs = costs.measure(policy, tally)._asdict()
+        score.steps = None if scored.tally is None else float(scored.tally.steps) / len(scores)
         return score
 
     def _sample(self, words: np.ndarray, operands: Operands, split: str, episodes: int) -> tuple[Scored, bool]:
@@ -222,8 +226,8 @@ def evaluate(
     A task with a curriculum is scored at `level`.
 
     Returns:
-        A float that also has `stderr`, `count`, `firing_rate`, `synaptic_operations`, `balanced_accuracy` and
-        `metrics`.
+        A float that also has `stderr`, `count`, `firing_rate`, `synaptic_operations`, `costs`, `steps`,
+        `balanced_accuracy` and `metrics`.
     """
     _check_fit(policy, task)
     check_count("episodes", episodes, high=10**7)

@@ -8,7 +8,8 @@ from jax import Array
 
 from neuroevo.model import parameters
 from neuroevo.model.net import Activity
-from neuroevo.model.parameters import Role
+from neuroevo.model.network import Network
+from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 
 
@@ -16,13 +17,16 @@ class Tally(NamedTuple):
     """An `Activity`, summed over its episodes or examples."""
 
     steps: Array
-    input_events: Array  # [rows of the first layer's weights]
+    input_events: Array  # [rows of the first layer's weights]: the spikes or values that were not zero
+    input_samples: Array  # [inputs]: the finite values, zero or not
+    boolean_input: Array  # above zero if the inputs were boolean
     spikes: tuple[Array, ...]  # for each layer, [N]
 
 
 def tally(activity: Activity) -> Tally:
-    events, spikes = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).sum(0), (activity.input_events, activity.counts))
-    return Tally(activity.steps.sum(), events, spikes)
+    each = activity.input_events, activity.inputs.samples, activity.counts
+    events, samples, spikes = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).sum(0), each)
+    return Tally(activity.steps.sum(), events, samples, activity.inputs.spikes.max(), spikes)
 
 
 def firing_rate(policy: Policy, total: Tally) -> float:
@@ -31,19 +35,23 @@ def firing_rate(policy: Policy, total: Tally) -> float:
     return float(sum(counts.sum() for counts in total.spikes)) / (ticks * sum(policy.network.hidden))
 
 
+def source_of(weights: Parameter, network: Network) -> int | None:
+    """The hidden layer whose output these weights take, or None for the network's input."""
+    if weights.layer is None:
+        return len(network.hidden) - 1
+    if weights.part == "recurrent":
+        return weights.layer
+    return weights.layer - 1 if weights.layer else None
+
+
 def synaptic_operations(policy: Policy, total: Tally) -> float:
-    """For each step: one for each event and each nonzero weight that it meets."""
-    incoming = (total.input_events, *total.spikes)  # of each layer, and then of the readout
-    operations = 0.0
+    """For each step: one for each spike or analog value, and each nonzero weight that it meets."""
+    is_analog = policy.network.encoder == "current" and not total.boolean_input
+    sensed, operations = total.input_samples if is_analog else total.input_events, 0.0
     for name, row in parameters.table(policy.network, policy.inputs, policy.outputs).items():
         if row.role is not Role.WEIGHT:
             continue
-        if row.layer is None:
-            events = incoming[-1]
-        elif row.part == "recurrent":
-            events = total.spikes[row.layer]
-        else:
-            events = incoming[row.layer]
+        source = source_of(row, policy.network)
         fan_out = np.count_nonzero(policy.params[name].reshape(row.shape[0], -1), axis=1)
-        operations += float(events @ fan_out)
+        operations += float((sensed if source is None else total.spikes[source]) @ fan_out)
     return operations / max(float(total.steps), 1.0)

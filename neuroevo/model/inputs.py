@@ -92,7 +92,7 @@ class Sensed(NamedTuple):
     x: Array  # [T, 1 or K, channels]: what the first layer gets
     encoder: EncoderState
     moments: Moments  # of these steps alone
-    events: Array  # [channels]: the spikes or analog values in these steps
+    events: Array  # [channels]: the spikes, or the analog values other than zero, in these steps
 
 
 def sense(encoder: str, ticks: int, shift: Array, scale: Array, state: EncoderState, x: Array, valid: Array) -> Sensed:
@@ -101,8 +101,6 @@ def sense(encoder: str, ticks: int, shift: Array, scale: Array, state: EncoderSt
     if x.dtype != bool:
         x = jnp.where(jnp.isfinite(x), x - shift, 0.0)
     state, x = _encode_steps(encoder, ticks, state, x, scale)
-    if encoder == "current" and x.dtype != bool:
-        return Sensed(x, state, moments, moments.samples)
     fired = x if x.dtype == bool else x != 0
     return Sensed(x, state, moments, (fired & valid[:, None, None]).astype(jnp.float32).sum((0, 1)))
 

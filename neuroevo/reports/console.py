@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from neuroevo.reports.terminal import quoted, say
+from neuroevo.reports.terminal import printable, quoted, say
 
 LINE_SECONDS = 5.0
 PATIENCE = 10  # generations of a population that cannot learn before a warning
@@ -94,7 +94,19 @@ def test(result: Mapping[str, Any], sample: str = "") -> str:
     parts = [f"test score {number(result['test_score'], result['test_stderr'])} {sample}".strip()]
     if result["test_balanced_accuracy"] is not None:
         parts.append(f"balanced accuracy {number(result['test_balanced_accuracy'])}")
-    return ", ".join([*parts, f"firing rate {number(result['test_firing_rate'])}"])
+    lines = [", ".join([*parts, f"firing rate {number(result['test_firing_rate'])}"])]
+    if own := result["test_metrics"]:
+        lines.append("the task's metrics: " + ", ".join(f"{printable(name)} {number(x)}" for name, x in own.items()))
+    return "\n".join([*lines, *_costs(result)])
+
+
+def _costs(result: Mapping[str, Any]) -> list[str]:
+    size = f"footprint {result['footprint']:,} bytes, connection sparsity {result['connection_sparsity']:.3g}"
+    dense = f"{result['dense_operations']:,} dense operations"
+    if result["activation_sparsity"] is None:
+        return [size, f"a step: {dense}"]
+    effective = f"{result['effective_acs']:,.1f} accumulates, {result['effective_macs']:,.1f} multiply-accumulates"
+    return [f"{size}, activation sparsity {result['activation_sparsity']:.3g}", f"a step: {effective}, {dense}"]
 
 
 def summary(folder: Path, result: Mapping[str, Any]) -> str:

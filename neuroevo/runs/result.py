@@ -6,6 +6,7 @@ import statistics
 from typing import Any
 
 import jax
+import numpy as np
 
 from neuroevo.base.version import VERSION
 from neuroevo.engine.scoring import Score
@@ -22,7 +23,17 @@ def of_test(test: Score) -> dict[str, Any]:
         "test_balanced_accuracy": plain(test.balanced_accuracy),
         "test_firing_rate": plain(test.firing_rate),
         "synaptic_operations": plain(test.synaptic_operations),
+        **{name: plain(value) for name, value in test.costs.items()},
+        "test_steps": plain(test.steps),
+        "test_metrics": _own_metrics(test),
     }
+
+
+def _own_metrics(test: Score) -> dict[str, float | None]:
+    """The mean of each of the task's metrics, without its NaNs. A classifier's labels are no quantities."""
+    skipped = () if test.balanced_accuracy is None else ("label", "prediction")
+    known = {name: values[~np.isnan(values)] for name, values in test.metrics.items() if name not in skipped}
+    return {name: plain(values.mean(dtype=float)) if values.size else None for name, values in known.items()}
 
 
 def of_machine() -> dict[str, Any]:

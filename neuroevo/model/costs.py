@@ -1,0 +1,105 @@
+"""A policy's cost as NeuroBench counts it. docs/costs.md defines each figure."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.kernels import cell
+from neuroevo.model import effort, parameters, precision, trimming
+from neuroevo.model.effort import Tally
+from neuroevo.model.network import Network, layers
+from neuroevo.model.parameters import Parameter, Role
+from neuroevo.model.policy import Policy
+
+WORD = 4  # bytes of a float32
+Needed = tuple[np.ndarray, ...]  # for each hidden layer, `[N]` booleans
+
+
+class Costs(NamedTuple):
+    """The last three need the task's activity. Bytes and operations leave out neurons that nothing depends on."""
+
+    footprint: int  # bytes of parameters and state
+    connection_sparsity: float
+    dense_operations: int  # like the next two, for one step
+    effective_acs: float | None = None
+    effective_macs: float | None = None
+    activation_sparsity: float | None = None
+
+
+class _Matrix(NamedTuple):
+    row: Parameter
+    source: int | None  # the hidden layer that feeds it; None for the input
+    size: int  # its weights between needed neurons
+    fan_out: np.ndarray  # for each source, how many of those are not zero
+
+
+def measure(policy: Policy, total: Tally | None) -> Costs:
+    network, needed = policy.network, trimming.needed(policy)
+    matrices = list(_matrices(policy, needed))
+    weights = [policy.params[matrix.row.name] for matrix in matrices]
+    costs = Costs(
+        footprint=sum(_weight_bytes(network, matrix) for matrix in matrices) + WORD * _other_numbers(policy, needed),
+        connection_sparsity=1 - sum(map(np.count_nonzero, weights)) / sum(x.size for x in weights),
+        dense_operations=sum(matrix.size * _uses_a_step(network, matrix) for matrix in matrices),
+    )
+    if total is None:
+        return costs
+    accumulates = products = 0.0
+    for matrix in matrices:
+        events, are_spikes = _arrivals(policy, total, matrix.source)
+        operations = float(np.asarray(events, float) @ matrix.fan_out) / max(float(total.steps), 1.0)
+        if are_spikes:
+            accumulates += operations
+        else:
+            products += operations
+    silence = 1 - effort.firing_rate(policy, total)
+    return costs._replace(effective_acs=accumulates, effective_macs=products, activation_sparsity=silence)
+
+
+def _matrices(policy: Policy, needed: Needed) -> Iterator[_Matrix]:
+    for name, row in parameters.table(policy.network, policy.inputs, policy.outputs).items():
+        if row.role is not Role.WEIGHT:
+            continue
+        source, present = effort.source_of(row, policy.network), policy.params[name] != 0
+        targets = np.ones(policy.outputs, bool) if row.layer is None else needed[row.layer]
+        if present.ndim == 1:  # each neuron feeds only itself
+            yield _Matrix(row, source, int(targets.sum()), present & targets)
+        else:
+            sources = len(present) if source is None else int(needed[source].sum())
+            yield _Matrix(row, source, sources * int(targets.sum()), np.count_nonzero(present & targets, axis=1))
+
+
+def _uses_a_step(network: Network, matrix: _Matrix) -> int:
+    """An input that is not encoded is held through a step's ticks, and meets its weights once."""
+    return 1 if matrix.source is None and network.encoder == "current" else network.ticks
+
+
+def _arrivals(policy: Policy, total: Tally, source: int | None) -> tuple[np.ndarray, bool]:
+    """How many values that were not zero each source sent, and whether they are spikes."""
+    network = policy.network
+    if source is not None:
+        return np.asarray(total.spikes[source]), cell.trace(layers(network)[source].neuron, network.dt).binary
+    if network.encoder != "current":
+        return np.asarray(total.input_events), True
+    return np.where(policy.scale == 0, 0, total.input_events), bool(total.boolean_input)
+
+
+def _weight_bytes(network: Network, matrix: _Matrix) -> int:
+    if precision.is_integer(network.precision):  # packed, with a scale
+        return math.ceil(matrix.size * int(network.precision.removeprefix("int")) / 8) + WORD
+    is_half = network.precision == "bfloat16" and len(matrix.row.shape) == 2
+    return matrix.size * (WORD // 2 if is_half else WORD)
+
+
+def _other_numbers(policy: Policy, needed: Needed) -> int:
+    """The parameters that are no weights, the inputs' shift and scale, and all that is carried from tick to tick."""
+    network = policy.network
+    count = policy.inputs * (3 if network.encoder == "delta" else 2) + policy.outputs
+    for row in parameters.table(network, policy.inputs, policy.outputs).values():
+        if row.role is not Role.WEIGHT:
+            count += policy.outputs if row.layer is None else int(needed[row.layer].sum())
+    for layer, neurons in zip(layers(network), needed, strict=True):
+        count += int(neurons.sum()) * (len(layer.neuron.state) + (layer.recurrence != "none"))
+    return count
