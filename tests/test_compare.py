@@ -2,26 +2,31 @@ import csv
 import json
 from xml.etree import ElementTree
 
+import markdown
 import numpy as np
 import pytest
 import tomli_w
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from neuroevo import cli
-from neuroevo.runs import compare
+from neuroevo.reports import tables
+from neuroevo.runs import compare, groups
 
 
-def store(place, seed=0, score=None, curve=(1, 2, 3), rate=0.1, top=None, **network):
+def store(place, seed=0, score=None, curve=(1, 2, 3), rate=0.1, top=None, result=None, **network):
     """A run's folder, unfinished unless it has a score."""
     place.mkdir(parents=True)
     network = {"hidden": [64], "neuron": "gone.py:neuron"} | network
     config = {"format": 1, "seed": seed, "task": {"name": "t"}, "network": network, "strategy": {"name": "open_es"}}
     (place / "config.toml").write_text(tomli_w.dumps(config | (top or {})))
     lines = [{"generation": g, "fitness_mean": x, "validation_score": x} for g, x in enumerate(curve, 1)]
+    lines = [line | {"generations_per_second": 4} for line in lines]
     (place / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines) + '{"generat')
     if score is not None:
-        result = {"format": 1, "test_score": score, "validation_score": 3, "test_firing_rate": rate, "seconds": 2}
-        (place / "result.json").write_text(json.dumps(result))
+        usual = {"format": 1, "test_score": score, "validation_score": 3, "test_firing_rate": rate, "seconds": 2}
+        (place / "result.json").write_text(json.dumps(usual | (result or {})))
     return place
 
 
@@ -30,8 +35,8 @@ def here(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def rows(*arguments):
-    assert cli.main(["compare", "--csv", "t.csv", "--", *map(str, arguments)]) == 0
+def rows(*arguments, flags=()):
+    assert cli.main(["compare", *flags, "--csv", "t.csv", "--", *map(str, arguments)]) == 0
     with open("t.csv", newline="") as file:
         return list(csv.DictReader(file))
 
@@ -74,7 +79,7 @@ def test_users_text_stays_text(tmp_path, capsys):
 def test_curves_are_the_mean_and_deviation_of_the_seeds_that_got_that_far(tmp_path):
     places = [store(tmp_path / f"r{i}", i, curve=c) for i, c in enumerate([(1, 2, 7), (3, None), (8, 6)])]
     expected = [[1, 2, 3], [4, 4, 7], [13**0.5, 8**0.5, 0], [3, 2, 1]]
-    np.testing.assert_allclose(compare.curve(*compare.group(places), "fitness_mean"), expected)
+    np.testing.assert_allclose(compare.curve(*groups.group(places), "fitness_mean"), expected)
 
     places.append(store(tmp_path / "empty", curve=[], ticks=3))
     for name in ("p.png", "p.PDF"):
@@ -85,9 +90,89 @@ def test_curves_are_the_mean_and_deviation_of_the_seeds_that_got_that_far(tmp_pa
     assert (np.abs(pixels - band).max(-1) < 2).mean() > 0.05
 
 
+def test_intervals_are_students_and_time_is_without_start_up(tmp_path):
+    for seed, score in enumerate([1, 2, 6]):
+        store(tmp_path / "a" / f"seed-{seed}", seed, score, result={"seconds": 2 if seed else 60})
+    (row,) = rows("a")
+    half = 4.303 * 7**0.5 / 3**0.5  # from a table of t, at two degrees of freedom
+    assert (float(row["test_low"]), float(row["test_high"])) == pytest.approx((3 - half, 3 + half), abs=0.001)
+    assert float(row["seconds"]) == 3 / 4
+
+
+@pytest.fixture
+def study(tmp_path):
+    """Widths with their score and accumulates. 16 is worse than 8 in both, and 64 is from before costs were stored."""
+    for width, score, cost in ((8, 5, 10), (16, 4, 20), (32, 9, 400), (128, 9, 900), (64, 10, None)):
+        result = (
+            {"effective_acs": cost, "connection_sparsity": 1 - cost / 1000, "test_metrics": {"landed": 0.5}}
+            if cost
+            else {}
+        )
+        for seed in (0, 1):
+            store(
+                tmp_path / "all" / "deep" / f"w{width}" / f"seed-{seed}",
+                seed,
+                score + seed,
+                result=result,
+                hidden=[width],
+            )
+    (tmp_path / "all" / "deep" / "loop").symlink_to(tmp_path / "all")
+    (tmp_path / "all" / "notes").mkdir()
+    (tmp_path / "all" / "notes" / "config.toml").write_text("no run")
+
+
+@pytest.mark.parametrize(
+    ("against", "front"),
+    [
+        ("effective_acs", ["8", "32"]),
+        ("connection-sparsity", ["8", "32"]),  # more of it is better
+        ("network.hidden", ["8", "32", "64"]),
+        ("network.neuron", []),
+    ],
+)
+def test_a_folder_of_runs_against_a_cost_or_setting(study, against, front, capsys):
+    found = rows("all", flags=["--against", against, "--plot", "p.svg"])
+    assert [(row["network.hidden"], row["task/landed"]) for row in found] == [
+        ("8", "0.5"), ("16", "0.5"), ("32", "0.5"), ("64", ""), ("128", "0.5")
+    ]  # fmt: skip
+    assert [row["network.hidden"] for row in found if row["pareto"] == "True"] == front
+    assert ("Pareto front" in set(ElementTree.parse("p.svg").getroot().itertext())) == bool(front)
+    assert ("w64" in capsys.readouterr().err) == ("." not in against)
+
+
+def test_labels_of_folders_name_the_rows_in_them(study, tmp_path):
+    store(tmp_path / "other", 0, 1, ticks=9)
+    labels = [row["label"] for row in rows("other", "all", flags=["--labels", "theirs", "ours"])]
+    assert labels[:3] == ["theirs", "ours: network.hidden = 8", "ours: network.hidden = 16"]
+
+
+@given(st.text("ab |\\`*_[]()<>&#;!$~@:-", min_size=1).map(str.strip))
+def test_a_markdown_cell_is_shown_as_it_was_given(label):
+    source = tables.markdown([tables.Column("a", [label]), tables.Column("b", ["1"], True)])
+    cells = ElementTree.fromstring(markdown.markdown(source, extensions=["tables"])).findall(".//td")
+    assert [(cell.text or "", len(cell)) for cell in cells] == [(label, 0), ("1", 0)]
+
+
+def test_tables_for_a_paper(tmp_path):
+    store(tmp_path / "a", 0, -1.5, result={"footprint": 12345})
+    flags = ["--labels", "[50%] a_b & \\input{x}--$", "--latex", "t.tex", "--markdown", "t.md"]
+    rows("a", flags=[*flags, "--columns", "test_score", "footprint", "network.hidden"])
+    lines = [" ".join(line.split()) for line in (tmp_path / "t.tex").read_text().splitlines()]
+    assert lines[0] == r"\begin{tabular}{lrrrl}" and lines[-1] == r"\end{tabular}"
+    assert lines[4] == r"{[}50\%{]} a\_b \& \textbackslash{}input\{x\}-{}-\$ & 1 & $-$1.5 & 12,345 & 64 \\"
+    assert "| 12,345 " in (tmp_path / "t.md").read_text()
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
-    [(["nowhere"], "no run folder"), (["a", "--plot", "p.jpg"], ".svg"), (["a", "--csv", "no/t.csv"], "no/t.csv")],
+    [
+        (["nowhere"], "no run folder"),
+        (["a", "--plot", "p.jpg"], ".svg"),
+        (["a", "--csv", "no/t.csv"], "no/t.csv"),
+        (["a", "--against", "footprnt"], "Did you mean 'footprint'"),
+        (["a", "--against", "footprint"], "neuroevo resume"),
+        (["a", "--labels", "x", "y"], "one for each"),
+    ],
 )
 def test_mistakes_are_named(arguments, message, tmp_path, capsys):
     store(tmp_path / "a")

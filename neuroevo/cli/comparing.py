@@ -1,22 +1,46 @@
 """`neuroevo compare`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from neuroevo.formats import files
-from neuroevo.runs import compare
+from neuroevo.reports import tables
+from neuroevo.runs.compare import Comparison
 
 
-def compare_command(dir: str, /, *more: str, plot: Path | None = None, csv: Path | None = None) -> None:
-    """Sets runs, or folders of seeds, side by side. Runs that differ in their seed alone share a row.
+def compare_command(
+    dir: str,
+    /,
+    *more: str,
+    plot: Path | None = None,
+    against: str | None = None,
+    score: str = "test_score",
+    labels: Sequence[str] = (),
+    columns: Sequence[str] = (),
+    csv: Path | None = None,
+    markdown: Path | None = None,
+    latex: Path | None = None,
+) -> None:
+    """Sets runs side by side. DIR is a run, or has runs below it. Runs that differ in their seed alone share a row.
 
     Args:
-        plot: draw learning curves into this .png, .svg or .pdf file.
-        csv: write the table into this file.
+        plot: draw into this .png, .svg or .pdf file: learning curves, or with --against the score against that.
+        against: a cost, such as effective_acs or footprint, or a setting, such as network.hidden.
+        score: the figure that is set against it, and gets a confidence interval.
+        labels: a name for each row, or for each DIR.
+        columns: the costs, metrics and settings for the table to show.
+        csv: write all figures into this file.
+        markdown: write the table into this file.
+        latex: likewise.
     """
-    groups = compare.group(map(Path, (dir, *more)))
-    picture = plot and compare.plot(groups, plot.suffix)
-    print(compare.table(groups))
+    found = Comparison(list(map(Path, (dir, *more))), labels=labels, columns=columns, against=against, score=score)
+    picture = plot and found.plot(plot.suffix)
+    print(found.text())
     if csv:
-        files.write(csv, compare.spreadsheet(groups))
+        files.write(csv, found.spreadsheet())
+    if markdown:
+        files.write(markdown, tables.markdown(found.document()))
+    if latex:
+        files.write(latex, tables.latex(found.document()))
     if plot and picture:
         files.write(plot, picture)

@@ -16,6 +16,7 @@ from neuroevo.base.settings import SECTIONS, Setting, Words
 
 Command = Callable[..., None]
 Parameter = inspect.Parameter
+Repeated = Sequence[Words]  # the type of a flag that may come several times: the words after each
 
 
 def call(name: str, command: Command, arguments: Sequence[str]) -> None:
@@ -23,11 +24,16 @@ def call(name: str, command: Command, arguments: Sequence[str]) -> None:
     parameters = list(inspect.signature(command).parameters.values())
     kinds = {parameter.kind for parameter in parameters}
     own = {p.name: settings.describe(command)[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY}
-    words, given = _split(["--help" if word == "-h" else word for word in arguments], own)
+    words, repeats = _split(["--help" if word == "-h" else word for word in arguments], own)
+    given = {flag: each[-1] for flag, each in repeats.items()}
     if "help" in given and "help" not in own:
         print(_help(name, command, own))
         return
-    values = {flag: settings.convert(f"--{flag}", given.pop(flag), *own[flag][:2]) for flag in own if flag in given}
+    values: dict[str, Any] = {}
+    for flag in [flag for flag in own if flag in given]:
+        kind, default, _ = own[flag]
+        last = given.pop(flag)
+        values[flag] = repeats[flag] if kind == Repeated else settings.convert(f"--{flag}", last, kind, default)
     if given and Parameter.VAR_KEYWORD not in kinds:
         raise unknown_flag(next(iter(given)), own)
     expected = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
@@ -46,10 +52,10 @@ def _spelt(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _split(arguments: Sequence[str], own: Mapping[str, Setting]) -> tuple[list[str], dict[str, Words]]:
-    """The words that belong to no flag, and those that follow each flag."""
+def _split(arguments: Sequence[str], own: Mapping[str, Setting]) -> tuple[list[str], dict[str, Repeated]]:
+    """The words that belong to no flag, and those that follow each flag, for each time that it comes."""
     loose: list[str] = []
-    given: dict[str, list[str]] = {}
+    given: dict[str, list[list[str]]] = {}
     flag = None
     for index, word in enumerate(arguments):
         if word == "--":
@@ -60,14 +66,14 @@ def _split(arguments: Sequence[str], own: Mapping[str, Setting]) -> tuple[list[s
             flag = spelling.replace("-", "_")
             section, dot, name = flag.rpartition(".")
             if spelling.rpartition(".")[2].startswith("no-") and not attached:
-                given[section + dot + name.removeprefix("no_")], flag = ["false"], None
+                given[section + dot + name.removeprefix("no_")], flag = [["false"]], None
             else:
-                given[flag] = attached
-        elif flag is not None and _takes(own.get(flag), given[flag], word):
-            given[flag].append(word)
+                given.setdefault(flag, []).append(attached)
+        elif flag is not None and _takes(own.get(flag), given[flag][-1], word):
+            given[flag][-1].append(word)
         else:
             loose.append(word)
-    return loose, {name: Words(words) for name, words in given.items()}
+    return loose, {name: list(map(Words, each)) for name, each in given.items()}
 
 
 def _takes(setting: Setting | None, so_far: Sequence[str], word: str) -> bool:

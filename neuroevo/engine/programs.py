@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 
-from neuroevo.base import devices
+from neuroevo.base import devices, jaxprs
 from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
 
@@ -32,6 +33,17 @@ class _Version(NamedTuple):
     traced: Traced
     constants: Tree  # its first argument
     results: Tree  # their shapes
+
+
+class _Lowering(NamedTuple):
+    """A trace that was sent to the compiler. An equal one need not even be lowered."""
+
+    context: tuple[Any, ...]  # all but the jaxpr that its program depends on
+    jaxpr: ClosedJaxpr
+    executable: Future[Compiled]
+
+
+_lowerings: collections.deque[_Lowering] = collections.deque(maxlen=KEPT)
 
 
 def kernels_do_the_work(task: Task, network: Network, backend: str) -> bool:
@@ -74,9 +86,19 @@ class Program:
 
     def _executable(self, signature: Hashable) -> Future[Compiled]:
         if signature not in self._executables:
-            lowered = self._version(signature).traced.lower()
-            self._executables[signature] = _compiler.submit(_compile, lowered, self._mesh, self._quickly)
+            self._executables[signature] = self._lower(signature)
         return self._executables[signature]
+
+    def _lower(self, signature: Hashable) -> Future[Compiled]:
+        traced, _, results = self._version(signature)
+        context = self._mesh, self._quickly, signature, jax.tree.structure(results), dict(jax.config.values)
+        for earlier in list(_lowerings):
+            failed = earlier.executable.done() and earlier.executable.exception()
+            if not failed and earlier.context == context and jaxprs.same(earlier.jaxpr, traced.jaxpr):
+                return earlier.executable
+        executable = _compiler.submit(_compile, traced.lower(), self._mesh, self._quickly)
+        _lowerings.append(_Lowering(context, traced.jaxpr, executable))
+        return executable
 
 
 def _signature(arguments: Tree) -> Hashable:

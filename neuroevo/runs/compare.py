@@ -1,134 +1,244 @@
-"""Runs side by side: a table, a CSV file and learning curves. It reads no policy, and runs no stored code."""
+"""Runs side by side: tables, learning curves, and a score against a cost or setting."""
 
-import csv
-import hashlib
-import io
-import statistics
-import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError, require
-from neuroevo.base.settings import SECTIONS
-from neuroevo.reports import console, terminal
-from neuroevo.runs import config as configs
+from neuroevo.base.errors import UsageError, unknown
+from neuroevo.reports import console, plots, tables
+from neuroevo.reports.tables import Column
 from neuroevo.runs import folder
+from neuroevo.runs import groups as grouping
+from neuroevo.runs.groups import Group
 
-FORMATS = (".png", ".svg", ".pdf")
+
+class Figure(NamedTuple):
+    title: str  # in a table
+    axis: str  # in a plot
+    higher_is_better: bool = False
+
+
+FIGURES = {
+    "validation_score": Figure("validation", "Validation score", True),
+    "test_score": Figure("test score", "Test score", True),
+    "firing_rate": Figure("firing rate", "Firing rate (spikes per neuron per tick)"),
+    "synaptic_operations": Figure("synaptic operations", "Synaptic operations per step"),
+    "seconds": Figure("seconds", "Seconds in generations"),
+    "footprint": Figure("footprint (bytes)", "Footprint (bytes)"),
+    "connection_sparsity": Figure("connection sparsity", "Connection sparsity", True),
+    "activation_sparsity": Figure("activation sparsity", "Activation sparsity", True),
+    "effective_acs": Figure("ACs", "Accumulates per step"),
+    "effective_macs": Figure("MACs", "Multiply-accumulates per step"),
+    "dense_operations": Figure("dense", "Dense operations per step"),
+    "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy", True),
+    "parameters": Figure("parameters", "Parameters learnt"),
+    "evaluations": Figure("evaluations", "Evaluations"),
+}
+OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
+COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
-DASHES = ("-", "--", "-.")
+AS_NUMBERS = {"network.hidden": "Hidden neurons", "network.precision": "Bits of a weight"}
 
 
-class Seed(NamedTuple):
-    folder: Path
-    history: list[dict[str, Any]]
-    result: dict[str, Any] | None
+class Comparison:
+    """A row for each group of seeds under `folders`.
+
+    Args:
+        folders: runs, or folders with runs below them.
+        labels: a name for each row, or for each of `folders`.
+        columns: the figures and settings that tables show, in place of the usual ones.
+        against: a figure or setting, to set `score` against.
+        score: a figure.
+    """
+
+    def __init__(
+        self,
+        folders: Sequence[Path],
+        *,
+        labels: Sequence[str] = (),
+        columns: Sequence[str] = (),
+        against: str | None = None,
+        score: str = "test_score",
+    ) -> None:
+        self.groups = grouping.group(folders)
+        self.labels = _labels(self.groups, folders, labels) if labels else []
+        results = [run.result or {} for g in self.groups for run in g.runs.values()]
+        self.own = list(dict.fromkeys(f"task/{name}" for x in results for name in x.get("test_metrics", ())))
+        self.figures = FIGURES | {name: Figure(name, name, True) for name in self.own}
+        known = [*self.figures, *(name for g in self.groups for name in g.settings)]
+        self.columns = [_known("figure or setting", name, known) for name in columns]
+        self.against = against and _known("figure or setting", against, known)
+        self.score = _known("figure", score, list(self.figures))
+        self.marks = self._marks(self.against) if self.against else {}
+
+    def text(self) -> str:
+        """For a terminal: scores and settings, and below them the costs and the task's metrics."""
+        first = [self._names(), self._seeds()]
+        if self.columns:
+            return tables.text([*first, *self._columns(self.columns), *self._front()])
+        scores = self._columns([*OVERVIEW, *grouping.differing(self.groups)])
+        costs = self._columns(self._present([*COSTS, "dense_operations", *self.own]))
+        parts = [[*first, *scores, *self._front()], *[[first[0], *costs]] * bool(costs)]
+        return "\n\n".join(map(tables.text, parts))
+
+    def document(self) -> list[Column]:
+        """For Markdown and LaTeX."""
+        settings = [] if self.labels else grouping.telling(self.groups)
+        usual = dict.fromkeys([self.score, *self._present(COSTS), *[self.against] * (self.against in self.figures)])
+        chosen = self.columns or list(filter(None, usual))
+        first = self._columns([name for name in settings if name not in chosen]) if settings else [self._names()]
+        return [*first, self._seeds(), *self._columns(chosen, deviation=False), *self._front()]
+
+    def spreadsheet(self) -> str:
+        names, rows = grouping.differing(self.groups), []
+        for i, g in enumerate(self.groups):
+            row: dict[str, Any] = {"run": g.name, **{name: g.settings.get(name) for name in names}}
+            row |= {"seeds": len(g.runs), "finished": sum(run.result is not None for run in g.runs.values())}
+            scores = g.values("test_score")
+            row |= {name: g.mean(name) for name in ("validation_score", "test_score")}
+            row |= {"test_std": grouping.deviation(scores)} | {name: g.mean(name) for name in self.figures}
+            row["test_low"], row["test_high"] = grouping.interval(scores) or (None, None)
+            row |= {"label": self.labels[i]} if self.labels else {}
+            rows.append(row | ({"pareto": i in self.marks and self.marks[i].on_front} if self.against else {}))
+        return tables.spreadsheet([rows[0], *(row.values() for row in rows)])
+
+    def plot(self, suffix: str) -> bytes:
+        if not self.against:
+            panels = {title: [curve(g, metric) for g in self.groups] for metric, title in CURVES.items()}
+            seeds = [f" ({len(g.runs)} seeds)" * (len(g.runs) > 1) for g in self.groups]
+            return plots.curves(panels, [a + b for a, b in zip(self._legend(), seeds, strict=True)], suffix)
+        marks, x_title = list(self.marks.values()), self.against
+        if isinstance(marks[0].x, str):
+            marks.sort(key=lambda mark: folder.natural(str(mark.x)))
+        else:
+            x_title = self.figures[x_title].axis if x_title in self.figures else AS_NUMBERS.get(x_title, x_title)
+        y_title = self.figures[self.score].axis + " (mean and 95% interval)" * any(mark.y_interval for mark in marks)
+        return plots.scatter(marks, x_title, y_title, suffix)
+
+    def _present(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if any(g.values(name) for g in self.groups)]
+
+    def _names(self) -> Column:
+        return Column("run", self.labels or [g.name for g in self.groups])
+
+    def _legend(self) -> Sequence[str]:
+        return self.labels or _described(self.groups)
+
+    def _seeds(self) -> Column:
+        return Column("seeds", [count_seeds([run.folder for run in g.runs.values()]) for g in self.groups], True)
+
+    def _front(self) -> list[Column]:
+        cells = ["yes" if i in self.marks and self.marks[i].on_front else "" for i in range(len(self.groups))]
+        return [Column("Pareto front", cells)] if any(cells) else []
+
+    def _columns(self, names: Sequence[str], deviation: bool = True) -> list[Column]:
+        columns = []
+        for name in names:
+            if name not in self.figures:
+                columns.append(Column(name, [str(g.settings.get(name, "-")) for g in self.groups]))
+                continue
+            values = [g.values(name) for g in self.groups]
+            cells = [shown(name, each, deviation and name == "test_score") for each in values]
+            columns.append(Column(self.figures[name].title, cells, True))
+            if name == self.score and any(len(each) > 1 for each in values):
+                columns.append(Column("95% interval", list(map(shown_interval, values)), True))
+        return columns
+
+    def _marks(self, against: str) -> dict[int, plots.Mark]:
+        """By row. A row that lacks the score, or what it is set against, has none."""
+        is_figure = against in self.figures
+        found = [(g.mean(against) if is_figure else g.settings.get(against), g.mean(self.score)) for g in self.groups]
+        points = {i: (x, y) for i, (x, y) in enumerate(found) if x is not None and y is not None}
+        mend = "`neuroevo resume DIR` finishes a run, and gives the result of an older one its costs."
+        if not points:
+            raise UsageError(f"no run has both {self.score} and {against}. {mend}")
+        if lacking := [g.name for i, g in enumerate(self.groups) if i not in points]:
+            warnings.warn(f"left out, for lack of {self.score} or {against}: {lacking}. {mend}", stacklevel=1)
+        numbers = {i: number for i, (x, _) in points.items() if (number := _as_number(against, x)) is not None}
+        front = dict.fromkeys(points, False)
+        if len(numbers) == len(points):  # words have no order, and so no front
+            x_sign = -1 if is_figure and self.figures[against].higher_is_better else 1
+            y_sign = 1 if self.figures[self.score].higher_is_better else -1
+            oriented = [(x_sign * numbers[i], y_sign * y) for i, (_, y) in points.items()]
+            front = dict(zip(points, grouping.pareto(oriented), strict=True))
+        legend, marks = self._legend(), {}
+        for i, (x, y) in points.items():
+            g, position = self.groups[i], numbers[i] if len(numbers) == len(points) else str(x)
+            across = grouping.interval(g.values(against)) if is_figure else None
+            marks[i] = plots.Mark(legend[i], position, y, across, grouping.interval(g.values(self.score)), front[i])
+        return marks
 
 
-class Group(NamedTuple):
-    """Runs that differ in their seed alone."""
-
-    settings: dict[str, Any]
-    runs: dict[Any, Seed]
-
-    @property
-    def name(self) -> str:
-        places = [run.folder for run in self.runs.values()]
-        if len(places) > 1 and set(places) == set(folder.seed_folders(places[0].parent)):
-            return str(places[0].parent)
-        return str(places[0]) + f" and {len(places) - 1} more" * (len(places) > 1)
+def _known(kind: str, name: str, known: Sequence[str]) -> str:
+    spellings = (name, name.replace("-", "_"), name.removeprefix("test_"), f"task/{name}")
+    for spelling in spellings:
+        if spelling in known:
+            return spelling
+    raise unknown(kind, name, dict.fromkeys(known))
 
 
-def group(folders: Iterable[Path]) -> list[Group]:
-    places = {run.resolve(): run for given in folders for run in folder.seed_folders(given) or [given]}
-    groups: list[Group] = []
-    for place in places.values():
-        folder.require_run(place)
-        settings = configs.flatten(configs.upgraded(configs.read(place / folder.CONFIG)))
-        seed = settings.pop("seed", 0)
-        for name, copy in (("init", configs.INIT), ("network.mask", configs.MASK)):  # every run calls its copy so
-            if settings.get(name) == copy and (place / copy).is_file():
-                settings[name] = f"{copy}#{hashlib.sha256((place / copy).read_bytes()).hexdigest()[:6]}"
-        # The same seed again is a repeat or another task built in Python, and in neither case a further sample.
-        home = next((g for g in groups if g.settings == settings and seed not in g.runs), None)
-        if home is None:
-            groups.append(home := Group(settings, {}))
-        home.runs[seed] = Seed(place, folder.read_history(place), folder.read_result(place))
-    return groups
+def _as_number(name: str, value: bool | float | str) -> float | None:
+    if not isinstance(value, str):
+        return None if isinstance(value, bool) else value
+    if name == "network.precision":
+        value = value.lstrip("abcdefghijklmnopqrstuvwxyz")
+    try:
+        return sum(map(float, value.split())) if name == "network.hidden" else float(value)
+    except ValueError:
+        return None
 
 
-def differing(groups: Sequence[Group]) -> list[str]:
-    names = dict.fromkeys(name for g in groups for name in g.settings)
-    return [name for name in names if len({g.settings.get(name) for g in groups}) > 1]
+def _described(groups: Sequence[Group]) -> list[str]:
+    """By the settings that tell them apart, or else by their folders."""
+    names = grouping.telling(groups)
+    texts = [", ".join(f"{name} = {g.settings[name]}" for name in names if name in g.settings) for g in groups]
+    return texts if all(texts) else [g.name for g in groups]
 
 
-def _present(records: Iterable[Mapping[str, Any]], name: str) -> list[float]:
-    return [record[name] for record in records if record.get(name) is not None]
+def _labels(groups: Sequence[Group], folders: Sequence[Path], given: Sequence[str]) -> list[str]:
+    if len(given) == len(groups):
+        return list(given)
+    if len(given) != len(folders):
+        names = ", ".join(repr(g.name) for g in groups)
+        raise UsageError(f"--labels has {len(given)}. Give one for each folder, or for each of the rows {names}.")
+    places = [next(iter(g.runs.values())).folder for g in groups]
+    owners = [next(i for i, home in enumerate(folders) if place.is_relative_to(home)) for place in places]
+    if unused := [label for i, label in enumerate(given) if i not in owners]:
+        raise UsageError(f"the runs of {unused[0]!r} share a row with earlier ones. Give a label for each row.")
+    labels = []
+    for i, owner in enumerate(owners):
+        fellows = [g for g, other in zip(groups, owners, strict=True) if other == owner]
+        detail = f": {_described(fellows)[owners[:i].count(owner)]}" if len(fellows) > 1 else ""
+        labels.append(given[owner] + detail)
+    return labels
 
 
-def _figures(group: Group) -> dict[str, Any]:
-    """Means over the seeds. Only validation counts unfinished ones, with their best so far."""
-
-    def mean(records: Iterable[Mapping[str, Any]], name: str) -> float | None:
-        return statistics.fmean(values) if (values := _present(records, name)) else None
-
-    results = [run.result for run in group.runs.values() if run.result]
-    scores, best = _present(results, "test_score"), "validation_score"
-    so_far = [run.result or {best: max(_present(run.history, best), default=None)} for run in group.runs.values()]
-    return {
-        "seeds": len(group.runs),
-        "finished": len(results),
-        "validation_score": mean(so_far, best),
-        "test_score": mean(results, "test_score"),
-        "test_std": statistics.stdev(scores) if len(scores) > 1 else None,
-        "firing_rate": mean(results, "test_firing_rate"),
-        "synaptic_operations": mean(results, "synaptic_operations"),
-        "seconds": mean(results, "seconds"),
-    }
+def count_seeds(places: Sequence[Path]) -> str:
+    open_ = [place for place in places if not (place / folder.RESULT).exists()]
+    failed = sum(folder.read_failure(place) is not None for place in open_)
+    notes = [f"{count} {word}" for count, word in ((failed, "failed"), (len(open_) - failed, "unfinished")) if count]
+    return str(len(places)) + f" ({', '.join(notes)})" * bool(notes)
 
 
-def table(groups: Sequence[Group]) -> str:
-    names = differing(groups)
-    rows = [["run", "seeds", "validation", "test score", "firing rate", "seconds", *names]]
-    for g in groups:
-        f = _figures(g)
-        rows.append(
-            [
-                terminal.printable(g.name),
-                str(f["seeds"]) + f" ({f['seeds'] - f['finished']} unfinished)" * (f["finished"] < f["seeds"]),
-                "-" if f["validation_score"] is None else console.number(f["validation_score"]),
-                "-" if f["test_score"] is None else console.number(f["test_score"], f["test_std"]),
-                "-" if f["firing_rate"] is None else f"{f['firing_rate']:.3g}",
-                "-" if f["seconds"] is None else f"{f['seconds']:.1f}",
-                *(terminal.printable(g.settings.get(name, "-")) for name in names),
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+def shown(name: str, values: Sequence[float], deviation: bool = False) -> str:
+    """The mean of a figure."""
+    mean = grouping.mean(values)
+    if mean is None:
+        return "-"
+    if name.endswith("_score"):
+        return console.number(mean, grouping.deviation(values) if deviation else None)
+    return f"{mean:,.0f}" if abs(mean) >= 100 else f"{mean:.3g}"
 
 
-def spreadsheet(groups: Sequence[Group]) -> str:
-    def inert(value: Any) -> Any:
-        """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
-        if not isinstance(value, str):
-            return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + terminal.printable(value)
-
-    names, figures, text = differing(groups), [_figures(g) for g in groups], io.StringIO()
-    rows: list[list[Any]] = [
-        [g.name, *map(g.settings.get, names), *f.values()] for g, f in zip(groups, figures, strict=True)
-    ]
-    rows.insert(0, ["run", *names, *figures[0]])
-    csv.writer(text).writerows(map(inert, row) for row in rows)
-    return text.getvalue()
+def shown_interval(values: Sequence[float]) -> str:
+    bounds = grouping.interval(values)
+    return " to ".join(map(console.number, bounds)) if bounds else "-"
 
 
-def curve(group: Group, metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Generations, and at each the mean over the seeds, their standard deviation and how many they are."""
+def curve(group: Group, metric: str) -> plots.Curve:
     seen: dict[int, list[float]] = {}
     for run in group.runs.values():
         for line in run.history:
@@ -140,63 +250,4 @@ def curve(group: Group, metric: str) -> tuple[np.ndarray, np.ndarray, np.ndarray
     index = np.repeat(np.arange(len(counts)), counts)
     mean = np.bincount(index, values) / counts
     deviation = np.sqrt(np.bincount(index, (values - mean[index]) ** 2) / np.maximum(counts - 1, 1))
-    return np.array(generations), mean, deviation, counts
-
-
-def _labels(groups: Sequence[Group]) -> list[str]:
-    """The fewest leading settings that tell the groups apart, or else their folders."""
-    chosen: list[str] = []
-
-    def distinct(names: Sequence[str]) -> int:
-        return len({tuple(map(g.settings.get, names)) for g in groups})
-
-    for name in sorted(differing(groups), key=lambda name: name not in SECTIONS):
-        if distinct([*chosen, name]) > distinct(chosen):
-            chosen.append(name)
-    labels = [", ".join(f"{name} = {g.settings[name]}" for name in chosen if name in g.settings) for g in groups]
-    if distinct(chosen) < len(groups) or not all(labels):
-        labels = [g.name for g in groups]
-    seeds = [f" ({len(g.runs)} seeds)" * (len(g.runs) > 1) for g in groups]
-    return [textwrap.fill(terminal.printable(label) + count, 90) for label, count in zip(labels, seeds, strict=True)]
-
-
-def plot(groups: Sequence[Group], suffix: str) -> bytes:
-    """The content of a picture file, as wide as a paper's page."""
-    if suffix.lower() not in FORMATS:
-        raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
-    matplotlib, figures, lines = (require(f"matplotlib{part}", "view") for part in ("", ".figure", ".lines"))
-    style = {
-        "font.size": 8,
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-        "axes.formatter.useoffset": False,
-        "lines.linewidth": 1.2,
-        "text.parse_math": False,  # a $ in a user's text is a $
-        "text.usetex": False,
-        "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
-        "svg.fonttype": "none",
-    }
-    looks = [
-        {"color": COLOURS[i % len(COLOURS)], "ls": DASHES[i // len(COLOURS) % len(DASHES)]} for i in range(len(groups))
-    ]
-    labels = _labels(groups)
-    columns = min(len(labels), max(1, 105 // (max(map(len, labels)) + 8)))
-    with matplotlib.rc_context(style):
-        figure = figures.Figure(figsize=(7, 2.6 + 0.17 * -(-len(labels) // columns)), layout="constrained")
-        for axes, (metric, title) in zip(figure.subplots(1, 2, sharex=True), CURVES.items(), strict=True):
-            for g, look in zip(groups, looks, strict=True):
-                x, mean, deviation, counts = curve(g, metric)
-                # Where some seeds have ended, the mean is of others than before, so the line turns dotted.
-                whole = np.flatnonzero(counts == counts.max(initial=0)).max(initial=0) + 1
-                axes.plot(x[:whole], mean[:whole], marker="o" if whole == 1 else "", markersize=3, **look)
-                axes.plot(x[whole - 1 :], mean[whole - 1 :], color=look["color"], ls=":")
-                axes.fill_between(
-                    x, mean - deviation, mean + deviation, counts > 1, color=look["color"], alpha=0.2, lw=0
-                )
-            axes.set(xlabel="Generation", ylabel=title)
-            axes.locator_params(axis="x", integer=True, nbins=6)
-            axes.grid(alpha=0.25, lw=0.5)
-        handles = [lines.Line2D([], [], **look) for look in looks]
-        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
-        figure.savefig(buffer := io.BytesIO(), format=suffix.lower()[1:], dpi=300)
-    return buffer.getvalue()
+    return plots.Curve(np.array(generations), mean, deviation, counts)

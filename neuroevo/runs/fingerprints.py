@@ -1,7 +1,9 @@
 """sources.json: fingerprints of the files and data that a run rests on, so that a resume notices a change."""
 
+import functools
 import hashlib
 import os
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from neuroevo.problems.task import Task
 from neuroevo.runs.config import MASK
 
 NAME = "sources.json"
+COARSEST_CLOCK = 2.0  # seconds between two times that a file system can store
 
 
 def named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[str, Path]]:
@@ -34,6 +37,15 @@ def named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[st
 
 
 def _digest(path: Path) -> str:
+    """A file is read once, however many runs rest on it. Its times tell of a change, unless they are too recent."""
+    status = path.stat()
+    if time.time() - status.st_ctime < COARSEST_CLOCK:
+        return _read_digest.__wrapped__(path)
+    return _read_digest(path, status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_digest(path: Path, *version: int) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

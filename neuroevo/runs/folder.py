@@ -22,6 +22,12 @@ from neuroevo.runs import config as configs
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
 SUMMARY = "summary.json"  # beside the folders of several seeds
+SWEEP = "sweep.json"  # beside the folders of a sweep's points
+FAILURE = "failure.txt"  # in a run that failed in a sweep: the reason in one line, and then the traceback
+
+
+class Busy(UsageError):
+    """Another process is running in the folder."""
 
 
 @dataclass(frozen=True)
@@ -63,6 +69,7 @@ def has_progress(folder: Path) -> bool:
 
 def reopen(folder: Path) -> None:
     """A run that goes on has no result. The one that it had is kept, with the policy that it was for."""
+    (folder / FAILURE).unlink(missing_ok=True)
     if not (folder / RESULT).exists():
         return
     if (folder / POLICY).exists():
@@ -76,10 +83,40 @@ def seed_folders(folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
+def read_failure(folder: Path) -> str | None:
+    path = folder / FAILURE
+    return path.read_text("utf-8", "replace").partition("\n")[0] if path.exists() else None
+
+
+def runs_under(folder: Path) -> list[Path]:
+    """The folder itself if it is a run, and else the runs at any depth below it, with numbers in their order."""
+    seen: set[Path] = set()
+
+    def search(parent: Path) -> Iterator[Path]:
+        for child in sorted(parent.glob("[!.]*/"), key=lambda path: natural(path.name)):
+            if child.resolve() in seen:  # a link may lead back
+                continue
+            seen.add(child.resolve())
+            is_run = (child / CONFIG).is_file() and any((child / x).exists() for x in (METRICS, "sources.json"))
+            yield from [child] if is_run else search(child)
+
+    return [folder] if (folder / CONFIG).is_file() else list(search(folder))
+
+
+def natural(text: str) -> list[str | float]:
+    """A key by which "a=16" sorts after "a=8"."""
+    return [
+        float(part) if i % 2 else part
+        for i, part in enumerate(re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", text, flags=re.ASCII))
+    ]
+
+
 def require_run(folder: Path) -> None:
     if not (folder / CONFIG).is_file():
         seeds = seed_folders(folder)
         hint = f"It holds several seeds: name one, such as {seeds[0]}." if seeds else "Check the path."
+        if (folder / SWEEP).is_file():
+            hint = "It holds a sweep: name one of its runs, as in DIR/POINT/seed-0."
         raise UsageError(f"{folder} is no run folder: it has no {CONFIG}. {hint}")
 
 
@@ -102,7 +139,7 @@ def require_unused(folder: Path) -> None:
     nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
         raise UsageError(f"cannot write {folder}: {nearest} is no writable folder. Choose another --out.")
-    if (folder / CONFIG).exists() or seed_folders(folder):
+    if (folder / CONFIG).exists() or seed_folders(folder) or (folder / SWEEP).exists():
         raise UsageError(
             f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"
         )
@@ -121,7 +158,7 @@ def locked(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:
-        raise UsageError(f"another process is running in {folder}. Wait for it, or stop it first.") from None
+        raise Busy(f"another process is running in {folder}. Wait for it, or stop it first.") from None
     try:
         yield
     finally:

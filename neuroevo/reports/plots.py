@@ -1,0 +1,131 @@
+"""Figures for a paper, drawn with matplotlib: learning curves, and a score against a cost or setting."""
+
+import contextlib
+import io
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from neuroevo.base.errors import UsageError, require
+from neuroevo.reports.terminal import printable
+
+FORMATS = (".png", ".svg", ".pdf")
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
+DASHES, MARKERS = ("-", "--", "-."), "os^"
+LOG_SPAN = 20  # an axis is logarithmic where its largest value is this many times its smallest
+STYLE = {
+    "font.size": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.formatter.useoffset": False,
+    "lines.linewidth": 1.2,
+    "text.parse_math": False,  # a $ in a user's text is a $
+    "text.usetex": False,
+    "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
+    "svg.fonttype": "none",
+}
+
+
+class Curve(NamedTuple):
+    """Each is `[generations]`."""
+
+    generations: np.ndarray
+    mean: np.ndarray
+    deviation: np.ndarray
+    counts: np.ndarray  # of the seeds that got that far
+
+
+class Mark(NamedTuple):
+    label: str
+    x: float | str  # a word puts it on an axis of categories
+    y: float
+    x_interval: tuple[float, float] | None
+    y_interval: tuple[float, float] | None
+    on_front: bool
+
+
+@contextlib.contextmanager
+def _figure(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO) -> Iterator[tuple[Any, list[Any]]]:
+    """Gives a figure as wide as a paper's page, and a list for the legend's handles. Then saves it."""
+    if suffix.lower() not in FORMATS:
+        raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
+    matplotlib, figures = (require(f"matplotlib{part}", "view") for part in ("", ".figure"))
+    labels = [textwrap.fill(printable(label), 90) for label in labels]
+    columns = min(len(labels), max(1, 105 // (max(map(len, labels)) + 8)))
+    with matplotlib.rc_context(STYLE):
+        figure = figures.Figure(figsize=(7, height + 0.17 * -(-len(labels) // columns)), layout="constrained")
+        handles: list[Any] = []
+        yield figure, handles
+        stand_ins = ["x"] * len(labels)  # some releases drop a label that starts with an underscore
+        legend = figure.legend(handles, stand_ins, loc="outside lower center", ncols=columns, frameon=False)
+        for entry, label in zip(legend.get_texts(), labels, strict=True):
+            entry.set_text(label)
+        for axes in figure.axes:
+            axes.grid(alpha=0.25, lw=0.5)
+        figure.savefig(file, format=suffix.lower()[1:], dpi=300)
+
+
+def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str], suffix: str) -> bytes:
+    """The content of a picture file. `panels` has, by the title of its axis, a curve for each label."""
+    looks = [
+        {"color": COLOURS[i % len(COLOURS)], "ls": DASHES[i // len(COLOURS) % len(DASHES)]} for i in range(len(labels))
+    ]
+    with _figure(labels, 2.6, suffix, file := io.BytesIO()) as (figure, handles):
+        for axes, (title, drawn) in zip(figure.subplots(1, len(panels), sharex=True), panels.items(), strict=True):
+            for (x, mean, deviation, counts), look in zip(drawn, looks, strict=True):
+                # Where some seeds have ended, the mean is of others than before, so the line turns dotted.
+                whole = np.flatnonzero(counts == counts.max(initial=0)).max(initial=0) + 1
+                axes.plot(x[:whole], mean[:whole], marker="o" if whole == 1 else "", markersize=3, **look)
+                axes.plot(x[whole - 1 :], mean[whole - 1 :], color=look["color"], ls=":")
+                axes.fill_between(
+                    x, mean - deviation, mean + deviation, counts > 1, color=look["color"], alpha=0.2, lw=0
+                )
+            axes.set(xlabel="Generation", ylabel=title)
+            axes.locator_params(axis="x", integer=True, nbins=6)
+        handles += [axes.plot([], [], **look)[0] for look in looks]
+    return file.getvalue()
+
+
+def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> bytes:
+    """The content of a picture file. Where marks outnumber the looks, only those on the front are named."""
+    front = sorted((mark for mark in marks if mark.on_front), key=lambda mark: mark.y)
+    named = list(marks) if len(marks) <= len(COLOURS) * len(MARKERS) else front[-len(COLOURS) * len(MARKERS) :]
+    others = [mark for mark in marks if mark not in named]
+    labels = [mark.label for mark in named] + ["others"] * bool(others) + ["Pareto front"] * bool(front)
+    with _figure(labels, 3.4, suffix, file := io.BytesIO()) as (figure, handles):
+        axes = figure.subplots()
+        _scale(axes, [mark.x for mark in marks])
+        for i, mark in enumerate(named):
+            handles.append(_draw(axes, mark, COLOURS[i % len(COLOURS)], MARKERS[i // len(COLOURS)]))
+        handles += [_draw(axes, mark, "#aaaaaa", ".") for mark in others][:1]
+        if front:  # from its cheapest point, each step pays first and then gains
+            x, y = [mark.x for mark in front], [mark.y for mark in front]
+            look = {"color": "#555555", "ls": "--", "lw": 0.8, "marker": "o", "ms": 10, "mfc": "none"}
+            handles += axes.plot(x, y, drawstyle="steps-post", zorder=1, **look)
+        axes.set(xlabel=printable(x_title), ylabel=printable(y_title))
+    return file.getvalue()
+
+
+def _scale(axes: Any, positions: Sequence[float | str]) -> None:
+    numbers = [x for x in positions if not isinstance(x, str)]
+    if not numbers:
+        axes.xaxis.update_units([printable(x) for x in positions])  # categories, in the order given
+        axes.margins(x=0.15)
+    elif min(numbers) > 0 and max(numbers) >= LOG_SPAN * min(numbers):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(lambda x, _: f"{x:,.10g}")  # the usual ones are set as mathematics
+        axes.xaxis.set_minor_formatter(lambda x, _: "")
+        if max(numbers) < 1000 * min(numbers):
+            axes.locator_params(axis="x", subs=(1, 2, 5))
+
+
+def _draw(axes: Any, mark: Mark, colour: str, marker: str) -> Any:
+    x = printable(mark.x) if isinstance(mark.x, str) else mark.x
+    if mark.y_interval:
+        axes.plot([x, x], mark.y_interval, color=colour, lw=0.8, alpha=0.6)
+    if mark.x_interval:  # it may reach below zero, so it does not set the axis' limits
+        lines = require("matplotlib.lines", "view")
+        axes.add_artist(lines.Line2D(mark.x_interval, [mark.y] * 2, color=colour, lw=0.8, alpha=0.6))
+    return axes.plot([x], [mark.y], color=colour, marker=marker, ms=5, ls="")[0]
