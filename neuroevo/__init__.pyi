@@ -28,6 +28,7 @@ from neuroevo.problems.task import Task as Task
 from neuroevo.runs.folder import load as load
 from neuroevo.runs.resuming import resume as resume
 from neuroevo.runs.start import evolve as evolve
+from neuroevo.runs.sweeping import sweep as sweep
 from neuroevo.search.evosax import from_evosax as from_evosax
 from neuroevo.search.mirrored import mirrored_es as mirrored_es
 from neuroevo.search.strategy import Strategy as Strategy

@@ -18,7 +18,8 @@ BEGAN = time.monotonic()
 # Each command is the function of its name in a module of this package.
 COMMANDS = {
     "run": ("running", "evolve a network for a task"),
-    "resume": ("running", "go on with a run where it stopped"),
+    "sweep": ("sweeping", "make a run for each point of a grid of settings, and rank them"),
+    "resume": ("running", "go on with a run or a sweep where it stopped"),
     "eval": ("inspecting", "test a run's champion"),
     "compare": ("comparing", "tabulate and plot runs side by side"),
     "export": ("exporting", "write a run's champion as a NIR graph"),

@@ -50,17 +50,17 @@ def run_command(
     """
     if "name" in given["task"] or (target is None and not help):
         raise UsageError("name a task first, as in: neuroevo run swingup. `neuroevo list` shows the built-in ones.")
-    peers = _take_peers(given, ["out", "seeds", "quiet", *settings.describe(Options)])
+    peers = take_peers(given, ["out", "seeds", "quiet", *settings.describe(Options)])
     if help:
-        print(_run_help(merge(_target(target), given)))
+        print(_run_help(merge(target_settings(target), given)))
         return
     if seeds and "seed" in given:
         raise UsageError("give --seed or --seeds, not both.")
     with _among_peers(peers):  # before any user's file is loaded, which may start JAX
-        config = merge(_target(target), given)
+        config = merge(target_settings(target), given)
         if configs.made_in_python(config):
             raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Run it from Python.")
-        start.begin(start.resolve_new(config), _nearby(out), seeds, Caller(cli.BEGAN, quiet))
+        start.begin(start.resolve_new(config), nearby(out), seeds, Caller(cli.BEGAN, quiet))
 
 
 def resume_command(
@@ -77,7 +77,12 @@ def resume_command(
         return
     if place is None:
         raise UsageError("name the run's folder first, as in: neuroevo resume runs/NAME")
-    peers = _take_peers(given, ["allow_changes", "quiet", *settings.describe(Options)])
+    peers = take_peers(given, ["allow_changes", "quiet", *settings.describe(Options)])
+    if (Path(place) / folder.SWEEP).is_file():
+        from neuroevo.cli import sweeping  # which is built on this module
+
+        sweeping.resume(Path(place), given, peers, allow_changes, quiet)
+        return
     with _among_peers(peers):
         resuming.proceed(Path(place), given, allow_changes, Caller(cli.BEGAN, quiet))
 
@@ -90,7 +95,7 @@ def _peer_flags(*, coordinator: str | None = None, processes: int | None = None,
     """
 
 
-def _take_peers(given: Table, known: Collection[str]) -> dict[str, Any]:
+def take_peers(given: Table, known: Collection[str]) -> dict[str, Any]:
     """Removes the flags for several processes from `given`, after checking that the rest are `known`."""
     peers = settings.describe(_peer_flags)
     for name in given:
@@ -105,7 +110,7 @@ def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
     """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
     membership = joining.find_membership(peers, os.environ)
     if membership is None:
-        with _not_waiting_for_devices():
+        with not_waiting_for_devices():
             yield
         return
     try:
@@ -123,7 +128,7 @@ def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _not_waiting_for_devices() -> Iterator[None]:
+def not_waiting_for_devices() -> Iterator[None]:
     """JAX's own exit would wait for the generation that a signal has given up on."""
     try:
         yield
@@ -131,11 +136,11 @@ def _not_waiting_for_devices() -> Iterator[None]:
         os._exit(failures.report(stop))
 
 
-def _nearby(path: Path | None) -> Path | None:
+def nearby(path: Path | None) -> Path | None:
     return path.relative_to(Path.cwd()) if path and path.is_relative_to(Path.cwd()) else path
 
 
-def _target(target: str | None) -> Table:
+def target_settings(target: str | None) -> Table:
     """The settings that the command's first word stands for: a task, or all that a config file has."""
     if target is None:
         return {}

@@ -4,6 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from neuroevo.base.errors import UsageError
+
 Environment = Mapping[str, str]
 
 
@@ -39,6 +41,24 @@ def detect(environment: Environment) -> Launch | None:
         return slurm or mpi
     # srun can set MPI's variables, and then they agree. If not, SLURM's describe the daemons that mpirun started.
     return slurm if (slurm.processes, slurm.rank) == (mpi.processes, mpi.rank) else mpi
+
+
+def array_task(environment: Environment) -> tuple[int, int]:
+    """Which task of a SLURM job array this is, from 0, and of how many. Outside an array it is the only one."""
+    own, count, first, last, step = (
+        _number(environment, f"SLURM_ARRAY_TASK_{name}") for name in ("ID", "COUNT", "MIN", "MAX", "STEP")
+    )
+    if own is None or count == 1:
+        return 0, 1
+    first, step = first or 0, step or 1
+    if last is None:
+        last = first + step * ((count or 0) - 1)
+    numbers = range(first, last + 1, step)
+    if own not in numbers or count not in (None, len(numbers)):
+        raise UsageError(
+            f"task {own} of this SLURM array cannot tell its share. Number the tasks evenly, as in --array 0-7."
+        )
+    return numbers.index(own), len(numbers)
 
 
 def _number(environment: Environment, name: str) -> int | None:

@@ -108,7 +108,10 @@ def _signature(arguments: Tree) -> Hashable:
 
 def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
     closed, results = jax.make_jaxpr(function, return_shape=True)(*shapes)
-    lifted = [i for i, value in enumerate(closed.consts) if getattr(value, "dtype", None) == np.float32]
+    # A library that is first imported in this trace may leave an array behind, which no later trace has.
+    used = {id(x) for equation in closed.jaxpr.eqns for x in equation.invars} | set(map(id, closed.jaxpr.outvars))
+    floats = [i for i, value in enumerate(closed.consts) if getattr(value, "dtype", None) == np.float32]
+    lifted = [i for i in floats if id(closed.jaxpr.constvars[i]) in used]
 
     def program(constants: list[jax.Array], *arguments: Tree) -> Tree:
         values = dict(enumerate(closed.consts)) | dict(zip(lifted, constants, strict=True))

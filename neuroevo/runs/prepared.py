@@ -23,12 +23,22 @@ class Prepared(NamedTuple):
 
 
 def prepare(experiment: Experiment, quiet: bool) -> Prepared:
+    return compiled(checked(experiment), quiet)
+
+
+def checked(experiment: Experiment) -> Prepared:
+    """Refuses all that can be refused without compiling."""
     collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
     learner, scorer = trace(experiment)
     if experiment.options.curriculum and learner.step_at is None:
         raise UsageError("this strategy cannot follow a curriculum. Add --curriculum none, to learn at the full level.")
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
+    return Prepared(experiment, learner, scorer)
+
+
+def compiled(ready: Prepared, quiet: bool) -> Prepared:
+    experiment, learner, scorer = ready
     if not quiet and collectives.is_first():
         terminal.say(opening.describe(experiment, learner))
 
@@ -39,7 +49,7 @@ def prepare(experiment: Experiment, quiet: bool) -> Prepared:
         learner.check_memory()
 
     collectives.everyone(compile_all)
-    return Prepared(experiment, learner, scorer)
+    return ready
 
 
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:

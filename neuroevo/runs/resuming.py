@@ -1,7 +1,7 @@
 """Resumes runs, after checking that they are still what their checkpoints were made with."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,13 @@ from neuroevo.reports.terminal import quoted
 from neuroevo.runs import checkpoint, fingerprints, folder, prepared, start, stored
 from neuroevo.runs import config as configs
 from neuroevo.runs.callback import Callback
-from neuroevo.runs.folder import CONFIG, Run
+from neuroevo.runs.folder import CONFIG, SWEEP, Run
 from neuroevo.runs.loop import Caller
 from neuroevo.search.strategy import Strategy
 
 CHANGEABLE = ("generations", "minutes", "target", "patience", "checkpoint_seconds", "backend", "chunk")
 Flat = Mapping[str, Any]  # settings, as `config.comparable` gives them
+Saved = tuple[checkpoint.Counters, dict[str, Any] | None] | None  # what `checkpoint.peek` gives
 
 
 def resume(
@@ -38,7 +39,7 @@ def resume(
     """Goes on with a run exactly where it was.
 
     Args:
-        folder: a run, or the folder of several seeds.
+        folder: a run, the folder of several seeds, or a sweep.
         task: needed if it was built in Python, or if its file has moved. The champion is scored again on it.
         strategy: likewise.
         neuron: likewise.
@@ -48,11 +49,16 @@ def resume(
         options: may change generations, minutes, target, patience, checkpoint_seconds, backend and chunk.
 
     Returns:
-        The run, or a list of runs for a folder of seeds.
+        The run, a list of runs for a folder of seeds, or for a sweep what `sweep` returns.
     """
     network = {} if neuron is None else {"neuron": neuron}
     changes = {"task": task, "network": network, "strategy": strategy, **start.options_given(options)}
-    return _load(Path(folder), proceed(Path(folder), changes, allow_changes, start.python_caller(quiet, callback)))
+    root, caller = Path(folder), start.python_caller(quiet, callback)
+    if (root / SWEEP).is_file():
+        from neuroevo.runs import sweeping  # which is built on this module
+
+        return sweeping.for_python(sweeping.proceed(root, changes, allow_changes, caller))
+    return _load(root, proceed(root, changes, allow_changes, caller))
 
 
 def _load(root: Path, experiment: Experiment) -> Run | list[Run]:
@@ -67,20 +73,20 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
     places = folder.seed_folders(root) or [root]
     first = places[0]
     folder.require_run(first)
-    options = settings.check("", Options, {name: x for name, x in changes.items() if name not in SECTIONS})
-    if fixed := [name for name in options if name not in CHANGEABLE]:
-        raise UsageError(f"a resumed run keeps its {fixed[0]}. To change it, start anew with --init {quoted(first)}.")
+    options = changed_options(first, changes)
+    saved: dict[Path, Saved] = {}  # in the first process
 
     def claim() -> None:
         for place in places:
             locks.enter_context(folder.locked(place))
-            _require_checkpoint(place, options.get("generations"))
+            saved[place] = checkpoint.peek(place)
+            _require_checkpoint(place, saved[place], options.get("generations"))
 
     def check() -> None:
         for place, seed in seeds.items():
             used = configs.describe(experiment.with_options(seed=seed))
             _require_alike(place, first)
-            _require_unedited(place, used, task_may_change=allow_changes or isinstance(changes.get("task"), Task))
+            _require_unedited(place, saved[place], used, allow_changes or isinstance(changes.get("task"), Task))
 
     def amend() -> None:
         for place, seed in seeds.items():
@@ -90,31 +96,57 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
 
     with contextlib.ExitStack() as locks:
         collectives.first(claim)
-        experiment = _experiment(first, changes, allow_changes)
+        experiment = stored_experiment(first, changes, allow_changes)
         seeds = {place: settings.convert("seed", configs.read(place / CONFIG).get("seed", 0), int) for place in places}
         collectives.first(check)
         ready = prepared.prepare(experiment, caller.quiet)
-        collectives.first(lambda: _require_population(first, ready.learner.population))
+        collectives.first(lambda: _require_population(first, saved[first], ready.learner.population))
         collectives.first(amend)
         start.train(ready, seeds, root, caller)
     return experiment
 
 
-def _experiment(place: Path, changes: Layer, allow_changes: bool) -> Experiment:
+def changed_options(place: Path, changes: Layer) -> dict[str, Any]:
+    options = settings.check("", Options, {name: x for name, x in changes.items() if name not in SECTIONS})
+    if fixed := [name for name in options if name not in CHANGEABLE]:
+        raise UsageError(f"a resumed run keeps its {fixed[0]}. To change it, start anew with --init {quoted(place)}.")
+    return options
+
+
+def require_fit(place: Path, ready: prepared.Prepared, task_may_change: bool) -> int:
+    """All checks of one run's checkpoint against what is to go on with it. Gives its generation."""
+    saved = checkpoint.peek(place)
+    _require_checkpoint(place, saved, ready.experiment.options.generations)
+    _require_unedited(place, saved, configs.describe(ready.experiment), task_may_change)
+    _require_population(place, saved, ready.learner.population)
+    return saved[0].generation if saved else 0
+
+
+def stored_experiment(
+    place: Path, changes: Layer, allow_changes: bool, make_task: Callable[[Path, Any], Task] = stored.task
+) -> Experiment:
     config = stored.config(place, changes)
     if missing := " and ".join(stored.built_in_python(config)):
         command = stored.resume_command(place, configs.read(place / CONFIG))
         raise UsageError(f"the {missing} of {place} came from Python, so only Python can resume it: {command}")
     if not allow_changes:
         tables: Layer = {section: config[section] if isinstance(config[section], dict) else {} for section in SECTIONS}
-        changed = [f"{path} ({key})" for key, path in fingerprints.changed_files(place, tables).items()]
-        if changed:
-            raise _changed(changed[0])
-    task = stored.task(place, config["task"])
-    if not allow_changes and fingerprints.data_changed(place, task):
-        raise _changed(f"the data of {task._origin.name}" if task._origin else "the task's data")
+        require_same_files(place, tables)
+    task = make_task(place, config["task"])
+    if not allow_changes:
+        require_same_data(place, task)
     # The stored settings are complete, so what the task suggests today plays no part.
     return resolve(config, {"task": task}, tuned=False)
+
+
+def require_same_files(place: Path, config: Layer) -> None:
+    for key, path in fingerprints.changed_files(place, config).items():
+        raise _changed(f"{path} ({key})")
+
+
+def require_same_data(place: Path, task: Task) -> None:
+    if fingerprints.data_changed(place, task):
+        raise _changed(f"the data of {task._origin.name}" if task._origin else "the task's data")
 
 
 def _changed(what: str) -> UsageError:
@@ -123,9 +155,9 @@ def _changed(what: str) -> UsageError:
     )
 
 
-def _require_checkpoint(place: Path, asked: int | None) -> None:
+def _require_checkpoint(place: Path, found: Saved, asked: int | None) -> None:
     """Refuses to start again over a run's work, or to end before the generation that it had reached."""
-    found, result = checkpoint.peek(place), folder.read_result(place)
+    result = folder.read_result(place)
     if found is None and folder.has_progress(place):
         raise checkpoint.lost(place)
     reached = max(found[0].generation if found else 0, result.get("generations", 0) if result else 0)
@@ -144,9 +176,8 @@ def _require_alike(place: Path, first: Path) -> None:
             )
 
 
-def _require_unedited(place: Path, used: Mapping[str, Any], *, task_may_change: bool) -> None:
+def _require_unedited(place: Path, found: Saved, used: Mapping[str, Any], task_may_change: bool) -> None:
     """Compares the settings that are about to be `used` with those that the checkpoint was made with."""
-    found = checkpoint.peek(place)
     if found is None:
         return
     now, before = configs.comparable(used), found[1] or _format_1_settings(place)
@@ -172,9 +203,9 @@ def _format_1_settings(place: Path) -> Flat:
     return {name: value for name, value in configs.comparable(content).items() if not name.startswith("network.")}
 
 
-def _require_population(place: Path, population: int) -> None:
+def _require_population(place: Path, found: Saved, population: int) -> None:
     """For strategies from Python and checkpoints of format 1, whose settings are not stored."""
-    counters, _ = checkpoint.peek(place) or (checkpoint.Counters(), None)
+    counters, _ = found or (checkpoint.Counters(), None)
     if counters.evaluations != counters.generation * population:
         raise _edited(place, "strategy.population", population, counters.evaluations // counters.generation)
 

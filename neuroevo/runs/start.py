@@ -109,8 +109,7 @@ def resolve_new(*layers: Layer) -> Experiment:
 
 def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller) -> list[Path]:
     """A new run, or with `seeds` one for each in a sub-folder. Nothing is written until all has been checked."""
-    if seeds is not None and (not seeds or len(set(seeds)) != len(seeds)):
-        raise UsageError(f"--seeds has {'a seed twice' if seeds else 'no seed'}: {list(seeds)}.")
+    check_seeds(seeds)
     checked = [experiment.with_options(seed=seed).options.seed for seed in seeds or [experiment.options.seed]]
     collectives.require_same({"the list of seeds": checked}, prepared.SAME_COMMAND)
     collectives.first(lambda: folder.require_unused(out) if out else None)
@@ -128,6 +127,11 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
         collectives.first(claim)
         train(ready, places, root, caller)
     return list(places)
+
+
+def check_seeds(seeds: Sequence[int] | None) -> None:
+    if seeds is not None and (not seeds or len(set(seeds)) != len(seeds)):
+        raise UsageError(f"--seeds has {'a seed twice' if seeds else 'no seed'}: {list(seeds)}.")
 
 
 def write_settings(place: Path, experiment: Experiment, directory: Path) -> None:

@@ -1,0 +1,260 @@
+"""Begins and resumes sweeps: checks every point, and lays out an ordinary run for each of its seeds."""
+
+import contextlib
+import os
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from neuroevo.base import settings
+from neuroevo.base.errors import UsageError
+from neuroevo.cluster import launchers
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.resolution import Layer, merge
+from neuroevo.formats import files, policy_file
+from neuroevo.model.network import Network
+from neuroevo.problems.task import Task
+from neuroevo.reports import terminal
+from neuroevo.runs import config as configs
+from neuroevo.runs import fingerprints, folder, grid, prepared, ranking, resuming, start, stored
+from neuroevo.runs.callback import Callback
+from neuroevo.runs.folder import CONFIG, RESULT, SWEEP
+from neuroevo.runs.loop import Caller
+from neuroevo.runs.queue import Job, Queue, editing
+from neuroevo.runs.ranking import Plan, Point
+from neuroevo.search.strategy import Strategy
+
+OF_THE_MACHINE = ("backend", "chunk", "checkpoint_seconds")  # a sweep that is started again may have others
+
+
+def sweep(
+    task: Task | str | None = None,
+    network: Network | None = None,
+    strategy: Strategy | str | None = None,
+    *,
+    vary: Mapping[str, Iterable[Any]],
+    seeds: Sequence[int] | None = None,
+    out: str | Path | None = None,
+    allow_changes: bool = False,
+    quiet: bool = False,
+    callback: Callback | None = None,
+    **options: Any,
+) -> list[Point]:
+    """Makes a run for each combination of some settings, and each seed. The same call again goes on where it stopped.
+
+    Args:
+        task: as for `evolve`, like the next two.
+        network: see `task`.
+        strategy: see `task`.
+        vary: the values of each setting, as in `{"strategy.sigma": [0.1, 0.2], "network.hidden": [32, (32, 16)]}`.
+            The keys "task" and "strategy" take names, files or objects.
+        seeds: of the runs at each point.
+        out: the sweep's folder; by default a new one under runs/.
+        allow_changes: go on although a file or the data has changed.
+        quiet: print nothing.
+        callback: as for `evolve`, in every run.
+        options: as for `evolve`.
+
+    Returns:
+        The points, with the best mean validation score first. Each has `settings`, `folder`, `validation_score`,
+        `test_score`, `runs`, `results` and `failures`.
+    """
+    caller, options = start.python_caller(quiet, callback), start.options_given(options)
+    if not isinstance(vary, Mapping):
+        raise UsageError("vary must be a dict of lists, such as {'strategy.sigma': [0.1, 0.2]}.")
+    seeds = settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)  # type: ignore[arg-type]
+    resolver = grid.Resolver({"task": task, "network": network, "strategy": strategy}, options)
+    root = None if out is None else Path(out)
+    return for_python(begin(grid.points(vary.items()), resolver, seeds, root, allow_changes, caller))
+
+
+def for_python(points: list[Point]) -> list[Point]:
+    if message := failures(points):
+        warnings.warn(message, stacklevel=3)
+    return points
+
+
+def failures(points: Sequence[Point]) -> str | None:
+    failed = [(point.folder / f"seed-{seed}", why) for point in points for seed, why in point.failures.items()]
+    if not failed:
+        return None
+    place, reason = failed[0]
+    which = "1 run failed" if len(failed) == 1 else f"{len(failed)} runs failed. The first"
+    return terminal.printable(f"{which}: {reason} See {place / folder.FAILURE}. A resume tries again.")
+
+
+def begin(
+    points: Mapping[str, grid.Choices],
+    resolver: grid.Resolver,
+    seeds: Sequence[int] | None,
+    out: Path | None,
+    allow_changes: bool,
+    caller: Caller,
+) -> list[Point]:
+    """Nothing is written until every point has been checked."""
+    part = _own_part()
+    if part[1] > 1 and out is None:
+        raise UsageError("the tasks of a SLURM array need one folder to share. Name it with --out.")
+    if seeds is not None and "seed" in resolver.above:
+        raise UsageError("give --seed or --seeds, not both.")
+    start.check_seeds(seeds)
+    if not merge(resolver.below)["task"] and "task" not in next(iter(points.values())):
+        raise UsageError("name a task first, as in: neuroevo sweep cartpole --vary strategy.sigma 0.1 0.2")
+    experiments = {}
+    for name, choices in points.items():
+        with _naming(name):
+            experiments[name] = resolver(choices)
+    first = next(iter(experiments.values()))
+    seeds = [first.with_options(seed=seed).options.seed for seed in seeds or [first.options.seed]]
+    plan = Plan({name: grid.shown(choices) for name, choices in points.items()}, seeds)
+    if out is not None:
+        _require_room(out, plan)
+
+    jobs = []
+    for name in points:
+        places = plan.places(out or Path(), name)
+        begun = [place for place in places if out and (place / CONFIG).is_file()]
+        todo = [place for place in places if not (place in begun and (place / RESULT).exists())]
+        experiment, ready = experiments[name], None
+        if todo or any(_difference(place, experiment) for place in begun):  # checking may settle a setting
+            with _naming(name):
+                ready = prepared.checked(experiment)
+            experiments[name] = experiment = ready.experiment
+        for place in begun:
+            _require_as_begun(place, experiment, allow_changes)
+        jobs += [Job(name, places[place], ready, Path.cwd()) for place in todo if ready]
+
+    origin = first.task._origin
+    root = out or folder.new_name(f"{origin.name if origin else 'task'}-sweep")
+    with editing(root):
+        _require_room(root, plan)
+        files.write_json(root / SWEEP, plan._asdict())
+        _lay_out(root, jobs)
+    queue = Queue(root, plan, caller, allow_changes, _command(root, configs.describe(first)))
+    neurons = {name: experiment.network.neuron for name, experiment in experiments.items()}
+    del ready  # or what its point has put on the devices would stay there
+    return queue.run(jobs, part, neurons)
+
+
+def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> list[Point]:
+    """Goes on with the runs that have not finished, or that `changes` give another rule to stop by."""
+    part, plan = _own_part(), ranking.read_plan(root)
+    for section in ("task", "strategy"):
+        given = merge(changes)[section]
+        if section in next(iter(plan.points.values())) and (not isinstance(given, dict) or "name" in given):
+            raise UsageError(f"this sweep varies its {section}, so one cannot serve all. Start it again as it began.")
+    tasks: dict[str, Task] = {}
+
+    def shared_task(place: Path, section: Task | dict[str, Any]) -> Task:
+        if repr(section) not in tasks:
+            tasks[repr(section)] = stored.task(place, section)
+        return tasks[repr(section)]
+
+    jobs, neurons = [], {}
+    for name in plan.points:
+        places = plan.places(root, name)
+        if missing := [place for place in places if not (place / CONFIG).is_file()]:
+            raise UsageError(f"{missing[0]} has no {CONFIG}. Give the command that began the sweep again.")
+        first = next(iter(places))
+        rules = {k: x for k, x in resuming.changed_options(first, changes).items() if k not in OF_THE_MACHINE}
+        todo = [place for place in places if not (place / RESULT).exists() or _has_other(place, rules)]
+        neurons[name] = merge({"network": stored.own_neuron(first)}, changes)["network"].get("neuron")
+        if todo:
+            with _naming(name):
+                ready = prepared.checked(resuming.stored_experiment(todo[0], changes, allow_changes, shared_task))
+            for place in todo:
+                _require_resumable(place, ready.experiment)
+            jobs += [Job(name, places[place], ready, fingerprints.directory(place)) for place in todo]
+            del ready
+    command = _command(root, configs.read(first / CONFIG))
+    return Queue(root, plan, caller, allow_changes, command).run(jobs, part, neurons)
+
+
+def _own_part() -> tuple[int, int]:
+    part = launchers.array_task(os.environ)
+    if jax.distributed.is_initialized():
+        raise UsageError("each run of a sweep has one process. Divide it by a SLURM array, and join no processes.")
+    return part
+
+
+@contextlib.contextmanager
+def _naming(point: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        error.args = (f"at {point}: {error}",)
+        raise
+    except Exception:
+        warnings.warn(f"the point {point} cannot run, so the sweep does not start.", stacklevel=1)
+        raise
+
+
+def _require_room(root: Path, plan: Plan) -> None:
+    """The folder is free, or holds a sweep that this one includes."""
+    try:
+        folder.require_unused(root)
+    except UsageError:
+        if not (root / SWEEP).is_file():
+            raise
+        before = ranking.read_plan(root)
+        lacking = [name for name in before.points if name not in plan.points]
+        lacking += [f"seed {seed}" for seed in before.seeds if seed not in plan.seeds]
+        if lacking:
+            raise UsageError(
+                f"{root} holds another sweep, with {lacking[0]}. A grid may grow, but not shrink. Choose another --out."
+            ) from None
+
+
+def _difference(place: Path, experiment: Experiment, free: Sequence[str] = OF_THE_MACHINE) -> str | None:
+    now = configs.comparable(configs.describe(experiment))
+    before = configs.comparable(configs.upgraded(configs.read(place / CONFIG)))
+    for name in now:
+        if name in before and name not in ("seed", *free) and str(now[name]) != str(before[name]):
+            return f"{name} is now {now[name]}, but {place} has {before[name]}"
+    if experiment.start is not None:
+        copy = policy_file.load_policy(place / configs.INIT, neuron=experiment.network.neuron)
+        ours, theirs = map(policy_file.arrays_of, (experiment.start, copy))
+        if not all(np.array_equal(x, theirs.get(name, ()), equal_nan=True) for name, x in ours.items()):
+            return f"the policy of init is not the one that {place} began with"
+    return None
+
+
+def _require_as_begun(place: Path, experiment: Experiment, allow_changes: bool) -> None:
+    """One table must not mix two versions of a setting, a file or the data."""
+    if difference := _difference(place, experiment):
+        raise UsageError(f"{difference}. Put it back, choose another --out, or go on with `neuroevo resume`.")
+    if not allow_changes:
+        resuming.require_same_files(place, configs.describe(experiment))
+        resuming.require_same_data(place, experiment.task)
+
+
+def _require_resumable(place: Path, experiment: Experiment) -> None:
+    """A run that has not begun has no checkpoint to hold it to its point."""
+    if difference := _difference(place, experiment, resuming.CHANGEABLE):
+        raise UsageError(f"{difference}. A sweep keeps its settings: put it back, or start another.")
+    reached = (folder.read_result(place) or {}).get("generations", 0)
+    if reached > experiment.options.generations:
+        raise UsageError(f"{place} is at generation {reached} already. --generations is the total to reach.")
+
+
+def _has_other(place: Path, rules: Mapping[str, Any]) -> bool:
+    content = configs.read(place / CONFIG)
+    return any(content.get(name) != ("none" if value is None else value) for name, value in rules.items())
+
+
+def _lay_out(root: Path, jobs: Iterable[Job]) -> None:
+    """From here on each is a run, which `resume` can go on with."""
+    for job in jobs:
+        place = job.place(root)
+        if not (place / CONFIG).is_file():
+            folder.require_unused(place)
+            place.mkdir(parents=True, exist_ok=True)
+            start.write_settings(place, job.seeded().experiment, job.directory)
+
+
+def _command(root: Path, config: Mapping[str, Any]) -> str:
+    return "call ne.sweep again" if stored.built_in_python(config) else stored.resume_command(root, config)

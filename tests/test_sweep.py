@@ -1,0 +1,196 @@
+"""Sweeps: their grid, their runs, and what survives a kill or a failure."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from run_helpers import TINY, compiling_once, ended, neuroevo, outcome, python, result, wait_for
+
+import neuroevo as ne
+from neuroevo.base.settings import Words
+from neuroevo.cluster import launchers
+from neuroevo.runs import folder, grid, ranking
+
+SIGMAS = (0.4, 0.05)
+GRID = ["--vary", "strategy.sigma", *SIGMAS, "--seeds", 0, 1]
+RUNS = [f"strategy.sigma={sigma}/seed-{seed}" for sigma in SIGMAS for seed in (0, 1)]
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("SLURM_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quickly():
+    with compiling_once(), mock.patch("neuroevo.reports.board.champion", return_value=[]):
+        yield
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    """A sweep that nothing disturbed."""
+    return ne.sweep(TINY, vary={"strategy.sigma": SIGMAS}, seeds=[0, 1], out=tmp_path_factory.mktemp("s"), quiet=True)
+
+
+def assert_same(root, whole):
+    home = whole[0].folder.parent
+    assert [outcome(Path(root, run)) for run in RUNS] == [outcome(home / run) for run in RUNS]
+    assert Path(root, "ranking.csv").read_text() == (home / "ranking.csv").read_text()
+
+
+def test_each_run_is_the_one_that_run_would_make(whole):
+    alone = ne.evolve(TINY, strategy=ne.strategy(sigma=0.05), seed=1, out="alone", quiet=True)
+    (point,) = [point for point in whole if point.settings == {"strategy.sigma": 0.05}]
+    assert outcome(point.runs[1].folder) == outcome(alone.folder) and point.runs[1].config == alone.config
+    assert point.validation_score == pytest.approx(sum(x.result["validation_score"] for x in point.runs) / 2)
+    assert whole[0].validation_score > whole[1].validation_score
+
+
+def test_the_ranking_ignores_the_test_and_puts_points_that_lack_a_seed_last():
+    def point(name, *validation, test):
+        results = {i: {"validation_score": x, "test_score": test} for i, x in enumerate(validation)}
+        return ranking.Point({}, Path(name), results, {})
+
+    points = [
+        point("none", test=0),
+        point("lucky", 9, test=9),
+        point("low", -3, -1, test=9),
+        point("high", -1, 0, test=0),
+    ]
+    assert [x.folder.name for x in ranking.ranked(points)] == ["high", "low", "lucky", "none"]
+
+
+def test_a_failure_stops_no_other_run_and_a_resume_tries_it_again(whole, capsys):
+    def fail(report):
+        if report.seed == 0 and report.generation == 6 and report.metrics["sigma"] > 0.1:
+            raise KeyError("broken")
+
+    with pytest.warns(UserWarning, match="1 run failed: KeyError: 'broken'"):
+        _, failed = ne.sweep(TINY, vary={"strategy.sigma": SIGMAS}, seeds=[0, 1], out="s", callback=fail)
+    assert (list(failed.failures), list(failed.results)) == ([0], [1])
+    assert "2 (1 failed)" in capsys.readouterr().out
+    finished = Path("s", RUNS[1], "result.json").read_text()
+    assert neuroevo("resume", "s") == 0
+    assert_same("s", whole)
+    assert Path("s", RUNS[1], "result.json").read_text() == finished and not Path("s", RUNS[0], "failure.txt").exists()
+
+
+def test_the_tasks_of_an_array_divide_the_runs(whole, monkeypatch):
+    for name, value in {"COUNT": 3, "MIN": 1, "MAX": 3}.items():
+        monkeypatch.setenv(f"SLURM_ARRAY_TASK_{name}", str(value))
+    done = []
+    for task in (3, 1, 2):
+        monkeypatch.setenv("SLURM_ARRAY_TASK_ID", str(task))
+        assert neuroevo("sweep", TINY, *GRID, "--out", "s") == 0
+        done.append([Path("s", run, "result.json").exists() for run in RUNS])
+    assert done == [[0, 0, 0, 1], [1, 1, 0, 1], [1, 1, 1, 1]]
+    assert_same("s", whole)
+
+
+@pytest.mark.slow
+def test_a_sweep_may_grow_and_be_extended_but_not_change(whole, capsys):
+    shutil.copytree(whole[0].folder.parent, "s")
+    for flags, message in (
+        ([*GRID, "--strategy.population", 4], "strategy.population is now 4"),
+        (GRID[:-1], "holds another sweep, with seed 1"),
+    ):
+        assert neuroevo("sweep", TINY, *flags, "--out", "s") == 2
+        assert message in capsys.readouterr().err
+    with folder.locked(Path("s/strategy.sigma=0.4/seed-2")):
+        assert neuroevo("sweep", TINY, *GRID, 2, "--out", "s") == 0
+    printed = capsys.readouterr().out
+    assert "2 to go" in printed and "left to another process" in printed and "3 (1 unfinished)" in printed
+    for flags, message in ((["--task.gain", 2], "keeps its settings"), (["--generations", 5], "generation 12 already")):
+        assert neuroevo("resume", "s", *flags) == 2
+        assert message in capsys.readouterr().err
+    ne.resume("s", generations=13, quiet=True)
+    assert [result(place)["generations"] for place in folder.runs_under(Path("s"))] == [13] * 6
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "name a setting to vary"),
+        ("--vary strategy.sigma", "needs a list of values"),
+        ("--vary --strategy.sigma 1 2", "without its dashes"),
+        ("--vary sigma 1 2", "Did you mean 'strategy.sigma'"),
+        ("--vary strategy.sigmaa 1 2", "Did you mean 'strategy.sigma'"),
+        ("--vary strategy.sigma 0.1 0.10", "twice"),
+        ("--vary strategy.sigma 1 --vary strategy.sigma 2", "varied twice"),
+        ("--vary strategy.sigma 1 2 --strategy.sigma 3", "flag of its own"),
+        ("--vary strategy.sigma 0.1 -1", "at strategy.sigma=-1: strategy.sigma must be"),
+        ("--vary network.hidden 4,4 4,0", "at network.hidden=4+0: network.hidden must be"),
+        ("--vary seed 1 2", "--seeds"),
+        ("--vary task.gain 1 2 --processes 2", "SLURM array"),
+    ],
+)
+def test_a_mistake_at_any_point_is_refused_before_anything_is_written(flags, message, capsys):
+    assert neuroevo("sweep", TINY, *flags.split(), "--out", "s") == 2
+    assert message in capsys.readouterr().err and not Path("s").exists()
+
+
+def test_points_share_their_task_and_flags_hold_for_every_strategy():
+    points = grid.points([("strategy", [Words(["open_es"]), Words(["ars"])]), ("task.gain", [1, 2])])
+    resolver = grid.Resolver({"task": ne.task(TINY)}, {"strategy": {"sigma": 0.125}})
+    found = list(map(resolver, points.values()))
+    assert [(x.strategy._origin.name, x.task._origin.settings["gain"]) for x in found] == [
+        ("open_es", 1), ("open_es", 2), ("ars", 1), ("ars", 2)
+    ]  # fmt: skip
+    assert {x.strategy._origin.settings["sigma"] for x in found} == {0.125} and found[0].task is found[2].task
+    own = ne.Task(lambda net, key: 0.0, inputs=1, outputs=1)
+    with pytest.raises(ne.UsageError, match="built in Python"):
+        ne.sweep(own, vary={"task.gain": [1, 2]})
+
+
+@given(st.lists(st.text("a/.\\\n$ ,é", max_size=300), min_size=1, max_size=4, unique=True))
+def test_any_values_get_folders_of_their_own(values):
+    names = grid.points([("task.file", values)])
+    assert len(names) == len(values)
+    assert all(Path(name).name == name and name.isascii() and len(name) < 255 and "$" not in name for name in names)
+
+
+@given(st.integers(0, 40), st.integers(1, 12), st.integers(0, 5), st.integers(1, 3))
+def test_an_array_covers_every_run_once(runs, count, first, step):
+    numbers, shares = range(first, first + count * step, step), []
+    for number in numbers:
+        values = {"ID": number, "COUNT": count, "MIN": first, "MAX": numbers[-1], "STEP": step}
+        part = launchers.array_task({f"SLURM_ARRAY_TASK_{name}": str(x) for name, x in values.items()})
+        shares.append(grid.share(range(runs), *part))
+    assert [run for share in shares for run in share] == list(range(runs))
+    assert max(map(len, shares)) - min(map(len, shares)) <= 1
+
+
+def test_an_uneven_array_is_refused():
+    values = {"ID": "5", "COUNT": "3", "MIN": "1", "MAX": "9"}
+    with pytest.raises(ne.UsageError, match="evenly"):
+        launchers.array_task({f"SLURM_ARRAY_TASK_{name}": x for name, x in values.items()})
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_killed_half_way_gives_the_same_table(capsys):
+    command = ["sweep", TINY, *GRID, "--generations", 200, "--checkpoint-seconds", 0.05]
+
+    def table(out):
+        assert neuroevo(*command, "--out", out) == 0
+        return capsys.readouterr().out.split("\n\n")[1]
+
+    with python("-m", "neuroevo", *command, "--out", "killed") as child:
+        wait_for(Path("killed", RUNS[1]), 50, child)
+        child.kill()
+        assert ended(child)[0] == -signal.SIGKILL
+    assert 1 <= len(list(Path("killed").glob("*/*/result.json"))) < 4
+    assert table("killed") == table("whole")
+    assert [outcome(Path("killed", run)) for run in RUNS] == [outcome(Path("whole", run)) for run in RUNS]
+    with open("killed/ranking.csv", newline="") as file:
+        best = next(csv.DictReader(file))
+    assert json.loads(Path("killed", best["folder"], "summary.json").read_text())["seeds"] == [0, 1]
