@@ -9,6 +9,7 @@ from neuroevo.engine.catalog import task as task
 from neuroevo.engine.evolving import evolution as evolution
 from neuroevo.engine.scoring import evaluate as evaluate
 from neuroevo.engine.scoring import rollout as rollout
+from neuroevo.formats.c import to_c as to_c
 from neuroevo.formats.nir import from_nir as from_nir
 from neuroevo.formats.nir import to_nir as to_nir
 from neuroevo.formats.policy_file import load_policy as load_policy

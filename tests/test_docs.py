@@ -8,6 +8,7 @@ from pathlib import Path
 
 import examples
 import pytest
+from c_helpers import BOARD_TOOLS, need
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -52,6 +53,7 @@ def test_every_example_is_run_by_something(page):
 def test_examples_run(page, tmp_path):
     """A block that starts with `# file: NAME` is saved. Python blocks run as one program, then the `$` commands."""
     found = examples.read(page)
+    need(*(tool for tool in ("gcc", *BOARD_TOOLS) if any(line.startswith(tool) for line in found.commands)))
     found.save_files(tmp_path)
     (tmp_path / "page.py").write_text(found.program)
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}

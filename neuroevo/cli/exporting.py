@@ -6,17 +6,57 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import nir
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
+from neuroevo.runs.exporting import export_c
 
 
-def export_command(dir: str, file: str, /, *, readout: bool = True, dt: float | None = None) -> None:
-    """Writes a run's champion as a NIR graph. FILE ends in .nir.
+def export_command(
+    dir: str,
+    file: str,
+    /,
+    *,
+    readout: bool = True,
+    dt: float | None = None,
+    self_test: bool = False,
+    board: bool = False,
+    neuron: str | None = None,
+) -> None:
+    """Writes a run's champion: as a NIR graph if FILE ends in .nir, and as C with a header if it ends in .c.
 
     Args:
-        readout: end in the last layer's spikes.
-        dt: the time step in ms of the tool that will run it (the run's).
+        readout: NIR: end in the last layer's spikes.
+        dt: NIR: the time step in ms of the tool that will run it (the run's).
+        self_test: C: also write a program that replays an episode, and compares each step with the policy's.
+        board: C: also write the self-test, and the files that run it on QEMU's Cortex-M3.
+        neuron: C: your own neuron as file.py:name, if its file has moved.
     """
-    if Path(file).suffix.lower() != ".nir":
-        raise UsageError(f"the file to write must end in .nir, but is {file}.")
+    suffix = Path(file).suffix.lower()
+    if suffix not in (".nir", ".c"):
+        raise UsageError(f"the file to write must end in .nir or .c, but is {file}.")
+    given = {
+        ".nir": {"--no-readout": not readout, "--dt": dt is not None},
+        ".c": {"--self-test": self_test, "--board": board, "--neuron": neuron is not None},
+    }
+    for kind, flags in given.items():
+        for flag, used in flags.items():
+            if used and kind != suffix:
+                raise UsageError(f"{flag} is for a file that ends in {kind}. Leave it out.")
+    if suffix == ".c":
+        _write_c(Path(dir), Path(file), self_test, board, neuron)
+    else:
+        _write_nir(dir, file, readout, dt)
+
+
+def _write_c(place: Path, file: Path, self_test: bool, board: bool, neuron: str | None) -> None:
+    size = export_c(place, file, self_test=self_test, board=board, neuron=neuron)
+    print(f"wrote {', '.join(map(str, size.files))}")
+    if size.flash is None:
+        print(f"flash: {size.constants:,} bytes of constants, and the code, which takes arm-none-eabi-gcc to measure")
+    else:
+        print(f"flash: {size.flash:,} bytes on a Cortex-M3, with soft floats and {size.constants:,} of constants")
+    print(f"RAM: {size.state:,} bytes of state, and {size.stack:,} of arrays on the stack")
+
+
+def _write_nir(dir: str, file: str, readout: bool, dt: float | None) -> None:
     folder.require_run(Path(dir))
     nir.check_neurons(configs.read(Path(dir) / folder.CONFIG)["network"].get("neuron", "lif"))
     policy = folder.load(dir).policy

@@ -7,6 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from neuroevo.kernels import scalar
+from neuroevo.kernels.cell import rounded
+
 EncoderState = Array | None  # the rate code's key, or the level `[I]` that the delta code has reached
 
 DELTA_STEP = 0.25  # standard deviations between two spikes of the delta code
@@ -95,29 +98,49 @@ class Sensed(NamedTuple):
     events: Array  # [channels]: the spikes, or the analog values other than zero, in these steps
 
 
-def sense(encoder: str, ticks: int, shift: Array, scale: Array, state: EncoderState, x: Array, valid: Array) -> Sensed:
-    """All that happens before the first layer to x `[T, I]`, float32 or boolean, whose `valid` `[T]` steps count."""
+def sense(
+    encoder: str,
+    ticks: int,
+    shift: Array,
+    scale: Array,
+    state: EncoderState,
+    x: Array,
+    valid: Array,
+    exact: bool = False,
+) -> Sensed:
+    """All that happens before the first layer to x `[T, I]`, float32 or boolean, whose `valid` `[T]` steps count.
+
+    If `exact`, no rounding is left to the compiler.
+    """
     moments = observe(x, valid)
     if x.dtype != bool:
         x = jnp.where(jnp.isfinite(x), x - shift, 0.0)
-    state, x = _encode_steps(encoder, ticks, state, x, scale)
+    state, x = _encode_steps(encoder, ticks, state, x, scale, exact)
     fired = x if x.dtype == bool else x != 0
     return Sensed(x, state, moments, (fired & valid[:, None, None]).astype(jnp.float32).sum((0, 1)))
 
 
-def _encode_steps(encoder: str, ticks: int, state: EncoderState, x: Array, scale: Array) -> tuple[EncoderState, Array]:
+def _encode_steps(
+    encoder: str, ticks: int, state: EncoderState, x: Array, scale: Array, exact: bool
+) -> tuple[EncoderState, Array]:
     if encoder == "current":  # its scale is in the weights, so that spikes stay boolean
         return state, x[:, None]
     if x.dtype == bool and encoder in ("rate", "latency"):
         # True is the highest level, and False is silence. The scale makes up for how rare True is.
         firing = np.ones(ticks, bool) if encoder == "rate" else np.arange(ticks) == 0
         return state, jnp.where(x[:, None] & firing[:, None], scale, 0.0)
+    if exact:
+        return jax.lax.scan(lambda state, row: encode(encoder, ticks, state, rounded(row * scale), True), state, x)
     return jax.lax.scan(lambda state, row: encode(encoder, ticks, state, row * scale), state, x)
 
 
-def encode(encoder: str, ticks: int, state: EncoderState, z: Array) -> tuple[EncoderState, Array]:
+def level_of(z: Array) -> Array:
+    return jax.nn.sigmoid(1.7 * z)  # near the normal distribution function, so levels spread evenly over 0..1
+
+
+def encode(encoder: str, ticks: int, state: EncoderState, z: Array, exact: bool = False) -> tuple[EncoderState, Array]:
     """Turns one step of normalised input `[I]` into spikes `[K, I]`; `[K, 2 I]` for the delta code."""
-    level = jax.nn.sigmoid(1.7 * z)  # near the normal distribution function, so levels spread evenly over 0..1
+    level = scalar.exactly(level_of)(z) if exact else level_of(z)
     if encoder == "rate":
         assert state is not None
         state, key = jax.random.split(state)

@@ -121,7 +121,9 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     steps = len(x)
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
-    x, encoder, seen, events = front.sense(net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid)
+    x, encoder, seen, events = front.sense(
+        net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid, is_exact(net)
+    )
     past = state.past
     if net._line is not None:
         past, x = net._line.run(past, x, jnp.clip(length, 0, steps))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from neuroevo.kernels.cell import SCALAR
+from neuroevo.kernels.cell import SCALAR, plain_tracing
 from neuroevo.kernels.scalar.evaluation import evaluate
 from neuroevo.kernels.scalar.program import Program
 from neuroevo.kernels.scalar.translation import translate
@@ -19,7 +19,8 @@ Elementwise = Callable[..., Array]  # from floats to one float
 
 @functools.cache
 def elementwise_program(function: Elementwise) -> Program:
-    return translate(jax.make_jaxpr(function)(*[SCALAR] * len(inspect.signature(function).parameters)))[0]
+    with plain_tracing():
+        return translate(jax.make_jaxpr(function)(*[SCALAR] * len(inspect.signature(function).parameters)))[0]
 
 
 @functools.cache

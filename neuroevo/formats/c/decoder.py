@@ -1,0 +1,153 @@
+"""From the readout to an action, a class or a value: `model/decoding.py` in C."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from neuroevo.formats.c import expressions, text
+from neuroevo.formats.c.source import Source
+from neuroevo.formats.c.text import Lines
+from neuroevo.model import space_coding
+from neuroevo.model.actions import Continuous, Discrete, squash
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.policy import Policy
+from neuroevo.model.spaces import Space
+
+MOST_CHOICES = 2**31  # combinations that an int can number
+
+
+class Decoded(NamedTuple):
+    lines: Lines  # the end of the step, which fills `output` and returns
+    meaning: str  # of the output and the result, for the header
+    others: Sequence[str] = ()  # the header's declarations of further functions
+
+
+def is_mixed(decoding: Decoding) -> bool:
+    """Whether a simulator's actions are neither all choices nor all numbers between two bounds."""
+    return decoding.actions is None and decoding.action_space is not None
+
+
+def is_regression(decoding: Decoding) -> bool:
+    units = (decoding.offset, decoding.spread) != ((0.0,), (1.0,))
+    return decoding.actions is None and decoding.labels is None and (units or decoding.readout != "steps")
+
+
+def output_size(policy: Policy) -> int:
+    space = policy.decoding.action_space
+    return space.size if space and is_mixed(policy.decoding) else policy.outputs
+
+
+def first_choices(decoding: Decoding) -> list[int]:
+    """What each choice counts from."""
+    assert isinstance(decoding.actions, Discrete)
+    if decoding.action_space is None:
+        return [0] * np.size(decoding.actions.count)
+    return [int(low) for leaf in decoding.action_space.leaves for low in leaf.low]
+
+
+def decode(source: Source, policy: Policy) -> Decoded:
+    size, decoding, actions = policy.outputs, policy.decoding, policy.decoding.actions
+    readout, offset = "state->readout[i]", policy.params["readout.offset"]
+    if offset.any():
+        readout += f" + {source.table('readout_offset', offset)('i')}"
+    if decoding.action_space is not None and is_mixed(decoding):
+        return _mixed(source, decoding.action_space, size, readout)
+    if actions is None:
+        return _values(source, decoding, size, readout)
+    if isinstance(actions, Continuous):
+        expressions.define(source, "squash", "An action: the readout's tanh, between its bounds.", squash)
+        limits = _limits(source, "action", actions._limits(), size)
+        lines = text.loop("i", size, [f"output[i] = squash({readout}, {limits});"])
+        return Decoded([*lines, "return 0;"], "`output` gets the action. The result is 0.")
+    lines, firsts = text.loop("i", size, [f"output[i] = {readout};"]), first_choices(decoding)
+    if isinstance(actions.count, int):
+        meaning = f"`output` gets the readout. The result is the action, from {firsts[0]} to {firsts[0] + size - 1}."
+        return Decoded([*lines, f"return {_choice('output', 0, size, firsts[0])};"], meaning)
+    return _choices(source, actions.count, firsts, lines)
+
+
+def _limits(source: Source, prefix: str, limits: Sequence[np.ndarray], size: int) -> str:
+    """The arguments for entry i."""
+    names = ("centre", "reach", "least", "most", "low", "high", "whole")
+    return ", ".join(
+        source.table(f"{prefix}_{name}", np.broadcast_to(x, size))("i") for name, x in zip(names, limits, strict=False)
+    )
+
+
+def _choice(readout: str, start: int, count: int, first: int = 0) -> str:
+    return f"largest({readout}{f' + {start}' * (start > 0)}, {count})" + f" + {first}" * (first != 0)
+
+
+def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines: Lines) -> Decoded:
+    parts = list(zip([0, *itertools.accumulate(counts)], counts, strict=False))
+    signature = f"void {source.name}_choices(const float *output, int *choices)"
+    source.function(
+        "", signature, [f"choices[{k}] = {_choice('output', *part, firsts[k])};" for k, part in enumerate(parts)]
+    )
+    listed = ", ".join(map(str, counts))
+    others = [*text.comment(f"The {len(counts)} choices of a step's output, among {listed} actions."), f"{signature};"]
+    if math.prod(counts) >= MOST_CHOICES:
+        return Decoded([*lines, "return 0;"], "`output` gets the readout. The result is 0.", others)
+    numbered = [f"result = result * {count} + {_choice('output', start, count)};" for start, count in parts]
+    meaning = f"`output` gets the readout. The result numbers the choices, like the entries of an array [{listed}]."
+    return Decoded([*lines, "int result = 0;", *numbered, "return result;"], meaning, others)
+
+
+def _mixed(source: Source, space: Space, size: int, readout: str) -> Decoded:
+    expressions.define(source, "in_box", "An action from a box, which may lack a bound.", space_coding.in_box)
+    lines = [source.local("float", "readout", size), *text.loop("i", size, [f"readout[i] = {readout};"])]
+    place = start = 0  # in the output, and in the readout
+    for index, leaf in enumerate(space.leaves):
+        if leaf.kind == "box":
+            limits = _limits(source, f"action{index}", space_coding.box_limits(leaf), leaf.size)
+            lines += text.loop("i", leaf.size, [f"output[{place} + i] = in_box(readout[{start} + i], {limits});"])
+            place, start = place + leaf.size, start + leaf.size
+            continue
+        for low, count in zip(leaf.low, leaf.counts, strict=True):
+            lines.append(f"output[{place}] = (float)({_choice('readout', start, count, int(low))});")
+            place, start = place + 1, start + count
+    return Decoded([*lines, "return 0;"], "`output` gets every number of the action, choices too. The result is 0.")
+
+
+def _values(source: Source, decoding: Decoding, size: int, readout: str) -> Decoded:
+    value, regression = _units(source, decoding, size), is_regression(decoding)
+    meaning = "`output` gets the readout"
+    if regression:
+        meaning += ", in the units of the targets" * (not decoding.needs_float64) + ". The result is 0."
+    elif decoding.readout == "steps":
+        meaning += ". The result is the class: the place of its largest entry."
+    else:
+        meaning += ". The result is the class of all steps since the reset."
+    body, counted, others = [f"output[i] = {value(readout)};"], list[str](), list[str]()
+    result = ["return 0;" if regression else f"return largest(output, {size});"]
+    if decoding.readout in ("mean", "max"):
+        pooled = source.field("float", "pooled", (size,), "over the steps since the reset") + "[i]"
+        steps = source.field("uint32_t", "steps", (), "since the reset")
+        counted = [f"if ({steps} < UINT32_MAX) {steps}++;"]
+        if decoding.readout == "mean":
+            update, final = f"{pooled} += now;", f"{pooled} / (float){steps}"
+        else:
+            update, final = f"if ({steps} == 0 || now > {pooled} || now != now) {pooled} = now;", pooled
+        body = [f"float now = {readout};", update, f"output[i] = {value('now')};"]
+        signature = f"void {source.name}_pooled(const {source.state} *state, float *output)"
+        source.function("", signature, text.loop("i", size, [f"output[i] = {value(final)};"]))
+        note = f"The answer to a whole sequence: the {decoding.readout} of the readouts since the reset, as an output."
+        others = [*text.comment(note), f"{signature};"]
+        if not regression:
+            result = [source.local("float", "pooled", size), f"{source.name}_pooled(state, pooled);"]
+            result.append(f"return largest(pooled, {size});")
+    return Decoded([*text.loop("i", size, body), *counted, *result], meaning, others)
+
+
+def _units(source: Source, decoding: Decoding, size: int) -> Callable[[str], str]:
+    """From the C of readout i to that of its value."""
+    if decoding.needs_float64 or (decoding.offset, decoding.spread) == ((0.0,), (1.0,)):
+        return lambda readout: readout
+    offset, spread = (
+        source.table(f"target_{name}", np.broadcast_to(np.float32(getattr(decoding, name)), size))("i")
+        for name in ("offset", "spread")
+    )
+    return lambda readout: f"{offset} + {spread} * ({readout})"

@@ -1,0 +1,53 @@
+/* Written by neuroevo: replays a recorded episode, and compares each step with what the policy gave.
+ *
+ *     cc ${stem}.c ${stem}_test.c -o ${stem}_test && ./${stem}_test
+ *
+ * To call ${name}_self_test from a program of your own, compile with -ffreestanding or -D${NAME}_NO_MAIN. */
+#include "${stem}.h"
+
+#define STEPS ${steps}
+#define TOLERANCE ${tolerance} /* of an output, against its size or 1 */
+
+/* Floats stand as their bits. */
+${tables}
+
+static float number(uint32_t bits)
+{
+    union { float number; uint32_t bits; } word;
+    word.bits = bits;
+    return word.number;
+}
+
+static int agrees(float found, float wanted)
+{
+    float size = wanted < 0.0f ? -wanted : wanted, limit = TOLERANCE * (size > 1.0f ? size : 1.0f);
+    if (found == wanted || (found != found && wanted != wanted)) return 1;
+    return found - wanted <= limit && wanted - found <= limit;
+}
+
+/* The number of steps that differ. `step` is ${name}_step, or a function that calls it, as to time it. */
+int ${name}_self_test(int (*step)(${name}_state *, const float *, float *))
+{
+    static ${name}_state state;
+    static float input[${NAME}_INPUTS], output[${NAME}_OUTPUTS];
+    int differences = 0;
+    ${name}_reset(&state);
+    for (int32_t t = 0; t < STEPS; t++) {
+        for (int32_t i = 0; i < ${NAME}_INPUTS; i++) input[i] = number(inputs[t * ${NAME}_INPUTS + i]);
+        int same = step(&state, input, output) == results[t];
+        for (int32_t i = 0; i < ${NAME}_OUTPUTS; i++) same &= agrees(output[i], number(outputs[t * ${NAME}_OUTPUTS + i]));
+        differences += !same;
+    }
+    return differences;
+}
+
+#if __STDC_HOSTED__ && !defined(${NAME}_NO_MAIN)
+#include <stdio.h>
+
+int main(void)
+{
+    int differences = ${name}_self_test(${name}_step);
+    printf("%d of %d steps differ from the policy\n", differences, STEPS);
+    return differences != 0;
+}
+#endif
