@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
-from neuroevo.engine import firing
+from neuroevo.engine import firing, readback
 from neuroevo.engine.descending import Update
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Generation, Progress
@@ -47,8 +47,12 @@ def _generation(experiment: Experiment) -> Generation:
 
 
 def _advance(generation: Generation, quickly: bool) -> "Program | Advance":
+    def advance(*arguments: Any) -> tuple[Progress, readback.Stacked]:
+        progress, diagnostics = generation.advance(*arguments)
+        return progress, readback.stack(diagnostics)
+
     if generation.task.simulator is None:
-        return Program(generation.advance, generation.mesh, quickly=quickly)
+        return Program(advance, generation.mesh, quickly=quickly)
     from neuroevo.engine.simulating import Advance
 
     return Advance(generation)
@@ -66,25 +70,25 @@ def learner(experiment: Experiment) -> Learner:
     no_shifts = None if target is None else np.zeros(len(network.hidden), np.float32)
     first_level = None if experiment.options.curriculum is None else np.float32(0)
     state_shapes, _ = start.trace(any_key, no_shifts)
+    start.compile(any_key, no_shifts)  # on a core that would be idle while the generation is traced
     _, diagnostics = advance.trace(any_key, state_shapes, data_shapes, first_level)
     centre.trace(state_shapes, data_shapes)
-    counts_spikes = diagnostics.steps is not None
+    counts_spikes = readback.outline(diagnostics).steps is not None
 
     @functools.cache
     def data() -> Data:
         return devices.replicate(generation.training_data, generation.mesh)
 
     def start_compiling() -> None:
-        start.compile(any_key, no_shifts)
-        centre.compile(state_shapes, data_shapes)
         advance.compile(any_key, state_shapes, data_shapes, first_level)
+        centre.compile(state_shapes, data_shapes)
 
     def check_memory() -> None:
         require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes, first_level).result()))
 
     def step(key: KeyWords, state: Progress, level: ArrayLike | None = first_level) -> tuple[Progress, Diagnostics]:
         state, diagnostics = advance(key, state, data(), None if level is None else np.asarray(level, np.float32))
-        return state, jax.tree.map(lambda x: x.item(), diagnostics)
+        return state, readback.numbers(diagnostics)
 
     def init(key: KeyWords) -> Progress:
         state, trial_key = start(key, no_shifts)

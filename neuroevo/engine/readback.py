@@ -1,0 +1,43 @@
+"""Brings a program's many scalars to Python together. One at a time, they would take a tenth of a short generation."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import PyTreeDef
+
+Tree = Any  # a pytree of scalars
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stacked:
+    """The scalars of a tree, as one vector for each type."""
+
+    vectors: dict[str, Array]
+    types: tuple[str, ...] = field(metadata={"static": True})  # of each leaf
+    structure: PyTreeDef = field(metadata={"static": True})
+
+
+def stack(tree: Tree) -> Stacked:
+    """For the end of a compiled program."""
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+    types = tuple(leaf.dtype.name for leaf in leaves)
+    vectors = {name: jnp.stack([x.reshape(()) for x in leaves if x.dtype.name == name]) for name in sorted(set(types))}
+    return Stacked(vectors, types, structure)
+
+
+def numbers(tree: Tree | Stacked) -> Tree:
+    """The tree with Python numbers."""
+    if not isinstance(tree, Stacked):
+        return jax.tree.map(lambda x: x.item(), tree)
+    values = {name: iter(np.asarray(vector).tolist()) for name, vector in tree.vectors.items()}
+    return jax.tree.unflatten(tree.structure, [next(values[name]) for name in tree.types])
+
+
+def outline(tree: Tree | Stacked) -> Tree:
+    """The tree with something in place of each scalar. It may hold shapes alone."""
+    return jax.tree.unflatten(tree.structure, tree.types) if isinstance(tree, Stacked) else tree
