@@ -60,6 +60,8 @@ def test_costs_and_the_tasks_metrics_reach_the_result(kind):
         ({"precision": "int8"}, 136 - 48 + 3 * (4 + 4)),
         ({"precision": "int3"}, 136 - 48 + 3 * (2 + 4)),  # 12 bits take 2 bytes
         ({"neuron": "cuba"}, 136 + 2 * 8),  # a synaptic current, and its time constant
+        # 2 inputs and 2 neurons get a delay each. A line holds 2 steps of an input, or 5 ticks of spikes: 10 bits
+        ({"max_delay": 5}, 136 + 4 + 2 * 2 * 4 + 2),
     ],
 )
 def test_footprints(network, footprint):

@@ -34,7 +34,8 @@ def observe(x: Array, valid: Array) -> Moments:
     """The moments of the finite entries in those rows of x `[T, I]` that are `valid` `[T]`."""
     if x.dtype == bool:  # channels of spikes share one scale, so their total is enough
         steps, ones = valid.sum(dtype=jnp.float32), jnp.ones(x.shape[1], jnp.float32)
-        total = jnp.where(valid, x.sum(1, dtype=jnp.int32), 0).sum(dtype=jnp.float32)
+        # On a CPU a sum of integers takes five times as long.
+        total = jnp.where(valid, x.sum(1, dtype=jnp.float32), 0.0).sum()
         rate = total / jnp.maximum(steps * x.shape[1], 1)
         return Moments(steps * ones, rate * ones, steps * rate * (1 - rate) * ones, jnp.float32(1))
     counted = valid[:, None] & jnp.isfinite(x)

@@ -136,7 +136,8 @@ def begin(
         _lay_out(root, jobs)
     queue = Queue(root, plan, caller, allow_changes, _command(root, configs.describe(first)))
     neurons = {name: experiment.network.neuron for name, experiment in experiments.items()}
-    del ready  # or what its point has put on the devices would stay there
+    del ready, experiment, first, experiments  # the jobs alone hold a task, so it goes when they are done
+    resolver.tasks.clear()
     return queue.run(jobs, part, neurons)
 
 
@@ -170,6 +171,7 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
                 _require_resumable(place, ready.experiment)
             jobs += [Job(name, places[place], ready, fingerprints.directory(place)) for place in todo]
             del ready
+    tasks.clear()
     command = _command(root, configs.read(first / CONFIG))
     return Queue(root, plan, caller, allow_changes, command).run(jobs, part, neurons)
 
