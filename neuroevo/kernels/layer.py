@@ -86,11 +86,19 @@ class SpikeList(NamedTuple):
     channels: Array  # uint16, with room for every entry of x
 
 
+class Undelayed(NamedTuple):
+    """Where delayed inputs come from: at tick t, channel i of x is `sent[D + t - delays[i], i]`."""
+
+    sent: Array  # [D + T * K, I]
+    delays: Array  # [I] whole numbers from 0 to D
+
+
 class Inputs(NamedTuple):
     x: Array | None  # [T, H, I], float32 or bool
     drive: Array | None  # [T, H, N]: current that is projected already. At least one of x and drive is given.
     length: Array  # int32; any value is safe, and counts as clipped to 0..T
     listed: SpikeList | None = None  # for a back end's `prepare` to fill in
+    undelayed: Undelayed | None = None  # it says nothing that x does not, but `prepare` may be faster from it
 
 
 class State(NamedTuple):

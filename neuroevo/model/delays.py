@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuroevo.kernels.layer import Undelayed
+
 
 def whole(delays: Array, longest: int) -> Array:
     """The nearest whole ticks from 0 to `longest`, as float32."""
@@ -30,12 +32,20 @@ class InputLine:
 
     def run(self, past: Array | None, x: Array, length: Array | int) -> tuple[Array, Array]:
         """The last rows after `length` steps of x `[T, 1 or K, C]`, and what arrives, `[T, K, C]` of x's type."""
-        assert past is not None
         steps, rows_a_step, channels = x.shape
-        rows = jnp.concatenate([past.astype(x.dtype), x.reshape(-1, channels)])
-        past = jax.lax.dynamic_slice_in_dim(rows, length * rows_a_step, len(past)).astype(jnp.float32)
-        sent = jnp.repeat(rows, self.ticks // rows_a_step, 0)[-(self.longest + steps * self.ticks) :]
-        return past, _shifted(sent, self.delays, self.longest).reshape(steps, self.ticks, channels)
+        rows = _joined(past, x)
+        last = jax.lax.dynamic_slice_in_dim(rows, length * rows_a_step, len(rows) - steps * rows_a_step)
+        arriving = _shifted(*self.undelayed(past, x), self.longest)
+        return last.astype(jnp.float32), arriving.reshape(steps, self.ticks, channels)
+
+    def undelayed(self, past: Array | None, x: Array) -> Undelayed:
+        each_tick = jnp.repeat(_joined(past, x), self.ticks // x.shape[1], 0)
+        return Undelayed(each_tick[-(self.longest + len(x) * self.ticks) :], self.delays)
+
+
+def _joined(past: Array | None, x: Array) -> Array:
+    assert past is not None
+    return jnp.concatenate([past.astype(x.dtype), x.reshape(-1, x.shape[-1])])
 
 
 def _shifted(sent: Array, delays: Array, longest: int) -> Array:

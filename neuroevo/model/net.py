@@ -124,8 +124,9 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
     x, encoder, seen, events = front.sense(
         net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid, is_exact(net)
     )
-    past = state.past
+    past, undelayed = state.past, None
     if net._line is not None:
+        undelayed = net._line.undelayed(past, x)
         past, x = net._line.run(past, x, jnp.clip(length, 0, steps))
 
     states, traces = list[layer.State](), list[layer.Trace]()
@@ -137,7 +138,8 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
             drive, x = kernels.project(net._backend, x, base), kernels.project(net._backend, x, left)
             weights = weights._replace(input=right)
         spec = layer.Spec(net._cells[index], net._ticks, spikes=record or weights.readout is None, voltage=record)
-        after, trace = kernels.run(net._backend, spec, weights, before, layer.Inputs(x, drive, length))
+        given = layer.Inputs(x, drive, length, undelayed=undelayed if index == 0 and drive is None else None)
+        after, trace = kernels.run(net._backend, spec, weights, before, given)
         x = trace.spikes  # type: ignore[assignment]
         if record:
             trace = trace._replace(spikes=axons.as_fired(spec.cell, weights, after, x, length))

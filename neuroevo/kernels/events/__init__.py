@@ -1,6 +1,7 @@
 """The CPU back end: native code, generated with LLVM, that reads only the weight rows of neurons that fired."""
 
 import functools
+import math
 from typing import cast
 
 import jax
@@ -47,10 +48,13 @@ def _floats(*shape: int) -> Array:
 
 def prepare(inputs: Inputs) -> Inputs:
     """Lists a sequence's input spikes, which would otherwise take each candidate a quarter of its time."""
-    x = inputs.x
+    x, undelayed = inputs.x, inputs.undelayed
+    inputs = inputs._replace(undelayed=None)
     if x is None or len(x) < 2 or not projection.can_list(x):
         return inputs
     _check_installation()
+    if undelayed is not None and projection.can_list(undelayed.sent.T):
+        return inputs._replace(listed=projection.list_delayed(undelayed, math.prod(x.shape[:2])))
     return inputs._replace(listed=projection.list_spikes(x))
 
 

@@ -1,5 +1,7 @@
 """Input spikes outside a layer's time loop: their list, and their product with a matrix."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,8 +12,8 @@ from neuroevo.base.sharing import per_example
 from neuroevo.kernels import xla
 from neuroevo.kernels.events import ffi, sparse
 from neuroevo.kernels.events.batch import Group, Traversal
-from neuroevo.kernels.events.code import I32, I64, Code
-from neuroevo.kernels.layer import LowRank, Quantised, SpikeList, Weights
+from neuroevo.kernels.events.code import I32, I64, Code, Value
+from neuroevo.kernels.layer import LowRank, Quantised, SpikeList, Undelayed, Weights
 
 Matrix = Array | Quantised
 
@@ -36,6 +38,46 @@ def _emit_list(code: Code, static: None, group: Group) -> None:
             rest = channels._replace(pointer=code.address(channels, code.load(total)))
             code.store(code.add(code.load(total), sparse.nonzero(code, code.row(x, row), rest).count), total)
             code.write(starts, code.plus(row, 1), code.trunc(code.load(total), I32))
+
+
+def list_delayed(undelayed: Undelayed, ticks: int) -> SpikeList:
+    """The spikes that arrive in `ticks` ticks. Candidates share a list of each channel's, and sort them by arrival."""
+    rows, channels = undelayed.sent.shape
+    by_channel = list_spikes(undelayed.sent.T[:, None])
+    shifts = undelayed.delays.astype(jnp.int32) - (rows - ticks)
+    starts = jax.ShapeDtypeStruct((ticks + 1,), jnp.int32)
+    room = jax.ShapeDtypeStruct((ticks * channels + sparse.BURST,), jnp.uint16)
+    return SpikeList(*ffi.call(_emit_sort, None, (by_channel, shifts), (starts, room), scratch=1))
+
+
+def _emit_sort(code: Code, static: None, group: Group) -> None:
+    """A counting sort. Entry t + 1 of `starts` counts tick t's spikes, and then points to the place for its next."""
+    with group() as ((by_channel, shifts), (starts, channels), _):
+        ticks = starts.shape[0] - 1
+
+        @contextlib.contextmanager
+        def each_arrival() -> Iterator[tuple[Value, Value]]:
+            with code.loop(shifts.shape[0]) as channel:
+                sent, shift = sparse.listed(code, by_channel, channel), code.sext(code.scalar(shifts, channel), I64)
+                assert sent.indices is not None
+                with code.loop(sent.count) as spike:
+                    tick = code.add(code.zext(code.scalar(sent.indices, spike), I64), shift)
+                    with code.if_then(code.icmp_unsigned("<", tick, I64(ticks))):  # a negative one is large
+                        entry = code.plus(tick, 1)
+                        before = code.scalar(starts, entry)
+                        code.write(starts, entry, code.add(before, I32(1)))
+                        yield channel, before
+
+        code.clear(starts)
+        with each_arrival():
+            pass
+        total = code.variable(I32(0))
+        with code.loop(ticks + 1) as entry:
+            count, so_far = code.scalar(starts, entry), code.load(total)
+            code.write(starts, entry, so_far)
+            code.store(code.add(so_far, count), total)
+        with each_arrival() as (channel, place):
+            code.write(channels, code.zext(place, I64), code.trunc(channel, channels.element))
 
 
 def project(x: Array, weights: Weights) -> Array:
