@@ -20,13 +20,16 @@ from neuroevo.model.decoding import Discrete
 from neuroevo.model.network import layers
 from neuroevo.problems import levels
 from neuroevo.problems.task import Data, judge
-from neuroevo.search.descent import Descent, Gradients
+from neuroevo.search.descent import Descent, Gradients, Steering, norm
 from neuroevo.search.strategy import Genome, Population, tunable
 
 # The firing penalty is `weight * (rate / target - FREE)^2`. Its weight finds the scale of the task's fitness by itself.
 FREE = 0.9
 FIRST_WEIGHT, RISE, FALL = 0.1, 0.1, 0.02  # the most by which its logarithm moves in an update
 PRESSURES = (-5.0, 25.0)  # the range of that logarithm, from the first weight's
+# The readout's gradient passes through no loop of neurons. A hidden one that is this much longer has exploded there.
+EXPLODED = 100.0
+STEEPER, GENTLER, STEEPEST = 0.1, 0.002, 4.0  # the same, for the logarithm of the factor on the slope
 EVOLVE_INSTEAD = "Evolve it instead, as with --strategy open_es."
 
 
@@ -51,7 +54,8 @@ class Update(Generation):
                 candidate = self._net(genome, progress, level, self.backend)
                 results = self._measure(candidate, jax.random.fold_in(key, batch), data)
                 excess = jnp.maximum(self._rate_over_target(results) - FREE, 0)
-                return results.values[0] - FIRST_WEIGHT * jnp.exp(progress.search.pressure) * excess**2, results
+                weight = FIRST_WEIGHT * jnp.exp(progress.search.steering.pressure)
+                return results.values[0] - weight * excess**2, results
 
             gradient, results = jax.grad(objective, has_aux=True)(progress.search.mean)
             # A score that is not finite can have a finite gradient, which means nothing.
@@ -68,17 +72,30 @@ class Update(Generation):
         self, key: Array, progress: Progress, population: Population, results: Results
     ) -> tuple[Progress, Diagnostics]:
         assert isinstance(results, Differentiated)
-        over = jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1)
-        pressure = jnp.clip(progress.search.pressure + jnp.clip(over, -FALL, RISE), *PRESSURES)
-        progress, diagnostics = super()._tell(key, progress, Gradients(results.gradient, pressure), results)
-        return progress, diagnostics._replace(tied=jnp.bool_(False))  # batches are not compared
+        pressure, steepening = progress.search.steering
+        pressure += jnp.clip(jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1), -FALL, RISE)
+        steepening += jnp.where(jax.vmap(self._exploded)(results.gradient).any(), STEEPER, -GENTLER)
+        steering = Steering(jnp.clip(pressure, *PRESSURES), jnp.clip(steepening, 0, STEEPEST))
+        after, diagnostics = super()._tell(key, progress, Gradients(results.gradient, steering), results)
+        metrics = diagnostics.metrics | {"slope": self._slope(progress)}
+        return after, diagnostics._replace(metrics=metrics, tied=jnp.bool_(False))  # batches are not compared
+
+    def _exploded(self, gradient: Genome) -> Array:
+        readout = {name: x for name, x in gradient.items() if self.coding.genes[name].layer is None}
+        if not readout:
+            return jnp.bool_(False)
+        return (norm(readout) > 0) & ~(norm(gradient) <= EXPLODED * norm(readout))  # and so true of a NaN
+
+    def _slope(self, progress: Progress) -> Array:
+        slope = tunable(self.strategy.slope)
+        return slope + (1 + slope) * jnp.expm1(progress.search.steering.steepening)  # a slope of zero can rise too
 
     def _net(self, genome: Genome, progress: Progress, level: Array | None, backend: str) -> net.Net:
         """The net of this genome, with the strategy's surrogate."""
 
         def build(weights: Weights) -> net.Net:
             plain = net.differentiable(levels.at(net.build(self.network, *weights, backend=backend), level))
-            slope = tunable(self.strategy.slope)
+            slope = self._slope(progress)
             sloped = [x._replace(coefficients=(jnp.full_like(x.bias, slope), *x.coefficients)) for x in plain._layers]
             cells = [surrogate.for_training(x, self.strategy.truncation) for x in plain._cells]
             return replace(plain, _layers=tuple(sloped), _cells=tuple(cells))

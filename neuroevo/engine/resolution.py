@@ -15,7 +15,7 @@ from typing import Any
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, curriculum, firing, starting
+from neuroevo.engine import backend_choice, catalog, curriculum, descending, firing, starting
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
@@ -55,6 +55,8 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
         start = starting.fit(start, task, network)
     require_memory(4 * GENOME_COPIES * Coding(network, task.inputs, task.outputs).size)
     strategy = _strategy(tuning["strategy"], given["strategy"], chosen.generations)
+    if isinstance(strategy, Descent) and task.simulator is not None:
+        raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descending.EVOLVE_INSTEAD}")
     backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
     return Experiment(task, network, strategy, dataclasses.replace(chosen, backend=backend), start)
 

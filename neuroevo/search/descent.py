@@ -20,16 +20,23 @@ class Descent(Strategy):
     truncation: int | None
 
 
+class Steering(NamedTuple):
+    """What an update sets for the next. Both are logarithms of factors, and start at zero."""
+
+    pressure: Array  # on the weight of the firing penalty
+    steepening: Array  # on the surrogate's slope
+
+
 class Gradients(NamedTuple):
     of_batches: Genome  # each batch's gradient of its fitness, with a leading axis. They need not be finite
-    pressure: Array  # the weight of the firing penalty in the next update
+    steering: Steering
 
 
 class DescentState(NamedTuple):
     mean: Genome
     optimizer: Any  # optax's
     updates: Array  # how many were tried
-    pressure: Array
+    steering: Steering
     norm: Array  # of the last gradient, before clipping
     dropped: Array  # the share of the last update's batches that had no finite gradient
 
@@ -53,6 +60,7 @@ def gradient(
         weight_decay: the pull towards zero, as in AdamW.
         batches: the task's batches, or sets of episodes, that one update averages. Devices share them.
         slope: of the surrogate: a spike's derivative is 1 / (1 + slope |voltage - threshold|)^2.
+            It rises by itself for as long as gradients explode.
         clip: the longest gradient; a longer one is scaled down to this norm.
         truncation: cut the gradient through time after every so many steps.
         horizon: the generations that the cosine schedule spans (those of the run).
@@ -74,20 +82,20 @@ def gradient(
 
     def init(key: Array, genome: Genome) -> DescentState:
         none, zero = jnp.int32(0), jnp.float32(0)
-        return DescentState(genome, optimizer(none).init(genome), none, zero, zero, zero)
+        return DescentState(genome, optimizer(none).init(genome), none, Steering(zero, zero), zero, zero)
 
     def tell(key: Array, state: DescentState, gradients: Gradients, fitness: Array) -> DescentState:
         sound = jax.vmap(_is_finite)(gradients.of_batches)
         downhill = jax.tree.map(lambda x: -_mean_of(x, sound), gradients.of_batches)
-        norm = _norm(downhill)
+        length = norm(downhill)
         if clip is not None:
-            downhill = jax.tree.map(lambda x: x * jnp.minimum(1, tunable(clip) / norm), downhill)
+            downhill = jax.tree.map(lambda x: x * jnp.minimum(1, tunable(clip) / length), downhill)
         change, moments = optimizer(state.updates).update(downhill, state.optimizer, state.mean)
         new = jax.tree.map(jnp.add, state.mean, change), moments
         taken = sound.any() & _is_finite(new)
         mean, moments = jax.tree.map(functools.partial(jnp.where, taken), new, (state.mean, state.optimizer))
         dropped = jnp.where(taken, (~sound).mean(dtype=jnp.float32), 1)
-        return DescentState(mean, moments, state.updates + 1, gradients.pressure, norm, dropped)
+        return DescentState(mean, moments, state.updates + 1, gradients.steering, length, dropped)
 
     def metrics(state: DescentState) -> dict[str, Array]:
         return {"learning_rate": step_size(state.updates - 1), "gradient_norm": state.norm, "dropped": state.dropped}
@@ -114,7 +122,7 @@ def _mean_of(rows: Array, chosen: Array) -> Array:
     return (kept / jnp.maximum(chosen.sum(dtype=jnp.float32), 1)).sum(0)
 
 
-def _norm(genome: Genome) -> Array:
+def norm(genome: Genome) -> Array:
     """The Euclidean norm, also where squares would overflow. An exploding gradient can then still be clipped."""
     leaves = jax.tree.leaves(genome)
     peak = jnp.clip(jnp.stack([jnp.abs(x).max() for x in leaves]).max(), 1e-30, 1e30)
