@@ -43,6 +43,7 @@ def _generation(experiment: Experiment) -> Generation:
         firing_target=options.firing_target,
         chunk=options.chunk,
         start=experiment.start,
+        prunable=options.prune_until is not None,
     )
 
 

@@ -1,16 +1,18 @@
 """An experiment: every setting of a run, complete and frozen. `resolution.py` makes one."""
 
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from neuroevo.base import devices
-from neuroevo.base.errors import check_count, check_number
+from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
 from neuroevo.search.strategy import Strategy
 
+PRUNING_SHARE = 0.6  # of a run, by default. The rest is for recovery
 Curriculum = Literal["schedule", "score"]
 
 
@@ -29,6 +31,10 @@ class Options:
         curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
         curriculum_score: by score, the level rises whenever the validation score at that level reaches this.
         curriculum_steps: by score, this many rises lead to the full level (10).
+        prune: the share of synapses that is gone by the end of the run.
+        fan_in: prune until no neuron or output has more incoming synapses than this.
+        fan_out: prune until no neuron or input has more outgoing synapses than this.
+        prune_until: the generation of the last cut (at 60% of the run).
         init: start from the policy of this run folder, policy.npz or .nir file.
         minutes: stop after this long.
         target: stop when the validation score reaches this.
@@ -49,6 +55,10 @@ class Options:
     curriculum_generations: int | None = None
     curriculum_score: float | None = None
     curriculum_steps: int | None = None
+    prune: float = 0.0
+    fan_in: int | None = None
+    fan_out: int | None = None
+    prune_until: int | None = None
     init: Path | None = None
     minutes: float | None = None
     target: float | None = None
@@ -77,9 +87,22 @@ class Options:
         for name in ("curriculum_generations", "curriculum_steps"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name), high=10**9)
-        for name in ("patience", "chunk"):
+        for name in ("patience", "chunk", "fan_in", "fan_out", "prune_until"):
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
+        check_number("prune", self.prune, high=1)
+        object.__setattr__(self, "prune_until", self._last_cut())
+
+    def _last_cut(self) -> int | None:
+        """None if nothing is pruned. It is stored with the run, which keeps it when it is made longer."""
+        if not (self.prune or self.fan_in or self.fan_out):
+            return None
+        if (self.prune_until or 0) > self.generations:
+            raise UsageError(
+                f"pruning ends in generation {self.prune_until}, but the run in {self.generations}. "
+                "Raise --generations, or in a new run lower --prune-until."
+            )
+        return self.prune_until or math.ceil(PRUNING_SHARE * self.generations)
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,11 @@ class Generation:
         firing_target: float | None = None,
         chunk: int | None = None,
         start: Policy | None = None,
+        prunable: bool = False,
     ) -> None:
         self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
         self.spike_cost, self.firing_target = spike_cost, firing_target
-        self.chunk, self.starting_policy = chunk, start
+        self.chunk, self.starting_policy, self.prunable = chunk, start, prunable
         self.coding = Coding(network, task.inputs, task.outputs)
         self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
@@ -92,7 +93,7 @@ class Generation:
         if shifts is not None:
             biases = [row for row in self.coding.genes.values() if row.role is Role.BIAS and row.layer is not None]
             params = {**params, **{row.name: params[row.name] + row.scale * shifts[row.layer] for row in biases}}
-        genome, frame = self.coding.encode(params)
+        genome, frame = self.coding.encode(params, prunable=self.prunable)
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
 

@@ -47,6 +47,7 @@ class Score(float):
     steps: float | None  # of an episode or example, on average
     balanced_accuracy: float | None  # a classifier's mean recall, over the classes that occur
     metrics: Mapping[str, np.ndarray]  # the task's own, for each episode or example
+    _tally: Tally | None
 
 
 class Scored(NamedTuple):
@@ -87,6 +88,7 @@ class Scorer:
             label, prediction = metrics["label"][labelled], metrics["prediction"][labelled]
             score.metrics = metrics | {"label": label, "prediction": prediction}
             score.balanced_accuracy = _mean_recall(label.astype(int), prediction.astype(int))
+        score._tally = tally
         score.firing_rate = None if tally is None else effort.firing_rate(policy, tally)
         score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
         score.costs = costs.measure(policy, tally)._asdict()

@@ -14,16 +14,17 @@ from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import parameters
 from neuroevo.model.network import NEURON_SETTINGS, Network
-from neuroevo.model.parameters import Map, Parameter, Params, Role
+from neuroevo.model.parameters import Map, Parameter, Params, Role, formed
 
 Genome = dict[str, Array]  # the genes of each parameter that evolves: in its shape, or a vector if it is sparse
 
 
 class Frame(NamedTuple):
-    """What a run holds fixed."""
+    """What a search holds fixed."""
 
     frozen: dict[str, Array]  # the parameters that do not evolve
     slots: dict[str, Array]  # for each entry of a sparse matrix its gene's index, or one past the last if absent
+    kept: dict[str, Array]  # where a run prunes: for each matrix, which of its synapses are left
 
 
 class Coding:
@@ -67,9 +68,9 @@ class Coding:
             return uniform * (row.most + 1) / 2 / row.scale
         return jnp.zeros_like(normal)
 
-    def encode(self, params: Mapping[str, ArrayLike]) -> tuple[Genome, Frame]:
+    def encode(self, params: Mapping[str, ArrayLike], *, prunable: bool = False) -> tuple[Genome, Frame]:
         """The genome of these parameters. Under a density, the strongest synapses are the ones that exist."""
-        genome, frame = {}, Frame({}, {})
+        genome, frame = {}, Frame({}, {}, {})
         for name, row in self.genes.items():
             value = jnp.asarray(params[name], jnp.float32)
             if row.synapses is not None:
@@ -78,6 +79,8 @@ class Coding:
                 slots = jnp.full(value.size, row.synapses, jnp.int32)
                 slots = slots.at[places].set(jnp.arange(row.synapses, dtype=jnp.int32)).reshape(row.shape)
                 value = jnp.where(slots < row.synapses, value, 0.0)
+            if prunable and row.role is Role.WEIGHT:
+                frame.kept[name] = jnp.ones(row.shape, bool) if row.synapses is None else slots < row.synapses
             if name not in self.evolving:
                 frame.frozen[name] = value
             elif row.synapses is None:
@@ -87,7 +90,7 @@ class Coding:
         return genome, frame
 
     def decode(self, genome: Mapping[str, Array | LowRank], frame: Frame) -> Params:
-        """All parameters, in float32. A matrix whose genes are `LowRank` stays so."""
+        """All parameters, in float32. A matrix whose genes are `LowRank` stays so, unless it is pruned."""
         params: Params = dict(frame.frozen)
         for name in self.evolving:
             row, genes = self.genes[name], jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), genome[name])
@@ -98,6 +101,8 @@ class Coding:
                 params[name] = row.value(jnp.append(genes, 0.0)[frame.slots[name]])
             else:
                 params[name] = row.value(genes)
+        for name, kept in frame.kept.items():
+            params[name] = jnp.where(kept, formed(params[name]), 0.0)
         return params
 
 

@@ -13,6 +13,7 @@ from neuroevo.kernels.cell import rounded
 EncoderState = Array | None  # the rate code's key, or the level `[I]` that the delta code has reached
 
 DELTA_STEP = 0.25  # standard deviations between two spikes of the delta code
+MOST_COUNTED, COUNTS_A_DEVIATION = 15, 3.75  # spikes a tick in the count code: at most, and for a normalised 1
 CONSTANT = 1e-6  # the variance floor: a channel whose deviation is below this share of its mean is rounding noise
 
 
@@ -76,12 +77,13 @@ def normalisation(moments: Moments) -> tuple[Array, Array]:
 
 def spike_density(encoder: str, ticks: int) -> float:
     """The mean square that weight scales expect of one encoded channel."""
-    return {"current": 1.0, "rate": 0.5, "latency": 1 / ticks, "delta": 0.1}[encoder]
+    counted = COUNTS_A_DEVIATION**2 / 2
+    return {"current": 1.0, "rate": 0.5, "latency": 1 / ticks, "delta": 0.1, "count": counted}[encoder]
 
 
 def encoded_channels(encoder: str, inputs: int) -> int:
     """How many channels the first layer gets."""
-    return 2 * inputs if encoder == "delta" else inputs
+    return 2 * inputs if encoder in ("delta", "count") else inputs
 
 
 def encoder_state(encoder: str, inputs: int, key: Array | None) -> EncoderState:
@@ -117,8 +119,8 @@ def sense(
     if x.dtype != bool:
         x = jnp.where(jnp.isfinite(x), x - shift, 0.0)
     state, x = _encode_steps(encoder, ticks, state, x, scale, exact)
-    fired = x if x.dtype == bool else x != 0
-    return Sensed(x, state, moments, (fired & valid[:, None, None]).astype(jnp.float32).sum((0, 1)))
+    fired = x if x.dtype == bool or encoder == "count" else x != 0
+    return Sensed(x, state, moments, jnp.where(valid[:, None, None], fired.astype(jnp.float32), 0.0).sum((0, 1)))
 
 
 def _encode_steps(
@@ -140,7 +142,11 @@ def level_of(z: Array) -> Array:
 
 
 def encode(encoder: str, ticks: int, state: EncoderState, z: Array, exact: bool = False) -> tuple[EncoderState, Array]:
-    """Turns one step of normalised input `[I]` into spikes `[K, I]`; `[K, 2 I]` for the delta code."""
+    """Turns one step of normalised input `[I]` into spikes `[K, I]`; `[K, 2 I]` for the delta and count codes."""
+    if encoder == "count":  # what is rounded off in one tick is made up for in the next
+        rate = jnp.clip(jnp.concatenate([z, -z]) * COUNTS_A_DEVIATION, 0, MOST_COUNTED)
+        so_far = jnp.round(np.arange(ticks + 1, dtype=np.float32)[:, None] * rate)
+        return state, so_far[1:] - so_far[:-1]
     level = scalar.exactly(level_of)(z) if exact else level_of(z)
     if encoder == "rate":
         assert state is not None

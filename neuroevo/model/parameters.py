@@ -10,6 +10,7 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.axons import DELAY
@@ -101,6 +102,13 @@ class Parameter:
         if self.map is Map.POSITIVE:
             return jnp.log(value / self.default) / self.scale
         return (value - self.default) / self.scale
+
+
+def formed(values: ArrayLike | LowRank) -> Array:
+    """As one float32 array, for what cannot be done to a matrix and its factors apart."""
+    if not isinstance(values, LowRank):
+        return jnp.asarray(values, jnp.float32)
+    return jnp.asarray(values.base) + (values.left[:, :, None] * values.right).sum(1)
 
 
 def name_of(layer: int | None, part: str) -> str:

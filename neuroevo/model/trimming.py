@@ -29,7 +29,7 @@ def synapses(policy: Policy) -> int:
     """How many weights are not zero, into the needed neurons and the readout."""
     small = trimmed(policy)
     rows = parameters.table(small.network, small.inputs, small.outputs).values()
-    return sum(np.count_nonzero(small.params[row.name]) for row in rows if row.role is Role.WEIGHT)
+    return sum(int(np.count_nonzero(small.params[row.name])) for row in rows if row.role is Role.WEIGHT)
 
 
 def trimmed(policy: Policy) -> Policy:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
 from neuroevo.model.policy import Policy
@@ -17,6 +18,7 @@ class Entry(NamedTuple):
     generation: int
     validation: Score
     value: float  # the validation score less the spike cost
+    sparse_enough: bool = True  # whether it has lost all the synapses that the run is to prune
 
 
 class Champion(NamedTuple):
@@ -27,7 +29,7 @@ class Champion(NamedTuple):
 
 def enter(experiment: Experiment, policy: Policy, generation: int, validation: Score) -> Entry:
     value = validation - experiment.options.spike_cost * (validation.firing_rate or 0.0)
-    return Entry(policy, generation, validation, value)
+    return Entry(policy, generation, validation, value, pruning.is_finished(experiment, policy))
 
 
 def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> Champion:
@@ -35,8 +37,13 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
 
     On a data set it must have been better by a standard error: among many looks at a few examples, one is lucky.
     A champion that fires well over the firing target gives way to any entry that does not.
+    Where a run prunes, only entries that are sparse enough compete. Until there is one, the latest stands in.
     """
-    if champion is None or not math.isfinite(champion.best_value):
+    if champion is None or not champion.entry.sparse_enough:
+        return Champion(entry, entry.value, entry.generation)
+    if not entry.sparse_enough:
+        return champion
+    if not math.isfinite(champion.best_value):
         return Champion(entry, entry.value, entry.generation)
     if not math.isfinite(entry.value):
         return champion

@@ -18,6 +18,7 @@ from neuroevo.engine.curriculum import Stage
 from neuroevo.engine.learner import Diagnostics, LearnerState
 from neuroevo.engine.scoring import Score, stream
 from neuroevo.formats import files, policy_file
+from neuroevo.model import trimming
 from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
 from neuroevo.reports import console, terminal
@@ -244,6 +245,8 @@ class Training:
 
     def rule_to_stop(self) -> str | None:
         options, (generation, _, _, champion, stage) = self.options, self.finished
+        if champion and not champion.entry.sparse_enough:  # it only stands in, and can reach no target
+            champion = None
         if champion and options.target is not None and champion.entry.value >= options.target:
             return "target"
         if generation >= options.generations:
@@ -276,7 +279,7 @@ class Training:
         """The champion's panels, unless TensorBoard has them."""
         generation, _, _, champion, _ = self.finished
         if champion and champion.entry is not self.pictured:
-            policy, _, validation, _ = self.pictured = champion.entry
+            policy, _, validation, *_ = self.pictured = champion.entry
             self.board.pictures(generation, policy, validation)
             self.pictured_at = time.monotonic()
 
@@ -302,6 +305,9 @@ class Training:
         if champion is None or not self.validates(generation):
             champion = champions.choose(self.experiment, champion, self.validate(generation))
             self.finished = self.finished._replace(champion=champion)
+        if not champion.entry.sparse_enough:
+            message = f"pruning ends in generation {self.options.prune_until}, so the champion is not yet as sparse"
+            warnings.warn(f"{message} as was asked. Resume the run to finish it.", stacklevel=1)
         policy_file.save(champion.entry.policy, self.place / folder.POLICY)
         test = self.score(champion.entry.policy, "test")
         self.draw()
@@ -309,6 +315,7 @@ class Training:
             **result.of_test(test),
             "validation_score": plain(champion.entry.value),
             "parameters": self.learner.parameters,
+            "synapses": trimming.synapses(champion.entry.policy),
             "evaluations": evaluations,
             "generations": generation,
             "champion_generation": champion.entry.generation,

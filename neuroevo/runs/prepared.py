@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from neuroevo.base.errors import UsageError
 from neuroevo.cluster import collectives
-from neuroevo.engine import evolving
+from neuroevo.engine import evolving, pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.scoring import Scorer
@@ -57,4 +57,4 @@ def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     learner = evolving.learner(experiment)
     scorer = Scorer(experiment.task, experiment.network, experiment.options.backend)
     scorer.check()
-    return learner, scorer
+    return pruning.around(learner, experiment, scorer), scorer
