@@ -21,7 +21,7 @@ def dataset(
     decimal: Literal["point", "comma"] | None = None,
     missing: Sequence[str | float] | None = None,
     layout: Literal["channels_last", "channels_first", "series", "flat", "frames"] | None = None,
-    batch: int = 32,
+    batch: int | None = None,
     readout: Literal["mean", "max", "last"] = "mean",
     noise: float | None = None,
     steps: int = 100,
@@ -45,7 +45,7 @@ def dataset(
         decimal: the decimal mark of a table whose numbers do not show it.
         missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
-        batch: examples that each candidate sees in a generation.
+        batch: examples that each candidate sees in a generation: 32, or fewer long series with a class for each step.
         readout: how an output is reduced over time.
         noise: noise on analog training inputs, as a share of their deviation. By default, more for fewer examples.
         steps: for .h5 files, the number of bins.

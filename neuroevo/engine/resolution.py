@@ -2,6 +2,7 @@
 
     defaults  <  the task's tuning  <  the starting policy's network  <  a config file  <  flags or arguments
 
+The strategy's defaults follow the size of the network that these layers give.
 A layer is laid out like a config file. In place of a section's table it may hold a name, a file or a record.
 """
 
@@ -22,6 +23,7 @@ from neuroevo.model import network as networks
 from neuroevo.model.genome import Coding
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
+from neuroevo.problems import scaling
 from neuroevo.problems.task import Task
 from neuroevo.problems.tuning import precision_for
 from neuroevo.search.descent import Descent
@@ -53,8 +55,10 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
 
     if start is not None:
         start = starting.fit(start, task, network)
-    require_memory(4 * GENOME_COPIES * Coding(network, task.inputs, task.outputs).size)
-    strategy = _strategy(tuning["strategy"], given["strategy"], chosen.generations)
+    parameters = Coding(network, task.inputs, task.outputs).size
+    require_memory(4 * GENOME_COPIES * parameters)
+    scale = scaling.Scale(parameters, chosen.generations, task._hints if tuned else scaling.UNSCALED)
+    strategy = _strategy(tuning["strategy"], given["strategy"], scale)
     if isinstance(strategy, Descent) and task.simulator is not None:
         raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descending.EVOLVE_INSTEAD}")
     backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
@@ -166,18 +170,23 @@ def _neuron_setting(network: Network, name: str) -> float | tuple[float, ...] | 
     return tuple(float(used[0] if value is None else value) for value in values)
 
 
-def _strategy(tuning: Strategy | Table, own: Strategy | Table, generations: int) -> Strategy:
-    """A task's settings hold for the strategy that it names, or without a name for any strategy that has them."""
+def _strategy(tuning: Strategy | Table, own: Strategy | Table, scale: scaling.Scale) -> Strategy:
+    """A task's settings hold for the strategy that it names, or without a name for any strategy that has them.
+
+    What neither the task nor the user has set follows the `scale`.
+    """
     if isinstance(own, Strategy):
         return own
     if isinstance(tuning, Strategy):
-        return _strategy({}, own, generations) if own else tuning
+        return _strategy({}, own, scale) if own else tuning
     tuning, own = dict(tuning), dict(own)
     tuned_for = tuning.pop("name", None)
-    name = own.pop("name", tuned_for or catalog.DEFAULT_STRATEGY)
+    name = own.pop("name", tuned_for or scaling.strategy_for(scale))
     known = settings.describe(catalog.strategy_factory(name))
     if name != tuned_for:
         transferable = set(known) if tuned_for is None else set(known) & {"population"}
         tuning = {key: value for key, value in tuning.items() if key in transferable}
-    horizon = {"horizon": generations} if "horizon" in known else {}
-    return catalog.strategy(name, **horizon | tuning | own)
+    horizon = {"horizon": scale.generations} if "horizon" in known else {}
+    scaled = {} if name == catalog.GRADIENT else scaling.settings_for(str(name), scale)
+    scaled = {key: value for key, value in scaled.items() if key in known}
+    return catalog.strategy(name, **horizon | scaled | tuning | own)

@@ -23,7 +23,7 @@ from neuroevo.problems.task import SPLITS, Episode, Task
 Source = Any  # `(x, y)`, or anything else that `prepare_splits` reads
 Result = tuple[Array, dict[str, Array | Activity]]  # a fitness or scores, and metrics
 
-SMALLEST_BATCH, CALIBRATION_EXAMPLES = 8, 2048  # for calibrating a candidate, and at most for a policy
+CALIBRATION_EXAMPLES = 2048  # at most, for a policy
 BLOCK = 2**20  # values of the training set that are copied at once
 
 
@@ -32,7 +32,7 @@ def classification(
     train: Source,
     test: Source = None,
     validation: Source = None,
-    batch: int = 32,
+    batch: int | None = None,
     readout: str = "mean",
     loss: str | Loss = "cross_entropy",
     noise: float | None = None,
@@ -46,7 +46,7 @@ def classification(
             label for each example, or for each step, where -1, NaN or None marks a step without one.
         test: likewise, or the share of `train` to split off (0.2).
         validation: likewise (0.15).
-        batch: examples in each generation.
+        batch: examples in each generation: 32, or down to 8 of long series with a label for each step.
         readout: how a sequence's readouts pool: mean, max or last. With a label for each step they do not.
         loss: cross_entropy, error, or a function of one example's `(logits, class index)`.
         noise: the deviation of noise added to analog training inputs, as a share of each channel's own
@@ -70,7 +70,7 @@ def regression(
     train: Source,
     test: Source = None,
     validation: Source = None,
-    batch: int = 32,
+    batch: int | None = None,
     readout: str = "mean",
     loss: str | Loss = "mse",
     noise: float | None = None,
@@ -116,18 +116,19 @@ def _task(
     outputs: int,
     decoding: Decoding,
     objective: Objective,
-    batch: int,
+    batch: int | None,
     noise: float | None,
     defaults: Mapping[str, Any] | None,
 ) -> Task:
-    check_count("batch", batch, high=10**6)
     train = splits["train"]
+    batch = tuning.batch_for(train) if batch is None else batch
+    check_count("batch", batch, high=10**6)
     noise = tuning.noise_for(train) if noise is None else noise
     check_number("noise", noise)
     deviation = noise * _deviation(train) if noise and not train.spikes else None
     decoding = replace(decoding, bin_width=train.bin_width, spikes=bool(train.spikes), recipe=train.recipe)
     channels = train.channels
-    fit = objective.fit if min(batch, len(train)) >= SMALLEST_BATCH else None
+    fit = objective.fit if min(batch, len(train)) >= tuning.SMALLEST_BATCH else None
 
     def used(net: Net) -> Decoding:
         return net._decoding or decoding
@@ -178,6 +179,7 @@ def _task(
         decoding=decoding,
         record=record,
         calibrate=calibrate if fit else None,
+        _hints=tuning.hints_for(train),
     )
 
 

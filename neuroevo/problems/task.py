@@ -13,6 +13,7 @@ from neuroevo.base.settings import Origin
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
+from neuroevo.problems.scaling import Hints
 from neuroevo.problems import levels
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Task:
     calibrate: Callable[..., Any] | None = None
     why_stepwise: Callable[[Network, str], str | None] | None = None
     simulator: "Simulator | None" = None
+    _hints: Hints = field(default=Hints(), repr=False)  # for the settings that follow the network's size
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 

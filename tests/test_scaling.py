@@ -1,0 +1,92 @@
+"""Defaults follow the size of the network and the shape of the data, and give way to whatever was set."""
+
+import jax
+import numpy as np
+import pytest
+
+import neuroevo as ne
+from neuroevo.engine.resolution import resolve
+from neuroevo.runs import config
+
+RNG = np.random.default_rng(0)
+LABELS = np.arange(60) % 3
+PIXELS = RNG.integers(256, size=(60, 40)) * (RNG.random((60, 40)) < 0.5)
+PIXELS[:, 0], PIXELS[7, 0] = 0, 3  # at the edge: faint, and seldom lit
+
+
+def free(**defaults):
+    return ne.Task(lambda net, key: 0.0, inputs=4, outputs=2, defaults=defaults)
+
+
+def data(x, y=LABELS, **settings):
+    return ne.classification(train=(x, y), validation=0, test=(x, y), **settings)
+
+
+def settings(task, tuned=True, **layer):
+    return config.describe(resolve({"task": task, "backend": "xla"} | layer, tuned=tuned))
+
+
+def search(task, hidden=None, network=None, **layer):
+    network = ({"hidden": hidden} if hidden else {}) | (network or {})
+    found = settings(task, network=network, **layer)["strategy"]
+    return tuple(found.get(name) for name in ("name", "population", "learning_rate", "weight_decay"))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "generations", "expected"),
+    [
+        (64, 2000, ("open_es", 128, 0.2, 0.03)),  # 4,546 parameters
+        (100, 2000, ("open_es", 128, 0.15, 0.039)),  # 10,702
+        (256, 2000, ("low_rank_es", 256, 0.049, 0.12)),  # 67,330
+        (256, 484, ("low_rank_es", 256, 0.1, 0.06)),
+        (256, 50, ("low_rank_es", 256, 0.2, 0.03)),
+        (1024, 2000, ("low_rank_es", 512, 0.049, 0.12)),
+    ],
+)
+def test_the_search_follows_the_number_of_parameters(hidden, generations, expected):
+    assert search(free(), hidden, generations=generations) == expected
+
+
+@pytest.mark.parametrize("network", [{"recurrence": "none"}, {"density": 0.05}, {"evolve": "readout"}])
+def test_only_parameters_that_evolve_count(network):
+    assert search(free(), 256, network) == search(free())
+
+
+def test_what_a_task_or_a_user_sets_is_kept():
+    task = free(strategy={"name": "open_es", "learning_rate": 0.3}, generations=2000)
+    assert search(task, 256) == ("open_es", 256, 0.3, 0.12)
+    assert search(task, 256, strategy={"population": 6, "weight_decay": 0.0}) == ("open_es", 6, 0.3, 0.0)
+    assert search(free(generations=2000), 256, strategy=ne.strategy("open_es", population=6))[:2] == ("open_es", 6)
+
+
+def test_other_strategies_and_stored_runs_keep_their_own_defaults():
+    assert search(free(), 256, strategy="pgpe") == search(free(), strategy="pgpe")
+    assert search(free(), 256, tuned=False) == search(free(), tuned=False) == search(free())
+
+
+def test_many_examples_decay_less_under_any_strategy():
+    task = data(RNG.normal(size=(1200, 3)), np.arange(1200) % 2)
+    assert search(task)[3] == search(task, strategy="pgpe")[3] == 0.005
+
+
+def test_a_wide_row_needs_no_recurrence_and_counts_as_large_sooner():
+    task = data(RNG.normal(size=(60, 200)))
+    assert settings(task)["network"]["recurrence"] == "none"
+    assert search(task) == ("low_rank_es", 256, 0.049, 0.12)
+
+
+@pytest.mark.parametrize(("lasts", "readout_tau"), [(4, 2), (40, 19), (400, 60)])
+def test_time_constants_follow_how_long_a_class_lasts(lasts, readout_tau):
+    for steps in (800, 2400):
+        y = np.tile(np.arange(steps) // lasts % 2, (3, 1))
+        network = settings(data(RNG.normal(size=(3, steps, 2)), y[..., None]))["network"]
+        assert network["readout_tau"] == readout_tau
+        assert "tau" in network["evolve"]
+
+
+@pytest.mark.parametrize(("given", "used"), [(None, 8), (5, 5)])
+def test_a_batch_has_fewer_long_series_with_a_class_for_each_step(given, used):
+    task = data(np.zeros((40, 1200, 1)), np.tile(np.arange(1200) // 50 % 3, (40, 1)), batch=given)
+    net = ne.Policy(ne.Network(hidden=2, recurrence="none"), {"layer0.input": [[1, 1]], "readout.weight": np.eye(2, 3)})
+    _, metrics = jax.eval_shape(task.fitness, net.net(backend="xla"), jax.random.key(0), task.data["train"])
+    assert metrics["activity"].steps.shape == (used,)
