@@ -19,6 +19,8 @@ from neuroevo.model.decoding import Decoding
 from neuroevo.model.network import Network, layers, max_delays
 from neuroevo.model.parameters import INPUT_DELAY, name_of
 
+MANY_CHANNELS = 32  # from here on, it pays to share the projection of a single step
+
 
 class Activity(NamedTuple):
     """What a network did. A free-form fitness returns it as its "activity" metric, with any leading axes."""
@@ -77,7 +79,7 @@ class Net:
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
     ) -> Output:
         """Runs the sequence x `[T, inputs]` from rest. Steps from `length` on are padding, and read out zero."""
-        return advance(self, self.reset(key), self._check(x, 2), length, record)[1]
+        return advance(self, self.reset(key), self._check(x, 2), length, record, shared=True)[1]
 
     def reset(self, key: Array | None = None) -> NetState:
         """The state at rest. `key` seeds the rate encoder."""
@@ -116,8 +118,13 @@ def layers_for(net: Net, boolean: bool) -> tuple[Layer, ...]:
     return net._layers[0]._replace(input=net._spike_input), *net._layers[1:]
 
 
-def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, record: bool) -> tuple[NetState, Output]:
-    """Runs the first `length` steps of x `[T, inputs]`, float32 or boolean, from `state`."""
+def advance(
+    net: Net, state: NetState, x: Array, length: ArrayLike | None, record: bool, *, shared: bool = False
+) -> tuple[NetState, Output]:
+    """Runs the first `length` steps of x `[T, inputs]`, float32 or boolean, from `state`.
+
+    `shared` says that x is a whole example, which candidates are likely to share, and no step of a closed loop.
+    """
     steps = len(x)
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
@@ -129,10 +136,11 @@ def advance(net: Net, state: NetState, x: Array, length: ArrayLike | None, recor
         undelayed = net._line.undelayed(past, x)
         past, x = net._line.run(past, x, jnp.clip(length, 0, steps))
 
+    projects_ahead = steps > 1 or (shared and x.shape[-1] >= MANY_CHANNELS)
     states, traces = list[layer.State](), list[layer.Trace]()
     for index, (weights, before) in enumerate(zip(layers_for(net, x.dtype == bool), state.layers, strict=True)):
         before, drive = surrogate.truncated(before, net._cells[index], state.steps), None
-        if index == 0 and steps > 1 and isinstance(weights.input, LowRank):
+        if index == 0 and projects_ahead and isinstance(weights.input, LowRank):
             # Outside the time loop the base's projection depends on no candidate, so it is computed once for all.
             base, left, right = weights.input
             drive, x = kernels.project(net._backend, x, base), kernels.project(net._backend, x, left)

@@ -13,8 +13,8 @@ from neuroevo.base.settings import Origin
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
-from neuroevo.problems.scaling import Hints
 from neuroevo.problems import levels
+from neuroevo.problems.scaling import Hints
 
 if TYPE_CHECKING:
     from neuroevo.problems.simulators.simulator import Simulator
