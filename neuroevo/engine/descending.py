@@ -23,9 +23,10 @@ from neuroevo.problems.task import Data, judge
 from neuroevo.search.descent import Descent, Gradients, Steering, norm
 from neuroevo.search.strategy import Genome, Population, tunable
 
-# The firing penalty is `weight * (rate / target - FREE)^2`. Its weight finds the scale of the task's fitness by itself.
+# The firing penalty is `weight * (rate / target - FREE)^2`. Its weight rises until the rate is at the target.
 FREE = 0.9
-FIRST_WEIGHT, RISE, FALL = 0.1, 0.1, 0.02  # the most by which its logarithm moves in an update
+FIRST_WEIGHT = 0.1  # as a share of the fitness's size
+RISE, FALL = 0.2, 0.02  # the most by which the weight's logarithm moves in an update
 PRESSURES = (-5.0, 25.0)  # the range of that logarithm, from the first weight's
 # The readout's gradient passes through no loop of neurons. A hidden one that is this much longer has exploded there.
 EXPLODED = 100.0
@@ -54,7 +55,8 @@ class Update(Generation):
                 candidate = self._net(genome, progress, level, self.backend)
                 results = self._measure(candidate, jax.random.fold_in(key, batch), data)
                 excess = jnp.maximum(self._rate_over_target(results) - FREE, 0)
-                weight = FIRST_WEIGHT * jnp.exp(progress.search.steering.pressure)
+                size = 1 + jnp.abs(jax.lax.stop_gradient(results.values[0]))
+                weight = FIRST_WEIGHT * size * jnp.exp(progress.search.steering.pressure)
                 return results.values[0] - weight * excess**2, results
 
             gradient, results = jax.grad(objective, has_aux=True)(progress.search.mean)
@@ -145,7 +147,8 @@ class Update(Generation):
         if len(unreached) == len(self.coding.evolving):
             raise UsageError(f"this task gives no gradient: {self._why_no_gradient()}. {EVOLVE_INSTEAD}")
         if unreached:
-            _warn(f"no gradient reaches {', '.join(unreached)}. Only evolution can learn that.")
+            names = ", ".join(unreached)
+            _warn(f"no gradient reaches {names}, so the first values stay. Evolution can learn them, as with --init.")
 
     def _why_no_gradient(self) -> str:
         actions = self.task.decoding.actions

@@ -69,16 +69,23 @@ class Health:
 
     def __init__(self) -> None:
         self.streaks: dict[str, int] = {}
-        self.has_had_differences = False
+        self.has_had_differences = self.has_had_gradient = False
 
     def watch(self, line: Mapping[str, Any], tied: bool) -> None:
         rate, failed = line["firing_rate"], line["fitness_mean"] is None
         self.has_had_differences |= not tied and not failed  # a solved task ties too, and that is no fault
         silent = rate is not None and rate < 1e-5  # mutations still raise a stray spike in a silenced network
+        dropped = line.get("dropped") == 1
+        flat = line.get("gradient_norm") == 0 and not dropped
+        self.has_had_gradient |= bool(line.get("gradient_norm"))
         symptoms = {
             "almost no neuron fires. Raise --network.gain, or lower --network.threshold or any --spike-cost": silent,
             "nearly every neuron fires at every tick. Lower --network.gain": (rate or 0) > 0.95,
             "no candidate has a finite fitness. Look for NaN in the task, or an overflow in the network": failed,
+            "no gradient has been finite, so nothing is learnt. Look for sqrt, log or a division at zero in the task, "
+            "or set --strategy.truncation": dropped and not failed,
+            "the gradient has been zero, so nothing is learnt. Make the fitness depend more smoothly on the network, "
+            "or use --strategy open_es": flat and not self.has_had_gradient,
             "all candidates are tied, so there is nothing to select. Raise --strategy.sigma or --network.gain, or "
             "make the reward depend more smoothly on the network": tied and not silent and not self.has_had_differences,
         }

@@ -28,6 +28,9 @@ KNOWN = {
     "non_finite": Scalar("population/non_finite", "The number of candidates whose fitness is NaN or infinite."),
     "sigma": Scalar("strategy/sigma", "The size of mutations, in units of each parameter's scale."),
     "learning_rate": Scalar("strategy/learning_rate", "The step size, in units of each parameter's scale."),
+    "gradient_norm": Scalar("strategy/gradient_norm", "The gradient's length before clipping, in the genome's units."),
+    "slope": Scalar("strategy/slope", "The surrogate's slope. It rises over its setting while gradients explode."),
+    "dropped": Scalar("strategy/dropped", "The share of batches that gave no finite update, from 0 to 1."),
     "task/episode_length": Scalar("task/episode_length", "The mean length of the population's episodes, in steps."),
     "generations_per_second": Scalar(
         "throughput/generations_per_second", "Generations per second, without validation."

@@ -91,7 +91,9 @@ def gradient(
         if clip is not None:
             downhill = jax.tree.map(lambda x: x * jnp.minimum(1, tunable(clip) / length), downhill)
         change, moments = optimizer(state.updates).update(downhill, state.optimizer, state.mean)
-        new = jax.tree.map(jnp.add, state.mean, change), moments
+        # Weight decay alone must not wear down a parameter that no gradient reaches.
+        moved = jax.tree.map(lambda x, dx, g: jnp.where(g.any(), x + dx, x), state.mean, change, downhill)
+        new = moved, moments
         taken = sound.any() & _is_finite(new)
         mean, moments = jax.tree.map(functools.partial(jnp.where, taken), new, (state.mean, state.optimizer))
         dropped = jnp.where(taken, (~sound).mean(dtype=jnp.float32), 1)
