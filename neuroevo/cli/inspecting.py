@@ -4,9 +4,11 @@ import json as json_format
 from pathlib import Path
 from typing import Any
 
+from neuroevo.base.errors import check_number
 from neuroevo.base.settings import SECTIONS
 from neuroevo.cli import flags
-from neuroevo.reports import console
+from neuroevo.formats import files
+from neuroevo.reports import console, episode_files, recording
 from neuroevo.runs import result
 from neuroevo.runs.retesting import retest
 
@@ -19,6 +21,9 @@ def eval_command(
     seed: int | None = None,
     backend: str = "auto",
     json: bool = False,
+    raster: Path | None = None,
+    video: Path | None = None,
+    speed: float = 50.0,
     **given: Any,
 ) -> None:
     """Tests a run's champion. --task.NAME VALUE changes a setting of the task.
@@ -30,13 +35,27 @@ def eval_command(
         seed: of the episodes (the run's).
         backend: auto, xla, pallas or events.
         json: print JSON.
+        raster: draw the spikes of one episode or example into this .png, .svg or .pdf file.
+        video: draw that episode into this .gif or .mp4 file.
+        speed: the steps that the video plays in a second.
     """
     others = [name for name in given if name not in SECTIONS]
     others += [f"{part}.{name}" for part in ("network", "strategy") for name in given[part] if name != "neuron"]
     if others:
-        raise flags.unknown_flag(others[0], ["episodes", "seed", "backend", "json", "task.NAME"])
-    score, unit, changed = retest(Path(dir), given, episodes=episodes, seed=seed, backend=backend)
+        raise flags.unknown_flag(
+            others[0], ["episodes", "seed", "backend", "json", "raster", "video", "speed", "task.NAME"]
+        )
+    check_number("--speed", speed, low=0.1, high=10**4)
+    test = retest(Path(dir), given, episodes=episodes, seed=seed)
+    episode_files.check(raster, video, test.task)
+    score, unit = test.score(backend), "episodes" if test.task.data is None else "examples"
     if json:
-        print(json_format.dumps(result.of_test(score) | {"changed": changed}))
+        print(json_format.dumps(result.of_test(score) | {"changed": test.changed}))
     else:
         print(console.test(result.of_test(score), f"over {score.count} {unit}"))
+    if raster or video:
+        episode = recording.episode(test.policy, test.task, test.seed, backend, episode_files.STEPS)
+        if raster:
+            files.write(raster, episode_files.raster(episode, test.policy.network.dt, raster.suffix))
+        if video:
+            files.write(video, episode_files.video(test.task, episode, speed, video.suffix))

@@ -8,6 +8,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data import read_examples
 from neuroevo.engine.resolution import Table
 from neuroevo.engine.scoring import Score, evaluate
+from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import Task
 from neuroevo.runs import config as configs
@@ -15,12 +16,19 @@ from neuroevo.runs import fingerprints, folder, stored
 
 
 class Retest(NamedTuple):
-    score: Score
-    unit: str  # what the score is a mean over: episodes or examples
+    """A test that is ready to be run."""
+
+    policy: Policy
+    task: Task
+    episodes: int
+    seed: int
     changed: list[str]  # the files that are not what the run was made with
 
+    def score(self, backend: str) -> Score:
+        return evaluate(self.policy, self.task, episodes=self.episodes, seed=self.seed, backend=backend)
 
-def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None, backend: str) -> Retest:
+
+def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
     """`changes` has the user's settings of the task, and perhaps the neuron's file if that has moved."""
     config = stored.config(place, changes)
     if configs.made_in_python(config["task"]):
@@ -41,15 +49,13 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
         task = supervised.for_testing(policy, read_examples(section["test"], like=policy, split="test"))
     else:
         task = stored.task(place, section)
-    changed = _warn_of_changes(place, config, changes["task"], task)
-    score = evaluate(
+    return Retest(
         policy,
         task,
         episodes=config.get("test_episodes", 1000) if episodes is None else episodes,
         seed=config.get("seed", 0) if seed is None else seed,
-        backend=backend,
+        changed=_warn_of_changes(place, config, changes["task"], task),
     )
-    return Retest(score, "episodes" if task.data is None else "examples", changed)
 
 
 def _has_training_files(dataset: Table) -> bool:

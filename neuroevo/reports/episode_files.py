@@ -1,0 +1,103 @@
+"""The files that `neuroevo eval` makes of one episode: a raster of all its spikes, and a video."""
+
+import io
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from neuroevo.base.errors import UsageError, require
+from neuroevo.problems.task import Episode, Task
+from neuroevo.reports import plots, recording
+
+VIDEOS = (".gif", ".mp4")
+STEPS = 10_000  # of an episode, at the most
+MOST_FRAMES, MOST_FPS = 500, 50  # browsers play a faster GIF slowly
+MOST_VECTORS = 20_000  # spikes of a layer. More are drawn as pixels, also in a .pdf or .svg
+
+
+def check(raster: Path | None, video: Path | None, task: Task) -> None:
+    """Refuses what could not be written, before any long work."""
+    for flag, path, suffixes in (("--raster", raster, plots.FORMATS), ("--video", video, VIDEOS)):
+        if path is None:
+            continue
+        if path.suffix.lower() not in suffixes:
+            raise UsageError(f"the file of {flag} must end in {' or '.join(suffixes)}, not {path.suffix!r}.")
+        if not path.parent.is_dir() or path.is_dir():
+            raise UsageError(f"{flag} cannot write {path}. Name a file in a folder that exists.")
+        if not recording.has_episodes(task):
+            raise UsageError(f"{flag} needs an episode, and this task records none. Give its ne.Task a `record`.")
+    if raster is not None:
+        require("matplotlib", "view")
+    if video is not None and task.render is None:
+        raise UsageError("--video needs a task that can draw its states, and this one has no `render`.")
+    if video is not None and video.suffix.lower() == ".mp4":
+        require("imageio_ffmpeg", "video")
+
+
+def raster(episode: Episode, dt: float, suffix: str) -> bytes:
+    """The content of a picture file, with a panel for each layer. Any output that is not zero counts as a spike."""
+    matplotlib, figures = (require(f"matplotlib{part}", "view") for part in ("", ".figure"))
+    with matplotlib.rc_context(plots.STYLE):
+        figure = figures.Figure(figsize=(7, 0.5 + 1.7 * len(episode.spikes)), layout="constrained")
+        panels = figure.subplots(len(episode.spikes), sharex=True, squeeze=False)[:, 0]
+        for index, (axes, spikes) in enumerate(zip(panels, episode.spikes, strict=True)):
+            (length, size), (ticks, neurons) = spikes.shape, np.nonzero(np.asarray(spikes))
+            look = {"ms": np.clip(80 / size, 0.3, 6), "mew": np.clip(300 / length, 0.2, 1), "color": "black"}
+            axes.plot(ticks * dt, neurons, "|", rasterized=len(ticks) > MOST_VECTORS, gid=f"layer{index}", **look)
+            axes.set(xlim=(-dt / 2, length * dt), ylim=(size - 0.5, -0.5), ylabel="Neuron")
+            axes.set_title(f"Layer {index}: {len(ticks) / spikes.size:.3f} spikes per neuron per tick", size=8)
+            axes.locator_params(axis="y", integer=True)
+        panels[-1].set_xlabel("Time (ms)")
+        figure.savefig(file := io.BytesIO(), format=suffix.lower()[1:], dpi=300)
+    return file.getvalue()
+
+
+def video(task: Task, episode: Episode, speed: float, suffix: str) -> bytes:
+    """The content of a video that plays `speed` steps a second. Where there are too many, it shows every nth."""
+    if episode.states is None:
+        raise UsageError("--video needs the episode's states, and this task's `record` gives none.")
+    length = int(episode.length)
+    stride = math.ceil(max(length / MOST_FRAMES, speed / MOST_FPS))
+    steps = range(0, length, stride)
+    if task.simulator is not None:
+        episode.states[0].film.choose(steps)
+    frames = _of_one_size(recording.frame(task, episode, step) for step in steps)
+    return (_gif if suffix.lower() == ".gif" else _mp4)(frames, speed / stride)
+
+
+def _of_one_size(frames: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    shape = None
+    for pixels in frames:
+        shape = shape or pixels.shape
+        if pixels.shape != shape:
+            raise UsageError(f"render must keep one size, but gives {list(shape)} and then {list(pixels.shape)}.")
+        yield pixels
+
+
+def _gif(frames: Iterator[np.ndarray], fps: float) -> bytes:
+    first, *rest = (Image.fromarray(pixels).quantize(method=Image.Quantize.FASTOCTREE) for pixels in frames)
+    ends = np.round(np.arange(len(rest) + 2) * 100 / fps)  # a GIF counts hundredths of a second
+    durations = (10 * np.diff(ends)).tolist() if rest else 1000
+    first.save(file := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=durations, loop=0)
+    return file.getvalue()
+
+
+def _mp4(frames: Iterator[np.ndarray], fps: float) -> bytes:
+    # The colour format that every player knows needs an even width and height.
+    even = (np.pad(x, ((0, x.shape[0] % 2), (0, x.shape[1] % 2), (0, 0)), "edge") for x in frames)
+    first = next(even)
+    with tempfile.TemporaryDirectory() as folder:
+        path, size = Path(folder) / "episode.mp4", first.shape[1::-1]
+        writer = require("imageio_ffmpeg", "video").write_frames(str(path), size, fps=fps, macro_block_size=2)
+        try:
+            writer.send(None)
+            writer.send(np.ascontiguousarray(first))
+            for pixels in even:
+                writer.send(np.ascontiguousarray(pixels))
+        finally:
+            writer.close()
+        return path.read_bytes()
