@@ -11,6 +11,7 @@ THRUST, DT = 1.0, 0.1
 # Each of these at level 0, and at the full level.
 DISTANCE, DRIFT = (0.6, 3.0), (0.0, 0.5)  # of the start
 NEAR, SLOW = (0.5, 0.1), (1.0, 0.1)  # the craft has docked once its distance and its speed are under these
+LOST = (1.2, 4.0)  # the distance at which the episode ends without a reward
 
 State = tuple[Array, Array]  # position and velocity
 
@@ -30,8 +31,9 @@ def step(key: Array, state: State, action: Array, level: Array) -> tuple[State, 
     position, velocity = state
     velocity = velocity + DT * THRUST * action
     position = position + DT * velocity
-    docked = (jnp.linalg.norm(position) < at(level, NEAR)) & (jnp.linalg.norm(velocity) < at(level, SLOW))
-    return (position, velocity), (position, velocity), docked, docked
+    distance, speed = jnp.linalg.norm(position), jnp.linalg.norm(velocity)
+    docked = (distance < at(level, NEAR)) & (speed < at(level, SLOW))
+    return (position, velocity), (position, velocity), docked, docked | (distance > at(level, LOST))
 
 
 def render(state: State) -> np.ndarray:
@@ -43,14 +45,14 @@ def render(state: State) -> np.ndarray:
     return image
 
 
-def dock(*, steps: int = 100, episodes: int = 8) -> ne.Task:
+def dock(*, steps: int = 100, episodes: int = 16) -> ne.Task:
     """Bring a drifting craft to rest at a port. Only that is rewarded, so the score is the share of dockings.
 
     Args:
         steps: the longest episode.
         episodes: episodes for each candidate in a generation.
     """
-    tuned = {"network": {"hidden": (32,)}}
+    tuned = {"network": {"hidden": (32,)}, "generations": 200}
     return ne.control(
         reset, step, actions=ne.Continuous(2), steps=steps, episodes=episodes, render=render, defaults=tuned
     )
