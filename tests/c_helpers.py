@@ -94,7 +94,7 @@ def random_policy(inputs=5, outputs=3, *, kept=1.0, seed=0, decoding=None, **set
         elif row.role is parameters.Role.BIAS:
             params[name] = row.scale * (noise + 1)
         else:
-            params[name] = row.default * np.exp(0.3 * noise) if row.default else 0.1 * noise
+            params[name] = row.default * np.exp(0.3 * noise) + noise * (row.role is parameters.Role.OFFSET)
     decoding = decoding or Decoding()
     if decoding.spikes:
         return ne.Policy(network, params, scale=1.9, decoding=decoding)
