@@ -53,7 +53,7 @@ def _from_task(place: Path, policy: Policy) -> Recording:
     task = stored.task(place, section)
     if task.data is not None and isinstance(task.data["validation"], Split | FilledSplit):
         return np.add(task.decoding.origin or 0.0, _examples(task.data["validation"], policy.inputs))
-    observations = rollout(policy, task).observations if task.record else None
+    observations = rollout(policy, task).observations if task.record or task.simulator else None
     if observations is None:
         raise UsageError("the task records no observations. ne.to_c takes inputs of your own.")
     return jax.tree.map(lambda x: x[:LONGEST_EPISODE], observations)
