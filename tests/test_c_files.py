@@ -88,7 +88,7 @@ def test_a_sparse_matrix_is_stored_as_a_list(tmp_path):
     assert ne.to_c(policy, tmp_path / "net.c").constants == 4 + 4 * 2 + 4  # starts, targets and weights
 
 
-@given(st.lists(st.text(), max_size=6))
+@given(st.lists(st.text('aA1_ */?\\"\n\0é\u2028'), max_size=6))
 def test_any_texts_give_distinct_names_and_harmless_literals(texts):
     texts = [*texts, *texts, "*/", "/*/", "??/"]
     words = text.identifiers(texts)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_count
 from neuroevo.kernels import scalar
@@ -57,7 +58,7 @@ class Continuous:
         return centre, reach, least, most
 
 
-def squash(readout: Array, centre: Array, reach: Array, least: Array, most: Array) -> Array:
+def squash(readout: Array, centre: ArrayLike, reach: ArrayLike, least: ArrayLike, most: ArrayLike) -> Array:
     action = centre + reach * jnp.tanh(jnp.where(jnp.isnan(readout), 0.0, readout))
     return jnp.minimum(jnp.maximum(action, least), most)
 

@@ -128,7 +128,7 @@ class Decoding:
         if self.actions is not None:
             return self.actions._act(readout, exact)
         if exact:
-            return np.float32(self.offset) + rounded(np.float32(self.spread) * readout)
+            return np.asarray(self.offset, np.float32) + rounded(np.asarray(self.spread, np.float32) * readout)
         return self.value(readout)
 
     def value(self, readout: Array | np.ndarray) -> Any:

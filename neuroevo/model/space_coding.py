@@ -43,7 +43,7 @@ def act(space: Space, readout: Array, exact: bool = False) -> Value:
 
     def one(leaf: Space, piece: Array) -> Array:
         if leaf.kind == "box":
-            action = (scalar.exactly(in_box) if exact else in_box)(piece, *box_limits(leaf))
+            action = (scalar.exactly(in_box) if exact else in_box)(piece, *map(jnp.asarray, box_limits(leaf)))
         else:
             action = _chosen(leaf, piece)
         return action.reshape(*piece.shape[:-1], *leaf.shape).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
