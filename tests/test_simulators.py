@@ -89,7 +89,7 @@ def test_the_survey_tells_whether_episodes_follow_from_their_seed(name, repeats,
 def test_a_simulator_that_remembers_is_made_anew():
     worn, rewards = game.Game(messages.Source(CLASSES["Worn"], {}, None, fresh=True), [0, 0]), []
     for _ in range(2):
-        worn.reset(1)
+        worn.reset(1, 5)
         worn.step(np.zeros(2))
         rewards.append(worn.reward)
     assert rewards[0] == rewards[1]

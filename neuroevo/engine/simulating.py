@@ -15,10 +15,10 @@ from neuroevo.cluster import collectives
 from neuroevo.engine.generation import Generation, Progress, Weights
 from neuroevo.engine.learner import Diagnostics, KeyWords
 from neuroevo.engine.programs import Program
-from neuroevo.model.net import Activity
+from neuroevo.problems.simulators import networks
 from neuroevo.problems.simulators import simulator as simulators
 from neuroevo.problems.simulators.messages import Played
-from neuroevo.problems.simulators.playing import Setup
+from neuroevo.problems.simulators.networks import Form, Setup
 from neuroevo.problems.task import Outcome
 from neuroevo.search.strategy import Population
 
@@ -36,8 +36,8 @@ class Advance:
         task, network = generation.task, generation.network
         assert task.simulator is not None
         self._generation, self._simulator = generation, task.simulator
-        self._setup = Setup(network, generation.backend, task.decoding)
-        self._activity = simulators.activity_shapes(network, task.inputs, task.outputs)
+        self._setup: Setup | None = None  # tracing `_weights` finds it
+        self._activity = simulators.activity_form(network, task.inputs, task.outputs)
         self._signs = 2 if generation.strategy.mirrored else 1
         self._ask, self._decode, self._tell = (
             Program(function, generation.mesh, quickly=True) for function in (self._asked, self._weights, self._told)
@@ -52,12 +52,12 @@ class Advance:
     def __call__(self, key: KeyWords, progress: Progress, *_: object) -> tuple[Progress, Diagnostics]:
         population, progress = self._ask(key, progress)
         shape = self._shape(population)
-        episodes = simulators.stacked(self._play(key, progress, population), self._activity)
+        played = self._play(key, progress, population)
         with np.errstate(all="ignore"):
-            scores = episodes.rewards.reshape(shape).mean(-1).astype(np.float32)
-            finite = {name: x[np.isfinite(x)] for name, x in episodes.metrics.items()}
+            scores = np.reshape([episode.reward for episode in played], shape).mean(-1).astype(np.float32)
+            finite = {name: x[np.isfinite(x)] for name, x in simulators.metrics_of(played).items()}
             metrics = {f"task/{name}": x.mean() for name, x in finite.items() if x.size}
-        activity = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[1:]), episodes.activity)
+        activity = np.array([episode.activity for episode in played], np.float32).reshape(*shape, -1)
         progress, diagnostics = self._tell(key, progress, population, scores, activity)
         return progress, diagnostics._replace(metrics=diagnostics.metrics | metrics)
 
@@ -66,7 +66,7 @@ class Advance:
         population, progress = self._ask.trace(key, progress)
         shape = self._shape(population)
         scores = jax.ShapeDtypeStruct(shape[:-1], np.float32)
-        activity = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*shape, *x.shape), x.dtype), self._activity)
+        activity = jax.ShapeDtypeStruct((*shape, self._activity.size), np.float32)
         return [
             (self._ask, (key, progress)),
             (self._decode, (progress, population, np.int32(0))),
@@ -83,44 +83,44 @@ class Advance:
         seeds = [simulators.seeds(key, index) for index in range(self._simulator.episodes)]
         games = ((weights, each) for weights in self._candidates(progress, population) for each in seeds)
         own = (game for index, game in enumerate(games) if index % hosts == rank)
+        assert self._setup is not None
         play = functools.partial(self._simulator.play, self._setup, own)
         if hosts == 1:
             return play()
         shares = collectives.everyone(lambda: [x._replace(activity=x.activity.tolist()) for x in play()])
         return [Played(*shares[index % hosts][index // hosts]) for index in range(sum(map(len, shares)))]
 
-    def _candidates(self, progress: Progress, population: Population) -> Iterator[Any]:
+    def _candidates(self, progress: Progress, population: Population) -> Iterator[np.ndarray]:
         members, first = self._shape(population)[0], 0
         while first < members:
-            leaves, structure = jax.tree.flatten(tuple(self._decode(progress, population, np.int32(first))))
-            leaves = [np.asarray(leaf) for leaf in leaves]
-            for place in np.ndindex(min(len(leaves[0]), members - first), self._signs):
-                yield jax.tree.unflatten(structure, [leaf[place] for leaf in leaves])
-            first += len(leaves[0])
+            vectors = np.asarray(self._decode(progress, population, np.int32(first)))[: members - first]
+            yield from vectors.reshape(-1, vectors.shape[-1])
+            first += len(vectors)
 
     def _asked(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
         return self._generation._ask(_keys(key)[0], progress)
 
-    def _weights(self, progress: Progress, population: Population, first: Array) -> Weights:
-        """Of some members from `first` on, as `[members, signs, ...]`."""
+    def _weights(self, progress: Progress, population: Population, first: Array) -> Array:
+        """Of some members from `first` on, as vectors: `[members, size]`, or `[members, 2, size]` if mirrored."""
         generation, members = self._generation, self._shape(population)[0]
         size = sum(int(np.prod(row.shape)) for row in generation.coding.genes.values())
         count = min(members, generation.chunk or max(1, AT_ONCE // (size * self._signs)))
         chosen = jax.tree.map(lambda x: x[jnp.minimum(first + jnp.arange(count), members - 1)], population)
 
-        def whole(weights: Weights) -> Weights:  # like a policy's, so that a worker compiles one program for both
-            return weights._replace(
-                params={"readout.offset": jnp.zeros(generation.task.outputs, np.float32)} | weights.params
-            )
+        def vector(weights: Weights) -> Array:
+            # With an offset it is like a policy, and a worker compiles one program for both.
+            params = {"readout.offset": jnp.zeros(generation.task.outputs, np.float32)} | weights.params
+            whole = params, weights.shift, weights.scale
+            self._setup = Setup(generation.network, generation.backend, generation.task.decoding, Form.of(whole))
+            return networks.vector(generation.network, generation.backend, whole)
 
-        weights = jax.vmap(lambda member: generation.candidates(whole, progress, member))(chosen)
-        return weights if generation.strategy.mirrored else jax.tree.map(lambda x: x[:, None], weights)
+        return jax.vmap(lambda member: generation.candidates(vector, progress, member))(chosen)
 
     def _told(
-        self, key: Array, progress: Progress, population: Population, scores: Array, activity: Activity
+        self, key: Array, progress: Progress, population: Population, scores: Array, activity: Array
     ) -> tuple[Progress, Diagnostics]:
         generation = self._generation
-        results = jax.vmap(jax.vmap(generation._results))(Outcome(scores, {}, activity))
+        results = jax.vmap(jax.vmap(generation._results))(Outcome(scores, {}, self._activity.tree(activity)))
         if not generation.strategy.mirrored:
             results = jax.tree.map(lambda x: x[:, 0], results)
         return generation._tell(_keys(key)[1], progress, population, generation._in_order(results))

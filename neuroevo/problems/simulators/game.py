@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import numbers
 import pickle
 import random
 import warnings
@@ -27,16 +26,26 @@ EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "classic-control"}  # 
 
 
 class Game:
-    """One simulator. After `reset` and each `step`, `observation` holds all its numbers as float32."""
+    """One simulator.
+
+    Attributes:
+        said: float32: all numbers of the latest observation, and then 1 if the episode goes on.
+        observation: the first part of that.
+        limit: the simulator's own on an episode's steps, if it states one.
+        ended: whether the simulator has ended the episode.
+        error: what `step_from` caught.
+    """
 
     def __init__(self, source: Source, pulse: memoryview, *, rendering: bool = False) -> None:
         self.source, self.pulse, self.rendering, self.used = source, pulse, rendering, False
         self.env = self._make()
         self.observations = spaces.describe(self.env.observation_space, "observation")
         self.actions = spaces.describe(self.env.action_space, "action")
-        self.observation = np.zeros(self.observations.size, np.float32)
+        self.said = np.zeros(self.observations.size + 1, np.float32)
+        self.observation = self.said[:-1]
         self._slots = self.observations.split(self.observations.cut(self.observation, _size, _shaped))
-        self.to_action = _converter(self.actions)
+        self._array_shape = self.observations.shape if self.observations.is_leaf else None
+        self._to_action = _converter(self.actions)
 
     def _make(self) -> Env:
         self.pulse[PHASE] = MAKING
@@ -47,18 +56,26 @@ class Game:
             raise UsageError(
                 f"the simulator, a {type(env).__name__}, has no {missing[0]}. Give it Gymnasium's interface."
             )
+        self.limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
+        if _is_registered(self.source.env):  # we count the steps ourselves, and always reset first
+            while type(env).__name__ in ("TimeLimit", "OrderEnforcing") and type(env).__module__.startswith(
+                "gymnasium"
+            ):
+                env = env.env
         return env
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
             self.env.close()
 
-    def reset(self, seed: int) -> None:
+    def reset(self, seed: int, limit: int) -> None:
         if self.source.fresh and self.used:
             self.close()
             with warnings.catch_warnings(action="ignore"):
                 self.env = self._make()
-        self.used, self.reward, self.length = True, 0.0, 0
+        self.used, self.reward, self.length, self._steps = True, 0.0, 0, limit
+        self.ended, self.last_reward = False, 0.0
+        self.error: BaseException | None = None
         self._sums: dict[str, float] = {}
         self._info: Mapping[str, Any] = {}
         _seed_globals(seed)
@@ -68,15 +85,18 @@ class Game:
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise UsageError("the simulator's reset(seed=...) must return (observation, info), as in Gymnasium.")
         self._observe(result[0])
+        self.said[-1] = 1
 
-    def step(self, action: Value) -> bool:
-        """Whether the episode has ended. This runs at every step, so it checks only once something has gone wrong."""
+    def step(self, action: Value) -> None:
+        """This runs at every step, so it checks only once something has gone wrong."""
         self.pulse[BEATS] += 1
         result = self.env.step(action)
         try:
             observation, reward, terminated, truncated, info = result
-            self.last_reward = float(reward.item() if type(reward) is np.ndarray else reward)
-            ended = bool(terminated or truncated)
+            self.last_reward = reward = float(reward.item() if type(reward) is np.ndarray else reward)
+            self.length += 1
+            if terminated or truncated or self.length >= self._steps:
+                self.said[-1], self.ended, self._info = 0, bool(terminated or truncated), info
             if info:
                 self._add(info)
         except (TypeError, ValueError, AttributeError):
@@ -84,31 +104,33 @@ class Game:
                 "the simulator's step must return (observation, reward, terminated, truncated, info), with one number, "
                 f"two booleans and a dict, but returns {_shown(result)}."
             ) from None
-        self.reward += self.last_reward
-        self.length += 1
-        self._info = info
-        self._observe(observation)
-        return ended
+        self.reward += reward
+        if type(observation) is np.ndarray and observation.shape == self._array_shape:
+            self._slots[0][...] = observation
+        else:
+            self._observe(observation)
+
+    def step_from(self, numbers: np.ndarray) -> None:
+        """`step`, for compiled code: the action is float32 `[size]`, and an exception ends the episode."""
+        try:
+            self.step(self._to_action(numbers))
+        except BaseException as error:
+            self.error, self.said[-1] = error, 0
 
     def _add(self, info: Mapping[str, Any]) -> None:
         sums = self._sums
         for name, value in info.items():
-            if isinstance(value, NUMBERS) or _is_number(value):
-                sums[name] = sums.get(name, 0.0) + float(value.item() if type(value) is np.ndarray else value)
+            if isinstance(value, NUMBERS):
+                sums[name] = sums.get(name, 0.0) + float(value)
+            elif type(value) is np.ndarray and _is_number(value):
+                sums[name] = sums.get(name, 0.0) + value.item()
 
     def _observe(self, observation: Value) -> None:
         try:
-            if (
-                type(observation) is np.ndarray
-                and self.observations.is_leaf
-                and observation.shape == self._slots[0].shape
-            ):
-                self._slots[0][...] = observation
-                return
             for slot, value in zip(self._slots, self.observations.split(observation), strict=True):
                 if value is None:  # NumPy would take it for NaN
                     raise TypeError
-                slot[...] = np.reshape(value, slot.shape)
+                slot[...] = np.asarray(value).reshape(slot.shape)
         except (LookupError, TypeError, ValueError):
             raise UsageError(
                 f"the simulator gives the observation {_shown(observation)}, which does not fit its observation_space, "
@@ -116,7 +138,7 @@ class Game:
             ) from None
 
     def metrics(self) -> dict[str, float]:
-        """For the episode so far: the sum of each number in `info`, and its last value."""
+        """Of an episode that is over: the sum of each number in `info`, and its last value."""
         sums = dict(list(self._sums.items())[:MOST_METRICS])
         last = {name: self._info[name] for name in sums if self._info and _is_number(self._info.get(name))}
         return {
@@ -128,7 +150,7 @@ class Game:
     def film(self, seed: int, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
         """Plays an episode's actions `[T, size]` again, and gives the frame before each of `steps`."""
         frames = []
-        self.reset(seed)
+        self.reset(seed, len(actions))
         for step, action in enumerate(actions):
             if step in steps:
                 frame = np.asarray(self.env.render())
@@ -136,7 +158,8 @@ class Game:
                     raise UsageError("the simulator's render must return an image, with render_mode='rgb_array'.")
                 stride = -(-max(frame.shape) // FRAME_PIXELS)
                 frames.append(frame[::stride, ::stride, :3].copy())
-            if self.step(self.to_action(action)):
+            self.step(self._to_action(action))
+            if self.ended:
                 break
         return frames
 
@@ -149,18 +172,17 @@ def survey(source: Source, pulse: memoryview) -> Survey:
     actions = [space.sample() for _ in range(TRIAL_STEPS)]
 
     def course(game: Game, seed: int) -> bytes:
-        game.reset(seed)
+        game.reset(seed, game.limit or TRIAL_STEPS)
         seen = [game.observation.copy()]
         for action in actions:
-            ended = game.step(copy.deepcopy(action))
+            game.step(copy.deepcopy(action))
             seen.append(game.observation.copy())
-            if ended:
+            if not game.said[-1]:
                 break
         return pickle.dumps((np.array(seen), game.reward))
 
     first, _, again = course(game, 0), course(game, 1), course(game, 0)
     modes = [*(getattr(game.env, "metadata", None) or {}).get("render_modes", ()), getattr(game.env, "render_mode", "")]
-    steps = getattr(getattr(game.env, "spec", None), "max_episode_steps", None)
     game.close()
     repeats = first == again
     if not repeats:
@@ -168,14 +190,14 @@ def survey(source: Source, pulse: memoryview) -> Survey:
             game = Game(source, pulse)
         repeats = first == course(game, 0)
         game.close()
-    return Survey(game.observations, game.actions, steps, "rgb_array" in modes, repeats, first != again)
+    return Survey(game.observations, game.actions, game.limit, "rgb_array" in modes, repeats, first != again)
 
 
 def make(source: Source, rendering: bool) -> Env:
     env, arguments = source.env, dict(source.arguments)
     if plugins.is_file(env):
         env = _find(env)
-    elif isinstance(env, str) or type(env).__name__ == "EnvSpec":
+    elif _is_registered(env):
         return _registered(env, arguments | ({"render_mode": "rgb_array"} if rendering else {}), source.steps)
     if _is_instance(env):
         if arguments:
@@ -189,6 +211,10 @@ def make(source: Source, rendering: bool) -> Env:
     if rendering and getattr(inner, "render_mode", None) != "rgb_array":
         inner.render_mode = "rgb_array"
     return made
+
+
+def _is_registered(env: object) -> bool:
+    return (isinstance(env, str) and not plugins.is_file(env)) or type(env).__name__ == "EnvSpec"
 
 
 def _is_instance(found: object) -> bool:
@@ -240,9 +266,11 @@ def _shaped(leaf: Space, piece: np.ndarray) -> np.ndarray:
 def _converter(space: Space) -> Callable[[np.ndarray], Value]:
     """From float32 `[size]` to a new member of the space."""
     if space.kind == "discrete" and not space.shape:
-        return lambda vector: int(vector[0])
+        return lambda vector: int(vector.item())
     if space.is_leaf:
         shape, dtype = space.shape, np.dtype(space.dtype)
+        if len(shape) == 1:
+            return lambda vector: vector.astype(dtype)
         return lambda vector: vector.astype(dtype).reshape(shape)
     converters = {id(leaf): _converter(leaf) for leaf in space.leaves}
     return lambda vector: space.cut(vector, _size, lambda leaf, piece: converters[id(leaf)](piece))
@@ -251,7 +279,7 @@ def _converter(space: Space) -> Callable[[np.ndarray], Value]:
 def _is_number(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.size == 1 and value.dtype.kind in "biuf"
-    return isinstance(value, numbers.Real | np.bool_)
+    return isinstance(value, NUMBERS)
 
 
 def _shown(value: object) -> str:

@@ -3,7 +3,11 @@
 Calling a compiled step from a Python loop would cost more than most simulators' own step.
 """
 
+import functools
+import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 import jax
@@ -13,115 +17,151 @@ from jax import Array
 from jax.experimental.buffer_callback import buffer_callback
 from jax.flatten_util import ravel_pytree
 
+from neuroevo.kernels import layer
 from neuroevo.model import net as nets
 from neuroevo.model import space_coding
-from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import NetState, Output
-from neuroevo.model.network import Network
-from neuroevo.model.parameters import Params
+from neuroevo.model.inputs import EncoderState
+from neuroevo.model.net import NetState
+from neuroevo.problems.simulators import networks
 from neuroevo.problems.simulators.game import Game
 from neuroevo.problems.simulators.messages import OURS, PHASE, Played
+from neuroevo.problems.simulators.networks import Form, Setup, Tree
 
-Weights = tuple[Params, np.ndarray, np.ndarray]  # parameters, shift and scale
 Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder
-Traces = tuple[tuple[Array, ...], tuple[Array, ...]]  # each layer's spikes, and its voltage
-
-
-class Setup(NamedTuple):
-    """All that is compiled in."""
-
-    network: Network
-    backend: str
-    decoding: Decoding
+HostCall = Callable[[Array, Array], Tree]  # as `kernels.events.host.Call`
+TRIAL_STEPS = 16
 
 
 class Recording(NamedTuple):
-    """Each has a row for each step, or for each tick."""
-
-    spikes: tuple[np.ndarray, ...]
+    spikes: tuple[np.ndarray, ...]  # for each layer, [T * ticks, N]
     voltage: tuple[np.ndarray, ...]
-    observations: np.ndarray  # packed
-    actions: np.ndarray  # packed
+    observations: np.ndarray  # [T, size]
+    actions: np.ndarray  # [T, size]
     rewards: np.ndarray
 
 
+class Carry(NamedTuple):
+    """A net's state, and what the simulator last said."""
+
+    layers: tuple[layer.State, ...]
+    encoder: EncoderState
+    counters: Array
+    said: Array
+
+
 class Player:
-    """Plays networks of one architecture on one simulator."""
+    """Plays networks of one architecture on one simulator. Only a `recording` player can `record`.
 
-    def __init__(self, game: Game, setup: Setup) -> None:
-        self.game, self.setup = game, setup
-        self._loop = jax.jit(self._episode, static_argnames="record")
-        self._seed = self._limit = 0
-        self._error: BaseException | None = None
-        self._ended = False
-        self._steps: list[Any] = []
+    Many simulators must stay in the thread that made them. XLA keeps to the caller's thread only while it has little to
+    do side by side, so the net comes ready built, and is loaded in one go. Where XLA strays even so, steps are relayed.
+    """
 
-    def play(self, weights: Weights, seeds: Seeds, limit: int) -> Played:
-        activity = self._run(weights, seeds, limit, record=False)
-        return Played(self.game.reward, self.game.metrics(), not self._ended, activity)
+    def __init__(self, game: Game, setup: Setup, recording: bool) -> None:
+        self.game, self.setup, self.recording = game, setup, recording
+        layers = tuple(jax.ShapeDtypeStruct((setup.network.ticks, size), np.float32) for size in setup.network.hidden)
+        self._traces = Form.of((layers, layers))
+        self._sent = np.zeros(game.actions.size + (self._traces.size if recording else 0), np.float32)
+        self._action = self._sent[: game.actions.size]
+        self._rows: list[tuple[np.ndarray, np.ndarray, float]] = []
+        self._step = self._step_and_record if recording else functools.partial(game.step_from, self._action)
+        self._on_call = self._step
+        self._call = _host_call(setup.backend, lambda: self._on_call(), self._sent, game.said)
 
-    def record(self, weights: Weights, seeds: Seeds, limit: int) -> Recording:
-        self._run(weights, seeds, limit, record=True)
-        steps, self._steps = self._steps, []
-        return jax.tree.map(lambda *rows: np.concatenate(rows), *steps)
+        start = functools.partial(networks.start, setup.network, setup.backend)
+        self._shapes = jax.eval_shape(start, setup.weights.shapes())
+        floats = Form.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), self._shapes))
+        self._vector = np.zeros(floats.size, np.float32)
+        loaded = floats.tree(self._vector), game.said  # views, which see what is written later
+        self._load = _host_call(setup.backend, lambda: None, np.zeros(2, np.float32), loaded)
+        self._program = jax.jit(self._episode)
+        self._is_relayed = self._strays()
 
-    def _run(self, weights: Weights, seeds: Seeds, limit: int, record: bool) -> np.ndarray:
-        self._seed, self._limit, self._error, self._ended = int(seeds[0]), limit, None, False
-        activity = np.asarray(self._loop(weights, seeds, record=record))
-        self.game.pulse[PHASE] = OURS
-        if self._error is not None:
-            raise self._error
-        return activity
+    def play(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Played:
+        """`vector` is from `networks.vector`."""
+        game = self.game
+        self._vector[:] = vector
+        game.reset(int(seeds[0]), limit)
+        activity = self._relayed(seeds) if self._is_relayed else self._run(seeds, self._step)
+        game.pulse[PHASE] = OURS
+        if game.error is not None:
+            raise game.error
+        return Played(game.reward, game.metrics(), not game.ended, activity)
 
-    def _episode(self, weights: Weights, seeds: Array, record: bool) -> Array:
-        """The loop carries what the simulator last said: its observation, and then 1 if the episode goes on."""
-        network, backend, decoding = self.setup
-        net, space = nets.build(network, *weights, backend=backend), self.game.observations
+    def record(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Recording:
+        self._rows.clear()
+        self.play(vector, seeds, limit)
+        observations, sent, rewards = (np.array(column, np.float32) for column in zip(*self._rows, strict=True))
+        actions, traces = np.split(sent, [self.game.actions.size], axis=1)
+        spikes, voltage = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), self._traces.tree(traces))
+        return Recording(spikes, voltage, observations, actions, rewards)
 
-        def simulator(function: Callable[..., None], *arguments: Any) -> Array:
-            said = jax.ShapeDtypeStruct((space.size + 1,), jnp.float32)
-            return buffer_callback(function, said, has_side_effect=True)(*arguments)
+    def _run(self, seeds: Seeds, on_call: Callable[[], None]) -> np.ndarray:
+        self._on_call = on_call
+        return np.asarray(self._program(seeds[1:]))
 
-        def step(carry: tuple[NetState, Array]) -> tuple[NetState, Array]:
-            state, said = carry
-            x = decoding.flatten(space_coding.unpack(space, said[:-1]))
-            state, output = nets.advance(net, state, x[None], None, record)
-            action = space_coding.pack(decoding.act(output.readout[0]))
-            return state, simulator(self._step_and_record, action, _traces(output)) if record else simulator(
-                self._step, action
-            )
+    def _strays(self) -> bool:
+        """Whether XLA calls from another thread, in a short episode without the simulator. This also compiles."""
+        threads = []
 
-        start = net.reset(jax.random.wrap_key_data(seeds[1:])), simulator(self._reset, seeds)
-        state, _ = jax.lax.while_loop(lambda carry: carry[1][-1] > 0, step, start)
-        return ravel_pytree(state.activity)[0].astype(jnp.float32)
+        def note() -> None:
+            threads.append(threading.get_ident())
+            self.game.said[-1] = len(threads) < TRIAL_STEPS
 
-    # XLA calls these three. An exception that passed through it would lose its traceback, so it ends the episode.
+        self.game.said[-1] = 1
+        self._run(np.zeros(3, np.uint32), note)
+        return set(threads) != {threading.get_ident()}
 
-    def _reset(self, _: object, said: Any, seeds: Any) -> None:
-        said = np.asarray(said)
-        try:
-            self.game.reset(self._seed)
-            said[:-1], said[-1] = self.game.observation, 1
-        except BaseException as error:
-            self._error, said[-1] = error, 0
+    def _relayed(self, seeds: Seeds) -> np.ndarray:
+        """The program runs in another thread, and asks this one for each step."""
+        asked, done = SimpleQueue[bool](), SimpleQueue[None]()
 
-    def _step(self, _: object, said: Any, action: Any) -> None:
-        game, said = self.game, np.asarray(said)
-        try:
-            self._ended = game.step(game.to_action(np.asarray(action)))
-            said[:-1], said[-1] = game.observation, not self._ended and game.length < self._limit
-        except BaseException as error:
-            self._error, said[-1] = error, 0
+        def ask() -> None:
+            asked.put(True)
+            done.get()
 
-    def _step_and_record(self, context: object, said: Any, action: Any, traces: Traces) -> None:
+        with ThreadPoolExecutor(1) as other:
+            activity = other.submit(self._run, seeds, ask)
+            activity.add_done_callback(lambda _: asked.put(False))
+            while asked.get():
+                done.put(self._step())
+            return activity.result()
+
+    def _step_and_record(self) -> None:
         observation = self.game.observation.copy()
-        self._step(context, said, action)
-        if self._error is None:
-            spikes, voltage = jax.tree.map(np.array, traces)
-            rows = observation[None], np.array(action)[None], np.float32([self.game.last_reward])
-            self._steps.append(Recording(spikes, voltage, *rows))
+        self.game.step_from(self._action)
+        self._rows.append((observation, self._sent.copy(), self.game.last_reward))
+
+    def _episode(self, key: Array) -> Array:
+        """The net's activity, as one vector."""
+        unread = key.astype(jnp.float32)  # so that the call is no constant
+        start, said = self._load(unread, unread)
+        net, layers, counters = jax.tree.map(lambda x, like: x.astype(like.dtype), start, self._shapes)
+        decoding, rest = self.setup.decoding, net.reset(jax.random.wrap_key_data(key))
+        unravel = ravel_pytree(networks.counters(rest))[1]
+
+        def state_of(carry: Carry) -> NetState:
+            return unravel(carry.counters)._replace(layers=carry.layers, encoder=carry.encoder)
+
+        def step(carry: Carry) -> Carry:
+            x = decoding.flatten(space_coding.unpack(self.game.observations, carry.said[:-1]))
+            state, output = nets.advance(net, state_of(carry), x[None], None, self.recording)
+            sent = space_coding.pack((decoding.act(output.readout[0]), output.spikes, output.voltage))
+            counters = ravel_pytree(networks.counters(state))[0]
+            return Carry(state.layers, state.encoder, counters, self._call(sent, carry.said))
+
+        last = jax.lax.while_loop(lambda carry: carry.said[-1] > 0, step, Carry(layers, rest.encoder, counters, said))
+        return space_coding.pack(state_of(last).activity)
 
 
-def _traces(output: Output) -> Traces:
-    assert output.spikes is not None and output.voltage is not None
-    return output.spikes, output.voltage
+def _host_call(backend: str, function: Callable[[], None], sent: np.ndarray, answer: Tree) -> HostCall:
+    if backend == "events":
+        from neuroevo.kernels.events import host
+
+        return host.Call(function, sent, answer)
+
+    def call(_: object, result: Any, argument: Any, after: Any) -> None:  # where generated code cannot run
+        sent[:] = np.asarray(argument)
+        function()
+        jax.tree.map(lambda target, source: np.copyto(np.asarray(target), source), result, answer)
+
+    return buffer_callback(call, answer)

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import os
+import pickle
+import select
 import signal
 import subprocess
 import sys
@@ -11,7 +13,6 @@ import threading
 import time
 from collections.abc import Iterable
 from multiprocessing import Pipe
-from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, Self
 
@@ -64,7 +65,7 @@ class Worker:
             if self._unsent is not None:
                 self.connection.send_bytes(self._unsent)
                 self._unsent = None
-            self.connection.send(request)
+            self.connection.send_bytes(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
         except ConnectionError:
             raise self._death() from None
 
@@ -156,13 +157,15 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
 
     def _serve(self, requests: Iterable[Request]) -> list[Any]:
         answers: dict[int, Any] = {}
-        busy: dict[Any, tuple[Worker, int]] = {}  # by connection
+        busy: dict[int, tuple[Worker, int]] = {}  # by the descriptor of their connection
+        waiting = select.poll()
         idle, checked_at = self._workers[::-1], time.monotonic()
 
         def collect() -> None:
             nonlocal checked_at
-            for connection in wait(list(busy), POLL_SECONDS):
-                worker, index = busy.pop(connection)
+            for descriptor, _ in waiting.poll(1000 * POLL_SECONDS):
+                waiting.unregister(descriptor)
+                worker, index = busy.pop(descriptor)
                 answers[index] = worker.receive()
                 idle.append(worker)
             if (seconds := time.monotonic() - checked_at) >= POLL_SECONDS:
@@ -178,7 +181,8 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
                 collect()
             worker = idle.pop()
             worker.send(request)
-            busy[worker.connection] = worker, index
+            busy[worker.connection.fileno()] = worker, index
+            waiting.register(worker.connection, select.POLLIN)
         while busy:
             collect()
         return [answers[index] for index in range(len(answers))]

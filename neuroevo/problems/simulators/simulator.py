@@ -1,7 +1,6 @@
 """A simulator as a run sees it: networks go in, and episodes come out."""
 
 import functools
-import math
 import sys
 import warnings
 from collections.abc import Iterable, Sequence
@@ -17,8 +16,10 @@ from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.spaces import Space, Value
+from neuroevo.problems.simulators import networks
 from neuroevo.problems.simulators.messages import Played, Request, Survey
-from neuroevo.problems.simulators.playing import Seeds, Setup, Weights
+from neuroevo.problems.simulators.networks import Form, Setup, Weights
+from neuroevo.problems.simulators.playing import Seeds
 from neuroevo.problems.simulators.pool import Pool
 from neuroevo.problems.task import Episode
 
@@ -30,7 +31,7 @@ class Episodes(NamedTuple):
     """Every array has a row for each episode."""
 
     rewards: np.ndarray
-    metrics: dict[str, np.ndarray]  # NaN where an episode had no such number
+    metrics: dict[str, np.ndarray]
     activity: Activity
 
 
@@ -52,10 +53,10 @@ class Simulator:
     episodes: int
     limit_is_a_guess: bool
 
-    def play(self, setup: Setup, games: Iterable[tuple[Weights, Seeds]]) -> list[Played]:
-        """An episode for each. Its course follows from its weights and seeds alone, whichever worker plays it."""
-        sent = pickled(setup, "network")
-        played = self.workers.map(Request("play", (sent, weights, seeds, self.steps)) for weights, seeds in games)
+    def play(self, setup: Setup, games: Iterable[tuple[np.ndarray, Seeds]]) -> list[Played]:
+        """An episode for each net and seeds. Its course follows from those alone, whichever worker plays it."""
+        sent = _pickled_once(setup)
+        played = self.workers.map(Request("play", (sent, vector, seeds, self.steps)) for vector, seeds in games)
         if self.limit_is_a_guess and any(episode.cut for episode in played):
             self.limit_is_a_guess = False
             warnings.warn(
@@ -69,14 +70,17 @@ class Simulator:
         self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray, episodes: int
     ) -> Episodes:
         """One network on the first `episodes` of a key, which is uint32[2]."""
-        games = ((weights, seeds(key, index)) for index in range(episodes))
-        shapes = activity_shapes(network, len(weights[1]), space_coding.outputs(self.survey.actions))
-        return stacked(self.play(Setup(network, backend, decoding), games), shapes)
+        vector = _vector(network, backend, weights)
+        form = activity_form(network, len(weights[1]), space_coding.outputs(self.survey.actions))
+        games = ((vector, seeds(key, index)) for index in range(episodes))
+        played = self.play(Setup(network, backend, decoding, Form.of(weights)), games)
+        activity = form.tree(np.array([episode.activity for episode in played]))
+        return Episodes(np.array([episode.reward for episode in played]), metrics_of(played), activity)
 
     def rollout(self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray) -> Episode:
         """The first episode of a key."""
-        setup, own = pickled(Setup(network, backend, decoding), "network"), seeds(key, 0)
-        request = Request("record", (setup, weights, own, self.steps))
+        setup, own = _pickled_once(Setup(network, backend, decoding, Form.of(weights))), seeds(key, 0)
+        request = Request("record", (setup, _vector(network, backend, weights), own, self.steps))
         spikes, voltage, observations, actions, rewards = self.workers.map([request])[0]
         film, length = Film(self, own, actions), rewards.size
         states = np.array([Moment(film, step) for step in range(length)], object)
@@ -130,29 +134,34 @@ def seeds(key: np.ndarray, index: int) -> Seeds:
     return drawn
 
 
-def stacked(played: Sequence[Played], shapes: Activity) -> Episodes:
-    """`shapes` are from `activity_shapes`."""
+def metrics_of(played: Sequence[Played]) -> dict[str, np.ndarray]:
+    """For each episode. It is NaN where one had no such number."""
     names = sorted({name for episode in played for name in episode.metrics}, key=lambda x: (x != "episode_length", x))
-    metrics = {name: np.array([x.metrics.get(name, np.nan) for x in played]) for name in names[:MOST_METRICS]}
-    leaves, structure = jax.tree.flatten(shapes)
-    ends = np.cumsum([math.prod(leaf.shape) for leaf in leaves])
-    columns = np.split(np.array([episode.activity for episode in played], np.float32), ends[:-1], axis=1)
-    activity = [x.reshape(len(played), *leaf.shape).astype(leaf.dtype) for x, leaf in zip(columns, leaves, strict=True)]
-    return Episodes(np.array([episode.reward for episode in played]), metrics, jax.tree.unflatten(structure, activity))
+    return {name: np.array([episode.metrics.get(name, np.nan) for episode in played]) for name in names[:MOST_METRICS]}
 
 
 @functools.lru_cache(maxsize=8)
-def activity_shapes(network: Network, inputs: int, outputs: int) -> Activity:
+def activity_form(network: Network, inputs: int, outputs: int) -> Form:
     """Of one episode."""
     rows = parameters.table(network, inputs, outputs)
     params = {name: jax.ShapeDtypeStruct(row.shape, np.float32) for name, row in rows.items()}
     vector = np.zeros(inputs, np.float32)
-    return jax.eval_shape(lambda params: build(network, params, vector, vector, backend="xla").reset().activity, params)
+    return Form.of(jax.eval_shape(lambda x: build(network, x, vector, vector, backend="xla").reset().activity, params))
 
 
 def _unpacked(space: Space, rows: np.ndarray) -> Value:
     """Members of the space, with a leading axis on every leaf, from float32 `[T, size]`."""
     return space.cut(rows, lambda leaf: leaf.size, lambda leaf, x: x.reshape(-1, *leaf.shape).astype(leaf.dtype))
+
+
+def _vector(network: Network, backend: str, weights: Weights) -> np.ndarray:
+    return np.asarray(jax.jit(networks.vector, static_argnums=(0, 1))(network, backend, weights))
+
+
+@functools.lru_cache(maxsize=8)
+def _pickled_once(setup: Setup) -> bytes:
+    """A worker knows a setup by these bytes, and pickling it again might give others."""
+    return pickled(setup, "network")
 
 
 def pickled(value: object, what: str) -> bytes:

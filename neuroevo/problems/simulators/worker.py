@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import gc
 import importlib
 import os
 import pickle
@@ -21,7 +22,7 @@ from neuroevo.problems.simulators import game, messages
 from neuroevo.problems.simulators.messages import MAKING, OURS, PHASE, Failure, Played, Source, Survey
 
 if TYPE_CHECKING:
-    from neuroevo.problems.simulators.playing import Player, Recording, Seeds, Weights
+    from neuroevo.problems.simulators.playing import Player, Recording, Seeds
 
 SHOW_STACK = signal.SIGQUIT
 KEPT = 4  # compiled networks
@@ -34,16 +35,16 @@ class Service:
     def __init__(self, source: bytes, pulse: memoryview) -> None:
         self.pickled, self.pulse = source, pulse
         self.game: game.Game | None = None
-        self.players: dict[bytes, Player] = {}
+        self.players: dict[tuple[bytes, bool], Player] = {}
 
     def survey(self) -> Survey:
         return game.survey(self._source(), self.pulse)
 
-    def play(self, setup: bytes, weights: "Weights", seeds: "Seeds", limit: int) -> Played:
-        return self._player(setup).play(weights, seeds, limit)
+    def play(self, setup: bytes, vector: np.ndarray, seeds: "Seeds", limit: int) -> Played:
+        return self._player(setup, recording=False).play(vector, seeds, limit)
 
-    def record(self, setup: bytes, weights: "Weights", seeds: "Seeds", limit: int) -> "Recording":
-        return self._player(setup).record(weights, seeds, limit)
+    def record(self, setup: bytes, vector: np.ndarray, seeds: "Seeds", limit: int) -> "Recording":
+        return self._player(setup, recording=True).record(vector, seeds, limit)
 
     def film(self, seed: int, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
         if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
@@ -62,13 +63,14 @@ class Service:
                 self.game = game.Game(self._source(), self.pulse, rendering=rendering)
         return self.game
 
-    def _player(self, setup: bytes) -> "Player":
-        if setup not in self.players:
+    def _player(self, setup: bytes, recording: bool) -> "Player":
+        if (setup, recording) not in self.players:
             playing = _import_playing()
             if len(self.players) >= KEPT:
                 del self.players[next(iter(self.players))]
-            self.players[setup] = playing.Player(self._game(), pickle.loads(setup))
-        return self.players[setup]
+            self.players[setup, recording] = playing.Player(self._game(), pickle.loads(setup), recording)
+            gc.freeze()  # or the collector would walk all of JAX, again and again, for the simulator's garbage
+        return self.players[setup, recording]
 
 
 def _import_playing() -> Any:
@@ -107,7 +109,7 @@ def main(connection_descriptor: int, pulse_descriptor: int, stack_descriptor: in
                 answer = _failure(error)
             service.pulse[PHASE] = OURS
             sys.stdout.flush()
-            connection.send(answer)
+            connection.send_bytes(pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
     if service.game is not None:
         service.game.close()
     sys.stdout.flush()
