@@ -20,14 +20,18 @@ from neuroevo.problems.simulators.simulator import Moment, Simulator
 from neuroevo.problems.task import Task
 
 STEPS = 1000  # of an episode, where nobody states a limit
-# A step costs a hundred times what a JAX task's does, so each is made to count.
+# A step costs a hundred times what a JAX task's does, so each is made to count: many small generations of a small
+# network. A firing target would save no time here, and it slows the search or stalls it.
 DEFAULTS: dict[str, Any] = {
-    "generations": 150,
+    "generations": 400,
+    "firing_target": None,
+    "validate_every": 20,
     "validation_episodes": 32,
     "test_episodes": 100,
-    "network": {"hidden": (32,), "tau": 4.0, "gain": 2.0, "readout_gain": 2.0},
-    "strategy": {"population": 64},
+    "network": {"hidden": (32,), "recurrence": "none", "tau": 4.0, "gain": 2.0, "readout_gain": 2.0},
+    "strategy": {"population": 32},
 }
+SEARCH = {"name": "open_es", "sigma": 0.6, "learning_rate": 0.2, "learning_rate_decay": 0.2, "weight_decay": 0.1}
 
 
 def simulator(
@@ -77,10 +81,17 @@ def simulator(
         inputs=observations.size(decoding.observation or ()),
         outputs=space_coding.outputs(survey.actions),
         render=_render if survey.renders else None,
-        defaults=tuning.overlay(DEFAULTS, defaults),
+        defaults=_defaults(defaults),
         decoding=decoding,
         simulator=Simulator(pool(source), survey, limit or STEPS, episodes, limit is None),
     )
+
+
+def _defaults(own: Mapping[str, Any] | None) -> dict[str, Any]:
+    merged = tuning.overlay(DEFAULTS, own)
+    if isinstance(search := merged["strategy"], dict) and search.get("name", SEARCH["name"]) == SEARCH["name"]:
+        merged["strategy"] = SEARCH | search
+    return merged
 
 
 def _located(env: Any) -> Any:
