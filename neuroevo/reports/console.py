@@ -60,6 +60,13 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.shown = elapsed
             say(f"generation {generation}/{self.total}  {text}")
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around work that comes once, and so says nothing of the speed."""
+        began = time.monotonic()
+        yield
+        self.began += time.monotonic() - began
+
     def __exit__(self, *_: object) -> None:
         self.bar.close()
 

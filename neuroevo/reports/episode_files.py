@@ -2,6 +2,7 @@
 
 import io
 import math
+import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from neuroevo.base.errors import UsageError, require
+from neuroevo.base.errors import RunError, UsageError, require
 from neuroevo.problems.task import Episode, Task
 from neuroevo.reports import plots, recording
 
@@ -87,17 +88,18 @@ def _gif(frames: Iterator[np.ndarray], fps: float) -> bytes:
 
 
 def _mp4(frames: Iterator[np.ndarray], fps: float) -> bytes:
-    # The colour format that every player knows needs an even width and height.
-    even = (np.pad(x, ((0, x.shape[0] % 2), (0, x.shape[1] % 2), (0, 0)), "edge") for x in frames)
-    first = next(even)
+    """imageio-ffmpeg only brings the program. Its own writer forks, which is not safe beside JAX's threads."""
+    program = require("imageio_ffmpeg", "video").get_ffmpeg_exe()
     with tempfile.TemporaryDirectory() as folder:
-        path, size = Path(folder) / "episode.mp4", first.shape[1::-1]
-        writer = require("imageio_ffmpeg", "video").write_frames(str(path), size, fps=fps, macro_block_size=2)
-        try:
-            writer.send(None)
-            writer.send(np.ascontiguousarray(first))
-            for pixels in even:
-                writer.send(np.ascontiguousarray(pixels))
-        finally:
-            writer.close()
-        return path.read_bytes()
+        with (Path(folder) / "frames").open("wb") as file:
+            for pixels in frames:
+                file.write(pixels.tobytes())
+        height, width, _ = pixels.shape
+        source = f"-f rawvideo -pix_fmt rgb24 -s {width}x{height} -r {fps} -i frames"
+        # The colour format that every player knows needs an even width and height.
+        result = f"-vf pad={width + width % 2}:{height + height % 2} -pix_fmt yuv420p video.mp4"
+        command = [program, "-nostdin", "-loglevel", "error", *source.split(), *result.split()]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if done.returncode:
+            raise RunError(f"ffmpeg could not make the video: {done.stderr.strip()[-300:]}\nA .gif needs no ffmpeg.")
+        return (Path(folder) / "video.mp4").read_bytes()

@@ -145,7 +145,8 @@ class Training:
 
     @functools.cached_property
     def board(self) -> "Board":
-        from neuroevo.reports.board import Board  # slow to import, and the first generation need not wait for it
+        with self.progress.paused():  # it is slow to import, and the first generation need not wait for it
+            from neuroevo.reports.board import Board
 
         return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
 
