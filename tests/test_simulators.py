@@ -1,7 +1,7 @@
 """Simulators that are no JAX functions. Each worker costs seconds, so tests share them."""
 
-import contextlib
 import dataclasses
+import importlib
 import os
 import runpy
 import shutil
@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import gymnasium
 import jax
@@ -21,15 +22,16 @@ from test_cluster import pair
 import neuroevo as ne
 from neuroevo.base.errors import SimulatorError
 from neuroevo.engine.scoring import STREAMS, stream
+from neuroevo.model.decoding import Decoding
 from neuroevo.model.genome import Coding
-from neuroevo.problems.simulators import game, messages, pool
-from neuroevo.problems.simulators.simulator import seeds
+from neuroevo.problems.simulators import game, messages, networks, playing, pool
+from neuroevo.problems.simulators.simulator import _vector, seeds
 from neuroevo.runs import config
 
 FILE = FIXTURES / "simulators.py"
 CLASSES = runpy.run_path(str(FILE))
 SMALL = ["--network.hidden", 8, "--strategy.population", 16, "--generations", 12, "--validate-every", 4]
-SMALL += ["--validation-episodes", 4, "--test-episodes", 20, "--task.episodes", 2, "--quiet"]
+SMALL += ["--validation-episodes", 4, "--test-episodes", 20, "--task.episodes", 2, "--firing-target", 0.2, "--quiet"]
 
 
 def survey(name):
@@ -48,10 +50,10 @@ def gone(pids):
     return not any(map(is_running, pids))
 
 
-def random_policy(task, network):
-    rng, rows = np.random.default_rng(0), Coding(network, task.inputs, task.outputs).genes
+def random_policy(network, inputs, outputs, decoding):
+    rng, rows = np.random.default_rng(0), Coding(network, inputs, outputs).genes
     params = {name: 2 * row.scale * rng.normal(size=row.shape) for name, row in rows.items() if len(row.shape) == 2}
-    return ne.Policy(network, params, scale=0.01 if task.inputs > 100 else 1.0, decoding=task.decoding)
+    return ne.Policy(network, params, scale=0.01 if inputs > 100 else 1.0, decoding=decoding)
 
 
 def by_hand(policy, env, seed):
@@ -156,28 +158,53 @@ def test_a_config_finds_its_simulator_beside_it(tmp_path):
 
 
 @pytest.mark.slow
-def test_workers_play_what_a_saved_policy_plays_by_hand(tmp_path):
-    """With every kind of space, and an id that only this process has registered."""
-    gymnasium.register("Everything-v0", f"{FILE.stem}:Everything")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.syspath_prepend(FIXTURES)
-        task = ne.task("gymnasium", env="Everything-v0", workers=1, steps=6)
-        ne.save_policy(random_policy(task, ne.Network(hidden=(8,))), tmp_path / "policy.npz")
-        policy = ne.load_policy(tmp_path / "policy.npz")
-        score = ne.evaluate(policy, task, episodes=3)
-    own = [seeds(stream(0, STREAMS["test"]), index)[0] for index in range(3)]
-    returns = [sum(by_hand(policy, CLASSES["Everything"](), seed)) for seed in own]
-    assert score == pytest.approx(np.mean(returns), rel=1e-5)
-    assert np.ptp(returns) > 0 and score.firing_rate > 0 and task.render is None
+def test_steps_stay_in_the_simulators_thread_where_xla_leaves_it():
+    """On the back end without generated code, and with an encoder that has a state."""
+    reach = game.Game(messages.Source(CLASSES["Reach"], {}, None), [0, 0])
+    decoding = Decoding.for_spaces(reach.observations, reach.actions)
+    policy = random_policy(ne.Network(hidden=(8, 4), encoder="delta"), 2, 2, decoding)
+    weights = policy.params, policy.shift, policy.scale
+    with mock.patch.object(playing.Player, "_strays", return_value=True):
+        player = playing.Player(
+            reach, networks.Setup(policy.network, "xla", decoding, networks.Form.of(weights)), False
+        )
+    played = player.play(_vector(policy.network, "xla", weights), np.uint32([5, 0, 0]), 7)
+    assert played.cut and played.reward == pytest.approx(sum(by_hand(policy, CLASSES["Reach"](7), 5)), rel=1e-5)
+
+
+@pytest.mark.slow
+def test_workers_play_what_a_saved_policy_plays_by_hand(tmp_path, monkeypatch):
+    """With every kind of space, an id that only this process has registered, a starting policy and another strategy."""
+    monkeypatch.syspath_prepend(FIXTURES)
+    gymnasium.register("Everything-v0", lambda: importlib.import_module("simulators").Everything())
+    task, env = ne.task("gymnasium", env="Everything-v0", workers=1, steps=6), CLASSES["Everything"]()
+    start = random_policy(ne.Network(hidden=(8,)), task.inputs, task.outputs, task.decoding)
+    options = {"generations": 2, "validation_episodes": 2, "test_episodes": 3, "chunk": 2, "quiet": True}
+    with task.simulator.workers:
+        run = ne.evolve(task, strategy=ne.strategy("ga", population=5), init=start, out=tmp_path / "run", **options)
+        episode = ne.rollout(run.policy, task, 3)
+    returns = [sum(by_hand(run.policy, env, seeds(stream(0, STREAMS["test"]), index)[0])) for index in range(3)]
+    assert run.result["test_score"] == pytest.approx(np.mean(returns), rel=1e-5)
+    assert np.ptp(returns) > 0 and run.result["test_firing_rate"] > 0 and run.result["evaluations"] == 10
+    np.testing.assert_allclose(episode.rewards, by_hand(run.policy, env, seeds(np.uint32([0, 3]), 0)[0]), rtol=1e-4)
+    assert (episode.observations["image"].shape, episode.spikes[0].shape) == ((6, 40, 30), (12, 8))
+    assert env.action_space.contains(jax.tree.map(lambda x: x[0], episode.actions))
     with pytest.raises(ne.UsageError, match="no JAX function"):
         ne.evolution(task).init(jax.random.key(0))
 
 
+def test_a_film_has_the_frame_before_each_step():
+    reach = game.Game(messages.Source(CLASSES["Reach"], {}, None), [0, 0], rendering=True)
+    assert [frame[0, 0, 0] for frame in reach.film(1, np.zeros((6, 2)), [0, 2, 5])] == [0, 2, 5]
+
+
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
-    """A whole run on one worker."""
+    """A whole run on two hosts, with one worker each."""
     place = tmp_path_factory.mktemp("simulated") / "run"
-    assert neuroevo("run", "gymnasium", "--task.env", f"{FILE}:Reach", *SMALL, "--task.workers", 1, "--out", place) == 0
+    with pair("run", "gymnasium", "--task.env", f"{FILE}:Reach", *SMALL, "--task.workers", 1, "--out", place) as hosts:
+        for status, output in map(ended, hosts):
+            assert status == 0, output
     return place
 
 
@@ -198,7 +225,7 @@ def test_a_run_learns_and_logs_what_the_simulator_tells(reference):
 
 
 @pytest.mark.slow
-def test_a_failed_run_resumes_on_other_workers_to_the_same_result(reference, tmp_path, monkeypatch, capfd):
+def test_neither_hosts_nor_workers_nor_a_failure_change_the_result(reference, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     shutil.copy(FILE, "mine.py")
     started, start = [], pool.Worker.__init__
@@ -231,27 +258,3 @@ def fails_in_call(number):
         return serve(self, requests)
 
     return counting
-
-
-@pytest.mark.slow
-def test_two_hosts_give_the_result_of_one(reference, tmp_path):
-    command = "run", "gymnasium", "--task.env", f"{FILE}:Reach", *SMALL, "--task.workers", 1, "--out", tmp_path / "run"
-    with pair(*command) as processes:
-        assert [ended(process) for process in processes] == [(0, ""), (0, "")]
-    assert outcome(tmp_path / "run") == outcome(reference)
-
-
-@pytest.mark.slow
-def test_a_task_from_python_serves_other_strategies_and_rollouts(reference, tmp_path):
-    task, start = ne.simulator(lambda: CLASSES["Reach"](length=50), workers=1, steps=7), ne.load(reference)
-    options = {"generations": 2, "validation_episodes": 2, "test_episodes": 2, "quiet": True, "init": start}
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(task.simulator.workers)
-        search = ne.strategy("ga", population=5)
-        run = ne.evolve(dataclasses.replace(task, render=None), strategy=search, out=tmp_path / "run", **options)
-        episode = ne.rollout(run.policy, task, 3)
-    assert run.result["evaluations"] == 10
-    rewards = by_hand(run.policy, CLASSES["Reach"](length=7), seeds(np.uint32([0, 3]), 0)[0])
-    np.testing.assert_allclose(episode.rewards, rewards, rtol=1e-4)
-    assert (episode.observations.shape, episode.spikes[0].shape) == ((len(rewards), 2), (2 * len(rewards), 8))
-    assert [task.render(state)[0, 0, 0] for state in episode.states] == list(range(len(rewards)))

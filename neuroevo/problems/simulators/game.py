@@ -185,7 +185,7 @@ def survey(source: Source, pulse: memoryview) -> Survey:
     modes = [*(getattr(game.env, "metadata", None) or {}).get("render_modes", ()), getattr(game.env, "render_mode", "")]
     game.close()
     repeats = first == again
-    if not repeats:
+    if not repeats and not _is_instance(source.env):
         with warnings.catch_warnings(action="ignore"):
             game = Game(source, pulse)
         repeats = first == course(game, 0)
@@ -202,7 +202,7 @@ def make(source: Source, rendering: bool) -> Env:
     if _is_instance(env):
         if arguments:
             raise UsageError("task.arguments are for a function that makes the simulator, but it is made already.")
-        made = copy.deepcopy(env) if source.fresh else env
+        made = env
     else:
         if rendering and "render_mode" in inspect.signature(env).parameters:
             arguments["render_mode"] = "rgb_array"

@@ -145,7 +145,8 @@ class Player:
         def step(carry: Carry) -> Carry:
             x = decoding.flatten(space_coding.unpack(self.game.observations, carry.said[:-1]))
             state, output = nets.advance(net, state_of(carry), x[None], None, self.recording)
-            sent = space_coding.pack((decoding.act(output.readout[0]), output.spikes, output.voltage))
+            action = decoding.act(output.readout[0], exact=self.recording and nets.is_exact(net))
+            sent = space_coding.pack((action, output.spikes, output.voltage))
             counters = ravel_pytree(networks.counters(state))[0]
             return Carry(state.layers, state.encoder, counters, self._call(sent, carry.said))
 
