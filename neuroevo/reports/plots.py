@@ -41,8 +41,8 @@ class Mark(NamedTuple):
     label: str
     x: float | str  # a word puts it on an axis of categories
     y: float
-    x_interval: tuple[float, float] | None
-    y_interval: tuple[float, float] | None
+    interval: tuple[float, float] | None  # of y
+    seeds: Sequence[tuple[float | str, float]]  # each one's own x and y
     on_front: bool
 
 
@@ -104,14 +104,14 @@ def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> b
             x, y = [mark.x for mark in front], [mark.y for mark in front]
             look = {"color": "#555555", "ls": "--", "lw": 0.8, "marker": "o", "ms": 10, "mfc": "none"}
             handles += axes.plot(x, y, drawstyle="steps-post", zorder=1, **look)
-        axes.set(xlabel=printable(x_title), ylabel=printable(y_title))
+        axes.set(xlabel=printable(x_title), ylabel=printable(y_title), ylim=_limits(marks))
     return file.getvalue()
 
 
 def _scale(axes: Any, positions: Sequence[float | str]) -> None:
     numbers = [x for x in positions if not isinstance(x, str)]
     if not numbers:
-        axes.xaxis.update_units([printable(x) for x in positions])  # categories, in the order given
+        axes.xaxis.update_units(list(map(_place, positions)))  # categories, in the order given
         axes.margins(x=0.15)
     elif min(numbers) > 0 and max(numbers) >= LOG_SPAN * min(numbers):
         axes.set_xscale("log")
@@ -121,11 +121,25 @@ def _scale(axes: Any, positions: Sequence[float | str]) -> None:
             axes.locator_params(axis="x", subs=(1, 2, 5))
 
 
+def _limits(marks: Sequence[Mark]) -> tuple[float, float] | None:
+    """For the score's axis. An interval that is wider than all scores together would flatten the rest, and is cut."""
+    scores = [y for mark in marks for _, y in mark.seeds] + [mark.y for mark in marks]
+    intervals = [mark.interval for mark in marks if mark.interval]
+    narrow = [(low, high) for low, high in intervals if high - low <= max(scores) - min(scores)]
+    if len(narrow) in (0, len(intervals)):
+        return None
+    shown = scores + [bound for interval in narrow for bound in interval]
+    margin = 0.05 * (max(shown) - min(shown))
+    return min(shown) - margin, max(shown) + margin
+
+
+def _place(x: float | str) -> float | str:
+    return printable(x) if isinstance(x, str) else x
+
+
 def _draw(axes: Any, mark: Mark, colour: str, marker: str) -> Any:
-    x = printable(mark.x) if isinstance(mark.x, str) else mark.x
-    if mark.y_interval:
-        axes.plot([x, x], mark.y_interval, color=colour, lw=0.8, alpha=0.6)
-    if mark.x_interval:  # it may reach below zero, so it does not set the axis' limits
-        lines = require("matplotlib.lines", "view")
-        axes.add_artist(lines.Line2D(mark.x_interval, [mark.y] * 2, color=colour, lw=0.8, alpha=0.6))
+    x = _place(mark.x)
+    if mark.interval:
+        axes.plot([x, x], mark.interval, color=colour, lw=0.8, alpha=0.6)
+        axes.plot([_place(x) for x, _ in mark.seeds], [y for _, y in mark.seeds], ".", color=colour, ms=3, alpha=0.5)
     return axes.plot([x], [mark.y], color=colour, marker=marker, ms=5, ls="")[0]

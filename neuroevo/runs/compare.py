@@ -115,7 +115,7 @@ class Comparison:
             marks.sort(key=lambda mark: folder.natural(str(mark.x)))
         else:
             x_title = self.figures[x_title].axis if x_title in self.figures else AS_NUMBERS.get(x_title, x_title)
-        y_title = self.figures[self.score].axis + " (mean and 95% interval)" * any(mark.y_interval for mark in marks)
+        y_title = self.figures[self.score].axis + " (mean and 95% interval)" * any(mark.interval for mark in marks)
         return plots.scatter(marks, x_title, y_title, suffix)
 
     def _present(self, names: Sequence[str]) -> list[str]:
@@ -167,8 +167,9 @@ class Comparison:
         legend, marks = self._legend(), {}
         for i, (x, y) in points.items():
             g, position = self.groups[i], numbers[i] if len(numbers) == len(points) else str(x)
-            across = grouping.interval(g.values(against)) if is_figure else None
-            marks[i] = plots.Mark(legend[i], position, y, across, grouping.interval(g.values(self.score)), front[i])
+            each = [(run.figure(against) if is_figure else position, run.figure(self.score)) for run in g.runs.values()]
+            seeds = [(x, y) for x, y in each if x is not None and y is not None]
+            marks[i] = plots.Mark(legend[i], position, y, grouping.interval(g.values(self.score)), seeds, front[i])
         return marks
 
 
@@ -229,7 +230,8 @@ def shown(name: str, values: Sequence[float], deviation: bool = False) -> str:
     if mean is None:
         return "-"
     if name.endswith("_score"):
-        return console.number(mean, grouping.deviation(values) if deviation else None)
+        spread = grouping.deviation(values) if deviation else None
+        return console.number(mean) + ("" if spread is None else f" +- {float(f'{spread:.2g}'):g}")
     return f"{mean:,.0f}" if abs(mean) >= 100 else f"{mean:.3g}"
 
 

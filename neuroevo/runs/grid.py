@@ -127,7 +127,7 @@ class Resolver:
         self.backends: dict[Hashable, str] = {}
 
     def __call__(self, choices: Choices) -> Experiment:
-        names = {key: _name(choices[key].value) for key in ("task", "strategy") if key in choices}
+        names: Table = {key: _name(choices[key].value) for key in ("task", "strategy") if key in choices}
         given = merge(self.below, names, self.above)
         for key, choice in choices.items():
             section, _, name = key.rpartition(".")
