@@ -16,6 +16,7 @@ def export_command(
     *,
     readout: bool = True,
     dt: float | None = None,
+    tool: str | None = None,
     self_test: bool = False,
     board: bool = False,
     neuron: str | None = None,
@@ -25,6 +26,7 @@ def export_command(
     Args:
         readout: NIR: end in the last layer's spikes.
         dt: NIR: the time step in ms of the tool that will run it (the run's).
+        tool: NIR: write it for norse, rockpool, sinabs, snntorch or spyx.
         self_test: C: also write a program that replays an episode, and compares each step with the policy's.
         board: C: also write the self-test, and the files that run it on QEMU's Cortex-M3.
         neuron: C: your own neuron as file.py:name, if its file has moved.
@@ -33,7 +35,7 @@ def export_command(
     if suffix not in (".nir", ".c"):
         raise UsageError(f"the file to write must end in .nir or .c, but is {file}.")
     given = {
-        ".nir": {"--no-readout": not readout, "--dt": dt is not None},
+        ".nir": {"--no-readout": not readout, "--dt": dt is not None, "--tool": tool is not None},
         ".c": {"--self-test": self_test, "--board": board, "--neuron": neuron is not None},
     }
     for kind, flags in given.items():
@@ -43,7 +45,7 @@ def export_command(
     if suffix == ".c":
         _write_c(Path(dir), Path(file), self_test, board, neuron)
     else:
-        _write_nir(dir, file, readout, dt)
+        _write_nir(dir, file, readout, dt, tool)
 
 
 def _write_c(place: Path, file: Path, self_test: bool, board: bool, neuron: str | None) -> None:
@@ -56,10 +58,12 @@ def _write_c(place: Path, file: Path, self_test: bool, board: bool, neuron: str 
     print(f"RAM: {size.state:,} bytes of state, and {size.stack:,} of arrays on the stack")
 
 
-def _write_nir(dir: str, file: str, readout: bool, dt: float | None) -> None:
+def _write_nir(dir: str, file: str, readout: bool, dt: float | None, tool: str | None) -> None:
     folder.require_run(Path(dir))
     nir.check_neurons(configs.read(Path(dir) / folder.CONFIG)["network"].get("neuron", "lif"))
     policy = folder.load(dir).policy
-    graph = nir.to_nir(policy, file, readout=readout, dt=dt)
+    graph = nir.to_nir(policy, file, readout=readout, dt=dt, tool=tool)
     step, ticks = 1000 * graph.metadata["dt"], policy.network.ticks
     print(f"wrote {file}. Run it in steps of {step:g} ms" + f", holding each input for {ticks}" * (ticks > 1) + ".")
+    if tool is None:
+        print("Norse, Rockpool, Sinabs, snnTorch and Spyx each depart from NIR's equations. Name yours with --tool.")

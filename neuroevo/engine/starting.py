@@ -26,6 +26,9 @@ def read(init: object, network: Mapping[str, Any]) -> Policy | None:
         return None
     if path.suffix.lower() == ".nir":
         return from_nir(path, dt=network.get("dt"))
+    file, _, tool = path.name.rpartition(":")
+    if file.lower().endswith(".nir") and not path.exists():
+        return from_nir(path.with_name(file), dt=network.get("dt"), tool=tool)
     return load_policy(path, neuron=network.get("neuron"))
 
 

@@ -56,26 +56,34 @@ def _superspike(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, A
 
 
 def _models(reset: str) -> dict[str, Neuron]:
-    def fire(v: Array, threshold: Array) -> tuple[Array, Array]:
+    def fire(decay: Array, v: Array, current: Array, threshold: Array) -> tuple[Array, Array]:
+        v = decay * v + current
         s = spike(v - threshold)
+        if reset == "late":  # a whole threshold is gone after the next tick's decay
+            return v - s * (threshold / jnp.maximum(decay, 1e-30)), s
         return (jnp.where(s > 0, 0.0, v) if reset == "zero" else v - s * threshold), s
 
     def lif(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
-        v, s = fire(jnp.exp(-dt / p["tau"]) * state["v"] + current, p["threshold"])
+        v, s = fire(jnp.exp(-dt / p["tau"]), state["v"], current, p["threshold"])
         return {"v": v}, s
 
     def alif(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
-        v, s = fire(jnp.exp(-dt / p["tau"]) * state["v"] + current, p["threshold"] + p["adaptation"] * state["a"])
+        v, s = fire(jnp.exp(-dt / p["tau"]), state["v"], current, p["threshold"] + p["adaptation"] * state["a"])
         return {"v": v, "a": jnp.exp(-dt / p["tau_adapt"]) * state["a"] + s}, s
 
     def cuba(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
         keep = jnp.exp(-dt / p["tau_synapse"])
         i = keep * state["i"] + (1 - keep) * current  # unit gain, so that one weight scale serves lif and cuba
-        v, s = fire(jnp.exp(-dt / p["tau"]) * state["v"] + i, p["threshold"])
+        v, s = fire(jnp.exp(-dt / p["tau"]), state["v"], i, p["threshold"])
         return {"v": v, "i": i}, s
 
     def relu(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
         return {"v": current}, jnp.where(current > 0, current, 0.0)
+
+    def li(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
+        keep = jnp.exp(-dt / p["tau"])
+        v = keep * state["v"] + (1 - keep) * current
+        return {"v": v}, v
 
     leaky: dict[str, Any] = {"tau": 10.0, "threshold": 1.0}
     return {
@@ -83,7 +91,8 @@ def _models(reset: str) -> dict[str, Neuron]:
         "alif": Neuron(alif, state={"v": 0.0, "a": 0.0}, params=leaky | {"tau_adapt": 100.0, "adaptation": 0.1}),
         "cuba": Neuron(cuba, state={"v": 0.0, "i": 0.0}, params=leaky | {"tau_synapse": 5.0}),
         "relu": Neuron(relu, state={"v": 0.0}),
+        "li": Neuron(li, state={"v": 0.0}, params={"tau": 10.0}),
     }
 
 
-MODELS = {reset: _models(reset) for reset in ("zero", "subtract")}
+MODELS = {reset: _models(reset) for reset in ("zero", "subtract", "late")}

@@ -18,6 +18,7 @@ from neuroevo.model.precision import PRECISIONS
 
 NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
 MAX_NEURONS, MAX_LAYERS, MAX_TICKS, MAX_DELAY = 65_536, 32, 10_000, 255
+NO_LEAK = 1e9  # ms: the time constant of a neuron that loses nothing
 
 
 class _DefaultInt(int):
@@ -50,9 +51,9 @@ class Network:
 
     Args:
         hidden: the size of each hidden layer.
-        neuron: lif, alif, cuba, relu, or your own as file.py:name.
+        neuron: lif, alif, cuba, relu, li, or your own as file.py:name.
         recurrence: full, self or none.
-        reset: zero or subtract.
+        reset: zero, subtract, or late, which subtracts after the next tick's decay.
         tau: membrane time constant in ms (10).
         threshold: firing threshold (1).
         tau_synapse: cuba's synaptic time constant in ms (5).

@@ -5,60 +5,72 @@ import io
 import itertools
 import json
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
-from neuroevo.formats.nir.nodes import SPIKING, Graph, Node
-from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.formats.nir import refusals, tools
+from neuroevo.formats.nir.nodes import NODE_OF, Graph, Node
+from neuroevo.formats.nir.tools import NIR, SNNTORCH, Tool
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import layers
-from neuroevo.model.parameters import name_of
+from neuroevo.model.network import layers, max_delays
+from neuroevo.model.parameters import INPUT_DELAY
 from neuroevo.model.policy import Policy
+from neuroevo.model.trimming import trimmed
 
 Nodes = dict[str, Node]  # by name, in the order in which a signal passes them
 
-# The parameters that a graph holds. A policy with any other is refused, since it would act otherwise without it.
-PARTS = ("input", "recurrent", "weight", "bias", "tau", "tau_synapse", "threshold", "offset")
 TOLERATED_ROUNDING = 1e-3  # of a neuron's input, in thresholds
 
 
-def to_nir(policy: Policy, path: str | Path | None = None, *, readout: bool = True, dt: float | None = None) -> Graph:
-    """The policy as a `nir.NIRGraph`, with its normalisation folded into the first layer.
+def to_nir(
+    policy: Policy,
+    path: str | Path | None = None,
+    *,
+    readout: bool = True,
+    dt: float | None = None,
+    tool: str | None = None,
+) -> Graph:
+    """The policy as a `nir.NIRGraph`, with its normalisation folded in, and without neurons that nothing depends on.
 
     Args:
-        policy: a network of lif or cuba neurons that reset to zero.
+        policy: a network of lif or cuba neurons that reset to zero, or as the tool's do.
         path: a file to write the graph to.
-        readout: without it, the graph ends in the last layer's spikes, and has the form that snnTorch reads.
+        readout: without it, the graph ends in the last layer's spikes.
         dt: the time step of the tool that will run the graph, in ms (the network's own). Time constants are scaled
             along with it, so that each tick does what it did.
+        tool: write the form that this tool reads rightly: norse, rockpool, sinabs, snntorch or spyx.
     """
-    _check(policy)
-    dt = policy.network.dt if dt is None else dt
-    check_number("dt", dt, strict=True)
-    nir, seconds = require("nir", "nir"), float(dt) / 1000
+    reader = tools.find(tool)
+    refusals.check(policy, reader)
+    nir, dt = require("nir", "nir"), _step(policy, reader, dt)
     _warn_of_far_inputs(policy)
+    policy = trimmed(policy) if readout else _with_all_spikes(policy)
+    # snnTorch 1.0 rewires a cycle of two nodes wrongly, and Spyx drops one of three. Only one step suits snnTorch.
+    relay = reader is SNNTORCH or (tool is None and not readout and dt == SNNTORCH.step)
 
-    chain: Nodes = {"input": nir.Input(np.array([policy.inputs]))}
-    loops: dict[str, Nodes] = {}
+    chain: Nodes = {"input": nir.Input(np.array([policy.inputs])), **_input_delays(policy, dt)}
+    loops, own = list[tuple[str, Nodes, str]](), _own_metadata(policy, readout, reader)
     for index in range(len(policy.network.hidden)):
-        # snnTorch 1.0 rewires a cycle of two nodes wrongly, and leaves one of three alone.
-        forward, loops[f"layer{index}"] = _hidden_layer(policy, index, seconds, relay=not readout)
+        forward, loop = _hidden_layer(policy, index, reader, dt, relay)
         chain |= forward
+        loops.append((list(forward)[-1], loop, f"layer{index}"))
     if readout:
-        chain |= _readout(policy, seconds)
+        chain |= _readout(policy, reader, dt)
+    if readout and _leak_is_left_out(policy, reader):
+        own["readout_left_out"] = _left_out(policy, reader)
     chain["output"] = nir.Output(np.array([policy.outputs if readout else policy.network.hidden[-1]]))
 
     nodes, edges = dict(chain), list(itertools.pairwise(chain))
-    for name, loop in loops.items():
+    for start, loop, end in loops:
         if loop:
             nodes |= loop
-            edges += itertools.pairwise([name, *loop, name])
-    graph = nir.NIRGraph(nodes, edges, metadata={"dt": seconds, "neuroevo": _own_metadata(policy, readout)})
+            edges += itertools.pairwise([start, *loop, end])
+    graph = nir.NIRGraph(nodes, edges, metadata={"dt": dt / 1000, "neuroevo": json.dumps(own)})
     if path is not None:
         buffer = io.BytesIO()
         nir.write(buffer, graph)
@@ -66,43 +78,94 @@ def to_nir(policy: Policy, path: str | Path | None = None, *, readout: bool = Tr
     return graph
 
 
-def _hidden_layer(policy: Policy, index: int, seconds: float, relay: bool) -> tuple[Nodes, Nodes]:
-    """The nodes from a layer's input to its spikes, and those that lead its spikes back to it."""
+def _step(policy: Policy, tool: Tool, dt: float | None) -> float:
+    if dt is None:
+        return float(SNNTORCH.step or 0) if tool is SNNTORCH else float(policy.network.dt)
+    check_number("dt", dt, strict=True)
+    if tool is SNNTORCH and dt != tool.step:
+        raise UsageError(f"snnTorch's importer has a fixed step of {tool.step} ms. Leave dt out.")
+    return float(dt)
+
+
+def _with_all_spikes(policy: Policy) -> Policy:
+    """Trimmed for a graph whose outputs are the whole last layer."""
+    ones = np.ones_like(policy.params["readout.weight"])
+    return trimmed(dataclasses.replace(policy, params={**policy.params, "readout.weight": ones}))
+
+
+def _input_delays(policy: Policy, dt: float) -> Nodes:
+    """An input counts as its mean until it arrives, so the mean is taken off before the delay."""
+    if INPUT_DELAY not in policy.params:
+        return {}
+    nodes = {"input_delay": _node("Delay", delay=policy.params[INPUT_DELAY] * (dt / 1000))}
+    if not policy.shift.any():
+        return nodes
+    return {"input_shift": _node("Affine", weight=np.eye(policy.inputs), bias=-policy.shift), **nodes}
+
+
+def _hidden_layer(policy: Policy, index: int, tool: Tool, dt: float, relay: bool) -> tuple[Nodes, Nodes]:
+    """The nodes from a layer's input to its delayed spikes, and those that lead these back to it."""
     name, layer = f"layer{index}", layers(policy.network)[index]
     bias = policy.params[f"{name}.bias"]
-    if index == 0:
-        weight = _matrix(policy, f"{name}.input", rows=policy.scale[:, None])
+    weight = _matrix(policy, f"{name}.input", rows=1.0 if index else policy.scale[:, None])
+    if index == 0 and INPUT_DELAY not in policy.params:
         bias = bias - weight @ policy.shift
-    else:
-        weight = _matrix(policy, f"{name}.input")
-
-    r, zeros = _memory(policy, f"{name}.tau"), np.zeros(layer.size)
-    common = {"r": r, "v_leak": zeros, "v_threshold": policy.params[f"{name}.threshold"], "v_reset": zeros}
-    if "tau_synapse" in layer.params:
-        # The synapse's 1 - decay goes into the weights, for tools that take no w_in but tau_syn / dt.
-        w_in = _memory(policy, f"{name}.tau_synapse")
-        neurons = _node("CubaLIF", tau_mem=seconds * r, tau_syn=seconds * w_in, w_in=w_in, **common)
-    else:
-        w_in = np.ones(layer.size)
-        neurons = _node("LIF", tau=seconds * r, **common)
+    neurons, factor = _neurons(policy, index, tool, dt)
+    forward = {f"{name}_input": _node("Affine", weight=weight * factor[:, None], bias=bias * factor), name: neurons}
+    if f"{name}.delay" in policy.params:
+        forward[f"{name}_delay"] = _node("Delay", delay=policy.params[f"{name}.delay"] * (dt / 1000))
 
     loop: Nodes = {}
     if layer.recurrence != "none":
-        loop[f"{name}_recurrent"] = _node("Linear", weight=_matrix(policy, f"{name}.recurrent") / w_in[:, None])
+        loop[f"{name}_recurrent"] = _node("Linear", weight=_matrix(policy, f"{name}.recurrent") * factor[:, None])
         if relay:
             loop[f"{name}_relay"] = _node("Linear", weight=np.eye(layer.size))
-    return {f"{name}_input": _node("Affine", weight=weight / w_in[:, None], bias=bias / w_in), name: neurons}, loop
+    return forward, loop
 
 
-def _readout(policy: Policy, seconds: float) -> Nodes:
+def _neurons(policy: Policy, index: int, tool: Tool, dt: float) -> tuple[Node, np.ndarray]:
+    """A layer's node, and the factor `[N]` for all that it gets, with which it does what the layer does."""
+    name, kind = f"layer{index}", NODE_OF[refusals.each_layer(policy.network, "neuron")[index]]
+    synapse = _in_ticks(policy, f"{name}.tau_synapse") if kind == "CubaLIF" else None
+    fields = tool.write(_in_ticks(policy, f"{name}.tau"), synapse, dt)
+    zeros = np.zeros(policy.network.hidden[index])
+    if kind == "LI":
+        node = _node(kind, v_leak=zeros, **fields)
+        tick = tool.reads(node, dt)
+        return node, tick.lost / tick.gain
+    threshold, unit = policy.params[f"{name}.threshold"], zeros + 1
+    if tool is SNNTORCH and np.ptp(threshold) and threshold.min() > 0:  # it takes one threshold for a layer
+        unit = threshold
+    node = _node(kind, v_leak=zeros, v_threshold=threshold / unit, v_reset=zeros, **fields)
+    return node, 1 / (tool.reads(node, dt).gain * unit)
+
+
+def _readout(policy: Policy, tool: Tool, dt: float) -> Nodes:
     params = policy.params
     nodes = {"readout_input": _node("Affine", weight=_matrix(policy, "readout.weight"), bias=params["readout.bias"])}
-    if (params["readout.tau"] > 0).any():
-        r = _memory(policy, "readout.tau")
-        nodes["readout"] = _node("LI", tau=seconds * r, r=r, v_leak=np.zeros_like(r))
+    if _leak_is_left_out(policy, tool):
+        return nodes
+    if params["readout.tau"].any():
+        fields = (tools.with_gain if tool is NIR else tool.write)(_in_ticks(policy, "readout.tau"), None, dt)
+        nodes["readout"] = _node("LI", v_leak=np.zeros(policy.outputs), **fields)
     if params["readout.offset"].any():
         nodes["readout_offset"] = _node("Affine", weight=np.eye(policy.outputs), bias=params["readout.offset"])
     return nodes
+
+
+def _leak_is_left_out(policy: Policy, tool: Tool) -> bool:
+    return "LI" not in tool.takes and bool(policy.params["readout.tau"].any())
+
+
+def _left_out(policy: Policy, tool: Tool) -> dict[str, list[float]]:
+    warnings.warn(
+        f"{tool.name} imports no LI node, so the graph ends before the readout's leak. In each step, take "
+        "y = decay * y + output, and read y + offset. The graph's metadata has both numbers.",
+        stacklevel=1,
+    )
+    with np.errstate(divide="ignore"):
+        decay = np.exp(-1 / _in_ticks(policy, "readout.tau"))
+    return {"decay": decay.tolist(), "offset": policy.params["readout.offset"].tolist()}
 
 
 def _matrix(policy: Policy, name: str, rows: np.ndarray | float = 1.0) -> np.ndarray:
@@ -116,10 +179,8 @@ def _matrix(policy: Policy, name: str, rows: np.ndarray | float = 1.0) -> np.nda
     return weights.astype(float).T
 
 
-def _memory(policy: Policy, name: str) -> np.ndarray:
-    """1 / (1 - decay): NIR's time constant in ticks, and the resistance that gives an input unit gain."""
-    with np.errstate(divide="ignore"):
-        return -1 / np.expm1(-policy.network.dt / np.maximum(policy.params[name], 0, dtype=float))
+def _in_ticks(policy: Policy, name: str) -> np.ndarray:
+    return policy.params[name].astype(float) / policy.network.dt
 
 
 def _node(kind: str, **fields: np.ndarray) -> Node:
@@ -127,20 +188,22 @@ def _node(kind: str, **fields: np.ndarray) -> Node:
     return getattr(require("nir", "nir"), kind)(**arrays)
 
 
-def _own_metadata(policy: Policy, readout: bool) -> str:
+def _own_metadata(policy: Policy, readout: bool, tool: Tool) -> dict[str, Any]:
     """What `from_nir` needs, beside the graph, to give the same policy again."""
     decoding = policy.decoding
     if not readout:  # the outputs are spikes, but the inputs mean what they did
         outputs = ("actions", "action_space", "labels", "readout", "offset", "spread")
         decoding = dataclasses.replace(decoding, **{name: getattr(Decoding(), name) for name in outputs})
-    own = {
+    return {
         "format": files.FORMAT,
         "ticks": int(policy.network.ticks),
+        "tool": tool.name.lower(),
+        "reset": refusals.each_layer(policy.network, "reset"),
+        "max_delay": [int(most) for most in max_delays(policy.network)],
         "shift": policy.shift.tolist(),
         "scale": policy.scale.tolist(),
         "decoding": dataclasses.asdict(decoding),
     }
-    return json.dumps(own)
 
 
 def _warn_of_far_inputs(policy: Policy) -> None:
@@ -153,34 +216,9 @@ def _warn_of_far_inputs(policy: Policy) -> None:
         )
     cancelled = np.abs(policy.shift * policy.scale) @ np.abs(policy.params["layer0.input"])
     rounding = np.finfo(np.float32).eps * cancelled
-    if (rounding > TOLERATED_ROUNDING * np.abs(policy.params["layer0.threshold"])).any():
+    if (rounding > TOLERATED_ROUNDING * np.abs(policy.params.get("layer0.threshold", 1.0))).any():
         warnings.warn(
             "the inputs' means are so large beside their spread that the graph's float32 biases may change its spikes. "
             "Centre the inputs before evolving.",
             stacklevel=1,
         )
-
-
-def check_neurons(neurons: str | Neuron | Sequence[str | Neuron]) -> None:
-    """Takes the setting as it stands, so that a run with a user's neuron is refused without loading its code."""
-    for neuron in neurons if isinstance(neurons, list | tuple) else [neurons]:
-        if neuron not in SPIKING.values():
-            what = f"the {neuron} neuron" if neuron in list(MODELS["zero"]) else "your own neuron"
-            raise UsageError(f"NIR has no node for {what}. Evolve with --network.neuron lif or cuba.")
-
-
-def _check(policy: Policy) -> None:
-    if not isinstance(policy, Policy):
-        raise UsageError(f"to_nir takes a policy, such as ne.load(folder).policy, not a {type(policy).__name__}.")
-    network = policy.network
-    check_neurons(network.neuron)
-    if "subtract" in np.atleast_1d(network.reset):
-        raise UsageError("NIR cannot express a reset by subtraction. Evolve with --network.reset zero.")
-    if network.encoder != "current":
-        raise UsageError(f"NIR has no node for the {network.encoder} encoder. Evolve with --network.encoder current.")
-    exported = {name_of(layer, part) for layer in (*range(len(network.hidden)), None) for part in PARTS}
-    if others := sorted(set(policy.params) - exported):
-        raise UsageError(f"the graph has no place for {', '.join(others)}, so this policy cannot be exported.")
-    for name, value in {**policy.params, "input.shift": policy.shift, "input.scale": policy.scale}.items():
-        if not np.isfinite(value).all():
-            raise UsageError(f"{name} is not finite, so this policy cannot be exported.")

@@ -1,7 +1,8 @@
-"""A layered NIR graph as a policy, read by forward Euler."""
+"""A layered NIR graph as a policy."""
 
 import json
 import math
+import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -9,11 +10,12 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
-from neuroevo.formats.nir import nesting, neurons, wiring
+from neuroevo.formats.nir import nesting, neurons, timing, tools, wiring
 from neuroevo.formats.nir.nesting import FlatGraph
 from neuroevo.formats.nir.neurons import Parts
-from neuroevo.formats.nir.nodes import SPIKING, Graph, kind
+from neuroevo.formats.nir.nodes import STATEFUL, Graph, kind
 from neuroevo.formats.nir.reading import read_graph
+from neuroevo.formats.nir.tools import Tool
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import name_of
@@ -22,56 +24,104 @@ from neuroevo.model.policy import Policy
 Value = TypeVar("Value")
 
 
-def from_nir(graph: str | Path | Graph, dt: float | None = None) -> Policy:
-    """A policy from layers of LIF or CubaLIF neurons, each fed by the one before and perhaps by itself.
+def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | None = None) -> Policy:
+    """A policy from layers of neurons, each fed by the one before and perhaps by itself.
 
     Args:
         graph: a .nir file or a `nir.NIRGraph`.
-        dt: the time step in ms that the network was made for. Needed unless the graph's metadata has it.
+        dt: the time step in ms that the network was made for. Needed unless the graph's metadata or the tool has one.
+        tool: what wrote the graph: norse, rockpool, sinabs, snntorch or spyx. The neurons then act as that tool's do by
+            default. With nir, or with none, they follow NIR's equations.
     """
-    nir, name = require("nir", "nir"), "the NIR graph"
+    nir, name, named = require("nir", "nir"), "the NIR graph", tools.find(tool)
     if dt is not None:
         check_number("dt", dt, strict=True)
     if isinstance(graph, str | Path):
         name, graph = str(graph), read_graph(Path(graph))
     if not isinstance(graph, nir.NIRGraph):
         raise UsageError(f"from_nir takes a .nir file or a nir.NIRGraph, not a {type(graph).__name__}.")
+    doubt = ""
     try:
-        own = files.check_format(Path(name), json.loads(graph.metadata.get("neuroevo", '{"format": 1}')))
-        return _policy(nesting.flatten(graph), _stated_step(graph) if dt is None else dt, own)
+        ours = "neuroevo" in graph.metadata
+        own = files.check_format(Path(name), json.loads(graph.metadata["neuroevo"])) if ours else {}
+        flat, step = neurons.without_cuba_li(nesting.flatten(graph)), _stated_step(graph) if dt is None else dt
+        if tool is None and not ours:
+            doubt = _doubt(tools.suspects(flat, step))
+        if ours:  # it says itself for which tool it was written
+            named = tools.find(own.get("tool"))
+        elif named is tools.SPYX:
+            flat = tools.rewired_from_spyx(flat)
+        policy = _policy(flat, named, step, own)
     except UsageError as error:
-        raise UsageError(f"cannot import {name}: {error}") from None
+        raise UsageError(f"cannot import {name}: {error}{doubt and ' It'}{doubt}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UsageError(f"cannot import {name}: its shapes, edges or metadata do not fit ({error!r}).") from None
+    if doubt:
+        warnings.warn(f"{name}{doubt} If it does follow the equations, name the tool nir.", stacklevel=1)
+    return policy
 
 
-def _stated_step(graph: Graph) -> float:
+def _doubt(suspects: list[Tool]) -> str:
+    if not suspects:
+        return ""
+    names, first = " or ".join(tool.name for tool in suspects), suspects[0].name.lower()
+    return (
+        f" looks like a file from {names}. Read by NIR's equations, such a network fires far too little. "
+        f"Name the tool: tool={first!r} in Python, or --init FILE.nir:{first}."
+    )
+
+
+def _stated_step(graph: Graph) -> float | None:
     """In ms."""
     if "dt" not in graph.metadata:
-        raise UsageError(
-            "it does not say its time step. Give it in ms: dt=0.1 in Python, or --network.dt 0.1 with --init. "
-            "snnTorch writes its files for 0.1."
-        )
+        return None
     seconds = np.asarray(graph.metadata["dt"], float).item()
     dt = float(f"{1000 * seconds:.7g}")  # without float32's rounding error
     check_number("the dt in its metadata", dt, strict=True)
     return dt
 
 
-def _policy(graph: FlatGraph, dt: float, own: dict[str, Any]) -> Policy:
-    """`own` is the metadata that `to_nir` writes. A graph from another tool has none."""
-    names, end = wiring.chain(graph), graph.output
-    if names and kind(graph.nodes[names[-1]]) == "LI":
-        end = names.pop()
-    if not names or any(kind(graph.nodes[name]) == "LI" for name in names):
-        raise UsageError("it needs one or more layers of LIF or CubaLIF neurons, and may have an LI node only last.")
+def _usual_step(graph: FlatGraph, tool: Tool) -> float:
+    if tool.step is None:
+        raise UsageError(
+            "it does not say its time step. Give it in ms: dt=0.1 in Python, or --network.dt 0.1 with --init. "
+            "snnTorch writes its files for 0.1."
+        )
+    return tools.rockpools_step(graph) if tool is tools.ROCKPOOL else tool.step
 
-    source, layers = graph.input, []
+
+def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any]) -> Policy:
+    """`own` is the metadata that `to_nir` writes. A graph from another tool has none."""
+    names, end, read = wiring.chain(graph), graph.output, tool.reads if own else tool.means
+    if not names:
+        raise UsageError("it needs one or more layers of neurons, such as LIF.")
+    dt = _usual_step(graph, tool) if dt is None else dt
+
+    source, layers = graph.input, list[Parts]()
     width = inputs = math.prod(int(n) for n in np.ravel(graph.nodes[source].input_type["input"]))
     for name in names:
-        layers.append(neurons.hidden_layer(graph, source, width, name, dt))
+        if name == names[-1] and layers and _is_readout(graph, source, width, name, dt):
+            end = names.pop()
+            break
+        layers.append(neurons.hidden_layer(graph, source, width, name, read, dt))
         source, width = name, len(layers[-1]["bias"])
-    readout = neurons.readout(graph, source, width, end, dt)
+    readout = neurons.readout(graph, source, width, end, read, dt)
+    if left_out := own.get("readout_left_out"):
+        decay = np.array(left_out["decay"])
+        readout |= {"tau": np.where(decay > 0, neurons.time_constant(1 - decay, dt), 0), "offset": left_out["offset"]}
+
+    delays, exact = timing.axonal(graph, names, layers, end, dt)
+    if not exact and not own:
+        warnings.warn(
+            "here the graph's biases act from the start, whatever its delays. Its first steps differ.", stacklevel=1
+        )
+    longest = own.get("max_delay", [0] * len(delays))
+    longest = [max(int(each.max()), most) for each, most in zip(delays, longest, strict=False)]
+    if longest[0]:
+        layers[0]["input_delay"] = np.broadcast_to(delays[0], inputs)
+    for layer, each, most in zip(layers, delays[1:], longest[1:], strict=True):
+        if most:
+            layer["delay"] = np.broadcast_to(each, len(layer["bias"]))
 
     # Export folded the normalisation in. Taking it out again lets the weights evolve on their former scale.
     shift = np.broadcast_to(own.get("shift", 0), inputs)
@@ -85,25 +135,42 @@ def _policy(graph: FlatGraph, dt: float, own: dict[str, Any]) -> Policy:
     for name, value in params.items():
         if not (np.abs(value) <= np.finfo(np.float32).max).all():
             raise UsageError(f"its values for {name} are too large for float32.")
-    network = _network([SPIKING[kind(graph.nodes[name])] for name in names], layers, readout, dt, own.get("ticks", 1))
-    return Policy(network, params, shift=shift, scale=scale, decoding=Decoding.from_json(own.get("decoding", {})))
-
-
-def _network(kinds: list[str], layers: list[Parts], readout: Parts, dt: float, ticks: int) -> Network:
-    """Each neuron keeps its own values. The settings get typical ones, since they size the mutations."""
-    typical: dict[str, Any] = {}
-    for part in ("tau", "threshold", "tau_synapse"):
-        if any(part in layer for layer in layers):
-            typical[part] = _one_or_each([_median(layer.get(part, layer["tau"])) for layer in layers])
-    return Network(
+    kinds = [STATEFUL[kind(graph.nodes[name])] for name in names]
+    network = Network(
         hidden=[len(layer["bias"]) for layer in layers],
         neuron=_one_or_each(kinds),
         recurrence=_one_or_each([_recurrence(layer) for layer in layers]),
-        ticks=ticks,
+        reset=_one_or_each(own.get("reset", [tool.reset(neuron) for neuron in kinds])[: len(kinds)]),
+        ticks=own.get("ticks", 1),
         dt=dt,
         readout_tau=_median(readout["tau"]),
-        **typical,
+        max_delay=_one_or_each(longest),
+        **_typical(layers),
     )
+    return Policy(network, params, shift=shift, scale=scale, decoding=Decoding.from_json(own.get("decoding", {})))
+
+
+def _is_readout(graph: FlatGraph, source: str, width: int, name: str, dt: float) -> bool:
+    """Whether the last neuron node can be our readout. If not, it is one more hidden layer."""
+    if kind(graph.nodes[name]) != "LI":
+        return False
+    size = wiring.dense(wiring.weights(graph, source, width, name)).shape[1]
+    if wiring.weights(graph, name, size, name) is not None:
+        return False
+    if not wiring.unmixed(wiring.dense(wiring.weights(graph, name, size, graph.output))):
+        return False
+    into, onward = timing.lag(graph, source, name, dt), timing.lag(graph, name, graph.output, dt)
+    assert into is not None and onward is not None
+    return not (into.after.any() or onward.before.any() or onward.after.any())
+
+
+def _typical(layers: list[Parts]) -> dict[str, Any]:
+    """Each neuron keeps its own values. The settings get typical ones, since they size the mutations."""
+    typical = {}
+    for part in ("tau", "threshold", "tau_synapse"):
+        if having := [layer for layer in layers if part in layer]:
+            typical[part] = _one_or_each([_median(layer.get(part, having[0][part])) for layer in layers])
+    return typical
 
 
 def _recurrence(layer: Parts) -> str:

@@ -10,9 +10,10 @@ from neuroevo.base.errors import UsageError
 Node: TypeAlias = Any
 Graph: TypeAlias = Any
 
-SPIKING = {"LIF": "lif", "CubaLIF": "cuba"}  # with our neuron for each
-STATEFUL = (*SPIKING, "LI")
-STATELESS = ("Affine", "Linear", "Scale", "Flatten", "Input", "Output")
+NODE_OF = {"lif": "LIF", "cuba": "CubaLIF", "li": "LI"}  # for each of our neurons
+SPIKING = ("LIF", "CubaLIF", "IF")
+STATEFUL = {"LIF": "lif", "CubaLIF": "cuba", "IF": "lif", "LI": "li"}  # with our neuron for each
+WIRING = ("Affine", "Linear", "Scale", "Delay", "Flatten", "Input", "Output")
 
 
 def kind(node: Node) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.nir.nesting import FlatGraph
-from neuroevo.formats.nir.nodes import SPIKING, STATEFUL, STATELESS, kind, matrix, values
+from neuroevo.formats.nir.nodes import STATEFUL, WIRING, kind, matrix, values
 
 Signal = TypeVar("Signal")
 Linear = np.ndarray | None  # a matrix [pre, post], a vector that stands for a diagonal matrix, or None for no path
@@ -19,7 +19,7 @@ def chain(graph: FlatGraph) -> list[str]:
     while found[0] != graph.input:
         name = found[0]
         sources = _sources(graph, name)
-        if kind(graph.nodes[name]) in SPIKING:
+        if kind(graph.nodes[name]) in STATEFUL:
             sources.discard(name)
         if len(sources) != 1 or sources & set(found):
             raise UsageError(
@@ -46,26 +46,40 @@ def weights(graph: FlatGraph, source: str, size: int, target: str) -> Linear:
             if len(weight) != width:
                 raise UsageError(f"the weight of node {name!r} takes {len(weight)} values, not {width}.")
             return so_far[:, None] * weight if so_far.ndim == 1 else so_far @ weight
-        scale = values(node, "scale", 1.0)
-        if len(scale) not in (1, width):
-            raise UsageError(f"the scale of node {name!r} takes {len(scale)} values, not {width}.")
-        return so_far * scale
+        for field in ("scale", "delay"):
+            if (count := len(values(node, field, 1.0))) not in (1, width):
+                raise UsageError(f"the {field} of node {name!r} takes {count} values, not {width}.")
+        return so_far * values(node, "scale", 1.0)
 
-    return _total(target, _arrivals(graph, target, at_source, through))
+    return _total(target, arriving(graph, target, at_source, through))
 
 
-def bias(graph: FlatGraph, target: str) -> np.ndarray:
-    """The input of `target` while the graph's input and all neurons send zero. One value stands for all."""
+def bias(graph: FlatGraph, target: str, *, at_first: bool = False) -> np.ndarray:
+    """The input of `target` while the graph's input and all neurons send zero. One value stands for all.
+
+    `at_first`, nothing has passed a delay yet.
+    """
 
     def through(name: str, arrivals: list[np.ndarray]) -> np.ndarray:
         node = graph.nodes[name]
         x = sum(arrivals, np.zeros(1)) * values(node, "scale", 1.0)
+        if at_first:
+            x = x * (values(node, "delay", 0.0) == 0)
         if hasattr(node, "weight"):
             weight = matrix(node)
             x = np.broadcast_to(x, len(weight)) @ weight
         return x + values(node, "bias", 0.0)
 
-    return sum(_arrivals(graph, target, lambda _: np.zeros(1), through), np.zeros(1))
+    return sum(arriving(graph, target, lambda _: np.zeros(1), through), np.zeros(1))
+
+
+def bias_is_delayed(graph: FlatGraph, target: str) -> bool:
+    return bool(np.any(bias(graph, target) != bias(graph, target, at_first=True)))
+
+
+def unmixed(weight: np.ndarray) -> bool:
+    """Whether a matrix is square and diagonal."""
+    return weight.shape[0] == weight.shape[1] and np.count_nonzero(weight) == np.count_nonzero(np.diag(weight))
 
 
 def dense(linear: Linear) -> np.ndarray:
@@ -93,17 +107,17 @@ def _sources(graph: FlatGraph, target: str) -> set[str]:
     def union(_: str, arrivals: list[set[str]]) -> set[str]:
         return set().union(*arrivals)
 
-    return union(target, _arrivals(graph, target, lambda name: {name}, union))
+    return union(target, arriving(graph, target, lambda name: {name}, union))
 
 
-def _arrivals(
+def arriving(
     graph: FlatGraph, target: str, at_source: Callable[[str], Signal], through: Callable[[str, list[Signal]], Signal]
 ) -> list[Signal]:
     """What arrives at `target` along each of its edges.
 
     Args:
         at_source: what the input or a neuron node sends, by its name.
-        through: what a stateless node sends, given its name and what arrives at it.
+        through: what any other node sends, given its name and what arrives at it.
     """
     known: dict[str, Signal] = {}
 
@@ -111,9 +125,10 @@ def _arrivals(
         what = kind(graph.nodes[name])
         if name == graph.input or what in STATEFUL:
             return at_source(name)
-        if what not in STATELESS:
+        if what not in WIRING:
             raise UsageError(
-                f"node {name!r} is a {what}. Only LIF, CubaLIF, LI, Affine, Linear, Scale and Flatten are read."
+                f"node {name!r} is a {what}. Only LIF, CubaLIF, IF, LI, CubaLI, Affine, Linear, Scale, Delay and "
+                "Flatten are read."
             )
         if name in trail:
             raise UsageError(f"node {name!r} lies on a cycle without neurons.")
