@@ -162,7 +162,7 @@ def rockpool():
 
     def network():
         modules = []
-        for w in weights(0.4):
+        for w in weights(0.08):
             modules += [LinearTorch(w.shape, torch.tensor(w)), LIFTorch(w.shape[1], tau_syn=0.005, dt=0.0005)]
         return Sequential(*modules)
 

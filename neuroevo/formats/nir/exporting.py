@@ -67,9 +67,11 @@ def to_nir(
 
     nodes, edges = dict(chain), list(itertools.pairwise(chain))
     for start, loop, end in loops:
-        if loop:
-            nodes |= loop
-            edges += itertools.pairwise([start, *loop, end])
+        nodes |= loop
+        cycle = list(itertools.pairwise([start, *loop, end])) if loop else []
+        # Norse and Rockpool output the last node that they find, so a cycle of two nodes comes first.
+        # Spyx follows each node's first edge, and would never leave a longer cycle.
+        edges = cycle + edges if start == end and not relay else edges + cycle
     graph = nir.NIRGraph(nodes, edges, metadata={"dt": dt / 1000, "neuroevo": json.dumps(own)})
     if path is not None:
         buffer = io.BytesIO()
