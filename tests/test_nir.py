@@ -21,7 +21,9 @@ def random_policy(decoding=None, **settings):
     network, rng, params = ne.Network(**{"hidden": (12,)} | settings), np.random.default_rng(0), {}
     for name, row in table(network, INPUTS, 2).items():
         shape = row.shape
-        if "tau" in name or "threshold" in name:
+        if row.most:
+            params[name] = rng.integers(0, row.most + 1, shape)
+        elif "tau" in name or "threshold" in name:
             params[name] = rng.uniform(*((2, 12) if "tau" in name else (0.5, 1.5)), shape)
         else:
             params[name] = rng.normal(0.1, 0.5, shape)
@@ -38,13 +40,20 @@ def euler(graph, x, dt):
     """NIR's equations as its paper gives them, in seconds. Nodes run in order, so a later one acts a step late."""
     out = dict.fromkeys(graph.nodes, 0.0)
     v, i, trace = {name: getattr(node, "v_reset", 0.0) for name, node in graph.nodes.items()}, dict(out), []
+    sent = {name: [] for name in graph.nodes}
     for row in x.astype(float):
         for name, node in graph.nodes.items():
             arrived = row if name == "input" else sum(out[pre] for pre, post in graph.edges if post == name)
-            if isinstance(node, nir.CubaLIF):
+            if isinstance(node, nir.Delay):
+                sent[name].append(arrived + np.zeros(len(node.delay)))
+                ticks = enumerate(np.round(node.delay / dt).astype(int))
+                arrived = np.array([sent[name][-1 - d][k] if d < len(sent[name]) else 0.0 for k, d in ticks])
+            if isinstance(node, nir.IF):
+                arrived = v[name] = v[name] + dt * node.r * arrived
+            if hasattr(node, "tau_syn"):
                 arrived = i[name] = i[name] + dt / node.tau_syn * (node.w_in * arrived - i[name])
             if hasattr(node, "v_leak"):
-                tau = node.tau_mem if isinstance(node, nir.CubaLIF) else node.tau
+                tau = node.tau_mem if hasattr(node, "tau_mem") else node.tau
                 arrived = v[name] = v[name] + dt / tau * (node.v_leak - v[name] + node.r * arrived)
             if hasattr(node, "v_threshold"):
                 arrived = 1.0 * (v[name] > node.v_threshold)
@@ -69,6 +78,7 @@ NETWORKS = {
         "dt": 0.5,
     },
     "bfloat16": {"precision": "bfloat16", "readout_tau": 0, "ticks": 1},
+    "delays": {"hidden": (12, 9), "recurrence": ("full", "none"), "max_delay": (3, 30, 0)},
     "int4": {"precision": "int4", "ticks": 1},
 }
 
@@ -165,12 +175,15 @@ def test_a_resting_voltage_that_cuba_cannot_hold_from_the_start_warns():
         (chained(lif(3, r=np.nan)), 1, "not finite"),
         (chained(lif(5)), 1, "shapes"),
         (chained(nir.Linear(np.ones((3, 4))), lif(3)), 1, "takes 4 values, not 3"),
-        (chained(nir.Delay(np.ones(3)), lif(3)), 1, "'0' is a Delay"),
+        (chained(nir.Threshold(np.ones(3)), lif(3)), 1, "'0' is a Threshold"),
+        (chained(nir.Delay(np.ones(3)), lif(3)), 1, "from 0 to 255 steps"),
+        (chained(nir.Delay(np.zeros(2)), lif(3)), 1, "takes 2 values, not 3"),
+        (chained(nir.Delay(np.full(3, 1e-3)), lif(3), extra=[("input", "1")]), 1, "different delays meet"),
+        (chained(lif(3), nir.Linear(np.ones((2, 3))), nir.Delay(np.array([0, 1e-3]))), 1, "laid on the axons"),
         (chained(nir.Linear(np.eye(3))), 1, "one or more layers"),
         (chained(lif(3), lif(3), extra=[("input", "1")]), 1, "layered"),
         (chained(lif(3), lif(3), extra=[("1", "0")]), 1, "layered"),
         (chained(nir.Linear(np.eye(3)), lif(3), extra=[("0", "0")]), 1, "cycle without neurons"),
-        (chained(lif(3), nir.LI(*np.ones((3, 3))), nir.Linear(np.ones((2, 3)))), 1, "without mixing its units"),
         ("missing.nir", 1, "does not exist"),
         (__file__, 1, "no NIR file"),
     ],

@@ -17,7 +17,7 @@ from neuroevo.kernels.axons import DELAY
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import delays
 from neuroevo.model.inputs import encoded_channels, spike_density
-from neuroevo.model.network import LayerSettings, Network, layers, max_delays
+from neuroevo.model.network import NO_LEAK, LayerSettings, Network, layers, max_delays
 
 Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
@@ -135,6 +135,8 @@ def _hidden(
 ) -> Iterator[Parameter]:
     # The white-noise current that spreads a leaky membrane by one threshold.
     tau = layer.params.get("tau", 0)
+    if tau >= NO_LEAK:  # its noise would never level off, and its weights could not move
+        tau = 100 * network.dt
     leak = math.sqrt(-math.expm1(-2 * network.dt / tau)) if tau > 0 else 0.5
     current = network.gain * leak * (abs(layer.params.get("threshold", 1.0)) or 1.0)
 
