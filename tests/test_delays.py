@@ -158,6 +158,14 @@ def test_a_gradient_passes_through_delays():
     np.testing.assert_allclose(last(relay(), 1 + 3 + 5), expected)
 
 
+@pytest.mark.parametrize("max_delay", [0, 2])
+def test_networks_that_differ_only_in_dt_keep_their_own_decays(max_delay):
+    for dt in (1.0, 0.25):
+        network = ne.Network(hidden=(1,), recurrence="none", dt=dt, max_delay=max_delay)
+        net = ne.Policy(network, {"layer0.input": [[1]], "readout.weight": [[1]]}).net(backend="xla")
+        assert net._layers[0].coefficients[0] == pytest.approx(np.exp(-dt / 10))
+
+
 def test_fresh_delays_are_even_and_leave_the_weights_as_they_were():
     network = ne.Network(hidden=(2000,), recurrence="none", max_delay=3, evolve=("delay",))
     coding, key = Coding(network, 2, 1), jax.random.key(0)

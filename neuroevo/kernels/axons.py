@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from neuroevo.kernels.cell import SCALAR, Cell, plain_tracing
 from neuroevo.kernels.layer import Layer, State
@@ -41,12 +42,11 @@ def _words(longest: int) -> int:
     return -(-longest // BITS)
 
 
-@functools.lru_cache(maxsize=128)
 def delayed(inner: Cell, longest: int, *, packed: bool = True) -> Cell:
     """`inner` with delays from 0 to `longest` ticks. No gradient passes through a line that is `packed`."""
     if not longest:
         return inner
-    packed, words, own = packed and inner.binary, _words(longest), len(inner.rest)
+    packed, words = packed and inner.binary, _words(longest)
 
     def early(params: Values) -> list[Array]:
         delay = params[DELAY]
@@ -54,6 +54,15 @@ def delayed(inner: Cell, longest: int, *, packed: bool = True) -> Cell:
         ours = [(bit >= (word > 0)) & (bit <= BITS) for word, bit in enumerate(bits)]
         entries = [jnp.where(used, 1 << bit, 0).astype(jnp.float32) for used, bit in zip(ours, bits, strict=True)]
         return [*inner.early({name: x for name, x in params.items() if name != DELAY}), *entries, delay]
+
+    source, rest, jaxpr = _update(inner, longest, packed)
+    return Delayed(source, rest, jaxpr, early, inner.fuses, inner=inner, longest=longest, packed=packed)
+
+
+@functools.lru_cache(maxsize=128)
+def _update(inner: Cell, longest: int, packed: bool) -> tuple[str, tuple[float, ...], ClosedJaxpr]:
+    """A cell's `source`, `rest` and `jaxpr`. Equal cells share these, but not `early`, which may hold their `dt`."""
+    words, own = _words(longest), len(inner.rest)
 
     def tick(coefficients: Sequence[Array], state: Sequence[Array], current: Array) -> list[Array]:
         after, output = inner.update(coefficients[: -words - 1], state[:own], current)
@@ -67,8 +76,7 @@ def delayed(inner: Cell, longest: int, *, packed: bool = True) -> Cell:
     coefficients = 1 + words + len(inner.jaxpr.in_avals) - own - 1
     with plain_tracing():
         jaxpr = jax.make_jaxpr(tick)([SCALAR] * coefficients, [SCALAR] * len(rest), SCALAR)
-    source = f"{jaxpr}{jaxpr.consts}"
-    return Delayed(source, rest, jaxpr, early, inner.fuses, inner=inner, longest=longest, packed=packed)
+    return f"{jaxpr}{jaxpr.consts}", rest, jaxpr
 
 
 def _shift_bits(line: Sequence[Array], spike: Array, entries: Sequence[Array]) -> tuple[list[Array], Array]:
