@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import warnings
 
 import nir
 import numpy as np
@@ -110,7 +111,6 @@ def test_a_late_reset_worked_out_by_hand():
     assert respond(policy, np.ones((6, 1))).voltage[0][2, 0] == pytest.approx(0.53125)
 
 
-@pytest.mark.filterwarnings("ignore:.*imports no LI node")
 @pytest.mark.parametrize(
     ("tool", "settings"),
     [
@@ -122,6 +122,7 @@ def test_a_late_reset_worked_out_by_hand():
 )
 def test_an_export_for_a_tool_comes_back_as_it_was(tool, settings):
     policy = random_policy(**settings)
+    warnings.filterwarnings("ignore", ".* imports no LI node")
     back = ne.from_nir(ne.to_nir(policy, tool=tool))
     assert back.network.reset == policy.network.reset
     for name in set(policy.params) - {"layer0.input"}:  # one input has a scale of zero
