@@ -10,6 +10,7 @@ from neuroevo.engine.evolving import evolution as evolution
 from neuroevo.engine.scoring import evaluate as evaluate
 from neuroevo.engine.scoring import rollout as rollout
 from neuroevo.formats.c import to_c as to_c
+from neuroevo.formats.chip_arrays import to_chip as to_chip
 from neuroevo.formats.nir import from_nir as from_nir
 from neuroevo.formats.nir import to_nir as to_nir
 from neuroevo.formats.policy_file import load_policy as load_policy
@@ -19,6 +20,7 @@ from neuroevo.kernels.neurons import Neuron as Neuron
 from neuroevo.kernels.neurons import spike as spike
 from neuroevo.model.actions import Continuous as Continuous
 from neuroevo.model.actions import Discrete as Discrete
+from neuroevo.model.chip import Chip as Chip
 from neuroevo.model.network import Network as Network
 from neuroevo.model.policy import Policy as Policy
 from neuroevo.problems.control import control as control

@@ -4,9 +4,12 @@ from pathlib import Path
 
 from neuroevo.base.errors import UsageError
 from neuroevo.formats import nir
+from neuroevo.formats.chip_arrays import to_chip
 from neuroevo.runs import config as configs
-from neuroevo.runs import folder
+from neuroevo.runs import folder, stored
 from neuroevo.runs.exporting import export_c
+
+RUN_FILES = ("policy", "checkpoint", "init", "mask")
 
 
 def export_command(
@@ -21,7 +24,7 @@ def export_command(
     board: bool = False,
     neuron: str | None = None,
 ) -> None:
-    """Writes a run's champion: as a NIR graph if FILE ends in .nir, and as C with a header if it ends in .c.
+    """Writes a run's champion: FILE.nir is a NIR graph, FILE.c is C with a header, FILE.npz a chip's integer arrays.
 
     Args:
         readout: NIR: end in the last layer's spikes.
@@ -32,8 +35,8 @@ def export_command(
         neuron: C: your own neuron as file.py:name, if its file has moved.
     """
     suffix = Path(file).suffix.lower()
-    if suffix not in (".nir", ".c"):
-        raise UsageError(f"the file to write must end in .nir or .c, but is {file}.")
+    if suffix not in (".nir", ".c", ".npz"):
+        raise UsageError(f"the file to write must end in .nir, .c or .npz, but is {file}.")
     given = {
         ".nir": {"--no-readout": not readout, "--dt": dt is not None, "--tool": tool is not None},
         ".c": {"--self-test": self_test, "--board": board, "--neuron": neuron is not None},
@@ -44,6 +47,8 @@ def export_command(
                 raise UsageError(f"{flag} is for a file that ends in {kind}. Leave it out.")
     if suffix == ".c":
         _write_c(Path(dir), Path(file), self_test, board, neuron)
+    elif suffix == ".npz":
+        _write_arrays(Path(dir), Path(file))
     else:
         _write_nir(dir, file, readout, dt, tool)
 
@@ -56,6 +61,15 @@ def _write_c(place: Path, file: Path, self_test: bool, board: bool, neuron: str 
     else:
         print(f"flash: {size.flash:,} bytes on a Cortex-M3, with soft floats and {size.constants:,} of constants")
     print(f"RAM: {size.state:,} bytes of state, and {size.stack:,} of arrays on the stack")
+
+
+def _write_arrays(place: Path, file: Path) -> None:
+    folder.require_run(place)
+    if file.resolve().parent == place.resolve() and file.name.partition(".")[0].lower() in RUN_FILES:
+        raise UsageError(f"{file} would replace a file of the run. Choose another name.")
+    policy = folder.load(place, **stored.own_code(place)).policy
+    to_chip(policy, file)
+    print(f"wrote {file}. It takes the {policy.network.encoder} encoder's spikes, {policy.network.ticks} ticks a step.")
 
 
 def _write_nir(dir: str, file: str, readout: bool, dt: float | None, tool: str | None) -> None:

@@ -11,6 +11,7 @@ from neuroevo.formats import files
 from neuroevo.reports import console, episode_files, recording
 from neuroevo.runs import result
 from neuroevo.runs.retesting import retest
+from neuroevo.runs.stored import CODE
 
 
 def eval_command(
@@ -40,7 +41,7 @@ def eval_command(
         speed: the steps that the video plays in a second.
     """
     others = [name for name in given if name not in SECTIONS]
-    others += [f"{part}.{name}" for part in ("network", "strategy") for name in given[part] if name != "neuron"]
+    others += [f"{part}.{name}" for part in ("network", "strategy") for name in given[part] if name not in CODE]
     if others:
         raise flags.unknown_flag(
             others[0], ["episodes", "seed", "backend", "json", "raster", "video", "speed", "task.NAME"]

@@ -16,7 +16,7 @@ from typing import Any
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, curriculum, descending, firing, starting
+from neuroevo.engine import backend_choice, catalog, curriculum, descending, firing, for_chip, starting
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
@@ -53,6 +53,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     if not firing.spiking_layers(network):
         chosen = dataclasses.replace(chosen, firing_target=None)
 
+    for_chip.check(task, network, chosen)
     if start is not None:
         start = starting.fit(start, task, network)
     parameters = Coding(network, task.inputs, task.outputs).size
@@ -61,6 +62,8 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     strategy = _strategy(tuning["strategy"], given["strategy"], scale)
     if isinstance(strategy, Descent) and task.simulator is not None:
         raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descending.EVOLVE_INSTEAD}")
+    if network.chip is not None and isinstance(strategy, Descent):
+        raise UsageError("a chip's whole numbers have no gradient. Train without it, then evolve on with --init.")
     backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
     return Experiment(task, network, strategy, dataclasses.replace(chosen, backend=backend), start)
 
@@ -142,6 +145,7 @@ def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Net
         base = {name: value for name, value in tuning.items() if name not in NEURON_SETTINGS}
     else:
         base = tuning
+    base = for_chip.adapted(base, own, task)
     network = Network(**settings.check("network", Network, base) | own)
     used: Table = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
     for name in NEURON_SETTINGS:

@@ -8,6 +8,7 @@ import numpy as np
 
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
+from neuroevo.engine import for_chip
 from neuroevo.formats.nir import from_nir
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model import matching
@@ -29,7 +30,7 @@ def read(init: object, network: Mapping[str, Any]) -> Policy | None:
     file, _, tool = path.name.rpartition(":")
     if file.lower().endswith(".nir") and not path.exists():
         return from_nir(path.with_name(file), dt=network.get("dt"), tool=tool)
-    return load_policy(path, neuron=network.get("neuron"))
+    return load_policy(path, neuron=network.get("neuron"), chip=network.get("chip"))
 
 
 def network_settings(start: Policy) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def fit(start: Policy, task: Task, network: Network) -> Policy:
         )
     matching.warn_of_other_inputs(task.decoding, start.decoding)
     params, shift = _with_settings(start, network), matching.shift_on(task.decoding, start.decoding, start.shift)
+    params = for_chip.converted(start, params, network)
     try:
         return Policy(network, params, shift=shift, scale=start.scale, decoding=task.decoding)
     except UsageError as error:

@@ -10,14 +10,15 @@ from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.model.chip import Chip
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network, as_dict
+from neuroevo.model.network import CHIPS, Network, as_dict
 from neuroevo.model.parameters import read_masks
 from neuroevo.model.policy import Policy
 
 Neurons = str | Neuron | Sequence[str | Neuron]  # as `Network.neuron` takes them
 
-OWN = "<own>"  # stands for a user's neuron
+OWN = "<own>"  # stands for a user's neuron or chip
 SHIFT, SCALE, MASK = "input.shift", "input.scale", "mask."  # the archive's entries that are not parameters
 
 
@@ -40,6 +41,8 @@ def save(policy: Policy, path: Path) -> None:
     network = as_dict(policy.network)
     names = [neuron if neuron in MODELS["zero"] else OWN for neuron in _each(network["neuron"])]
     network["neuron"] = names if isinstance(network["neuron"], tuple) else names[0]
+    if network["chip"] not in (None, *CHIPS):
+        network["chip"] = OWN
     del network["mask"]
     masks = read_masks(policy.network, policy.inputs, policy.outputs)
     meta = {"network": network, "decoding": dataclasses.asdict(policy.decoding)}
@@ -52,20 +55,27 @@ def save_policy(policy: Policy, path: str | Path) -> None:
     save(policy, Path(path))
 
 
-def load_policy(path: str | Path, *, neuron: Neurons | None = None) -> Policy:
-    """Reads a policy.npz. One with your own neuron needs it again: a `ne.Neuron`, "file.py:name", or one a layer."""
+def load_policy(path: str | Path, *, neuron: Neurons | None = None, chip: str | Chip | None = None) -> Policy:
+    """Reads a policy.npz. One with your own neuron needs it again: a `ne.Neuron`, "file.py:name", or one a layer.
+
+    Likewise for your own `chip`.
+    """
     path = Path(path) / "policy.npz" if Path(path).is_dir() else Path(path)
     meta, arrays = files.read_archive(path, "policy")
     try:
         network, decoding = meta["network"], meta["decoding"]
         stored = _each(network["neuron"])
-        if any(map(plugins.is_file, stored)) or "mask" in network:
+        if any(map(plugins.is_file, (*stored, network.get("chip")))) or "mask" in network:
             raise ValueError("it names other files")
         if OWN in stored and neuron is None:
             raise UsageError("it uses your own neuron, whose code is not stored. Pass neuron='file.py:name'.")
         if OWN in stored:
             several = isinstance(neuron, tuple | list) or len(stored) == 1
             network["neuron"] = neuron if several else [neuron if name == OWN else name for name in stored]
+        if network.get("chip") == OWN:
+            if chip is None:
+                raise UsageError("it uses your own chip, whose code is not stored. Pass chip='file.py:name'.")
+            network["chip"] = chip
         masks = {entry.removeprefix(MASK): arrays.pop(entry) for entry in list(arrays) if entry.startswith(MASK)}
         if "actions" not in decoding:
             raise KeyError("actions")

@@ -36,6 +36,7 @@ class Cell:
     fuses: bool = True  # whether a product and a sum may become one multiply-add, here and in the rest of the layer
     trains: bool = False  # whether it is a `surrogate.for_training` cell, whose gradient is taken in reverse mode only
     truncation: int | None = None  # no gradient passes through the neurons' state into a step that is a multiple of it
+    accumulator: tuple[int, float, float] | None = None  # a chip's: the state that events add to, and its bounds
 
     @functools.cached_property
     def binary(self) -> bool:

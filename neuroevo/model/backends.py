@@ -13,11 +13,10 @@ import numpy as np
 from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.kernels import cell
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.outside import outside_transforms
 from neuroevo.model.genome import Coding
-from neuroevo.model.net import build
+from neuroevo.model.net import build, cells_of
 from neuroevo.model.network import Network, layers
 
 PROBE_CANDIDATES, PROBE_STEPS = 32, 16
@@ -51,14 +50,16 @@ def choose(
     if name != "auto":
         _check_platform(name)
         return name
+    if own_probe is None and is_ordered(network):
+        return "xla"
     reasons = []
     for fast in kernels.FAST:
         try:
             backend = kernels.load(fast)
             if jax.default_backend() not in backend.PLATFORMS:
                 continue
-            for layer in layers(network):
-                backend.check(cell.trace(layer.neuron, network.dt))
+            for each in cells_of(network):
+                backend.check(each)
             if backend.NEEDS_TRIAL:
                 _check_by_trial(fast, network, inputs, outputs, own_probe)
             return fast
@@ -67,6 +68,11 @@ def choose(
     if reasons:
         _say(f"using the slower xla back end, {'; '.join(reasons)}.")
     return "xla"
+
+
+def is_ordered(network: Network) -> bool:
+    """Whether its chip saturates at each spike. A search may add a tick's spikes up first, but a policy must not."""
+    return network.chip is not None and cells_of(network)[0].accumulator is not None
 
 
 def _check_platform(name: str) -> None:
@@ -102,6 +108,8 @@ def probe(network: Network, inputs: int, outputs: int) -> Probe:
     params = jax.vmap(coding.fresh)(jax.random.split(jax.random.key(0), PROBE_CANDIDATES))
     params["readout.weight"] += coding.genes["readout.weight"].scale
     x = jax.random.normal(jax.random.key(1), (PROBE_STEPS, inputs))
+    if network.chip is not None and network.encoder == "current":
+        x = x > 0
 
     def run(backend: str) -> Trial:
         @jax.jit
@@ -137,7 +145,7 @@ def _check_by_trial(
     name: str, network: Network, inputs: int, outputs: int, own_probe: Callable[[], Probe] | None
 ) -> None:
     """Raises Unsupported unless the back end is right and faster on this device."""
-    neurons = tuple((layer.size, layer.neuron, layer.recurrence) for layer in layers(network))
+    neurons = tuple((layer.size, network.chip or layer.neuron, layer.recurrence) for layer in layers(network))
     case = name, neurons, network.ticks, network.encoder, network.precision, network.max_delay, inputs, outputs
     with outside_transforms():
         if own_probe is not None:

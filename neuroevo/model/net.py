@@ -1,5 +1,6 @@
 """The network that a task sees: parameters made ready for the kernels."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -13,10 +14,11 @@ from neuroevo import kernels
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import axons, cell, layer, surrogate
 from neuroevo.kernels.layer import Layer, LowRank, Weights
-from neuroevo.model import delays, precision
+from neuroevo.model import chip as chips
+from neuroevo.model import delays, fit, lowering, precision
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network, layers, max_delays
+from neuroevo.model.network import Network, chip_of, layers, max_delays
 from neuroevo.model.parameters import INPUT_DELAY, name_of
 
 MANY_CHANNELS = 32  # from here on, it pays to share the projection of a single step
@@ -31,6 +33,21 @@ class Activity(NamedTuple):
     input_events: Array  # for each row of the first layer's weights, how many spikes or analog values reached it
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class Joined:
+    """The sizes of the hidden layers, where a chip runs them and then the outputs as one layer."""
+
+    sizes: tuple[int, ...]
+
+
+def by_layer(joined: Joined | None, arrays: tuple[Array, ...]) -> tuple[Array, ...]:
+    """From an array `[..., N]` for each layer that the kernels run, to one for each hidden layer."""
+    if joined is None:
+        return arrays
+    return tuple(jnp.split(arrays[0], list(itertools.accumulate(joined.sizes)), -1)[:-1])
+
+
 class NetState(NamedTuple):
     """What a net carries from step to step."""
 
@@ -40,10 +57,12 @@ class NetState(NamedTuple):
     inputs: front.Moments
     input_events: Array
     past: Array | None = None  # of the inputs' delay line
+    joined: Joined | None = None
 
     @property
     def activity(self) -> Activity:
-        return Activity(tuple(state.counts for state in self.layers), self.steps, self.inputs, self.input_events)
+        counts = by_layer(self.joined, tuple(state.counts for state in self.layers))
+        return Activity(counts, self.steps, self.inputs, self.input_events)
 
 
 class Output(NamedTuple):
@@ -74,6 +93,7 @@ class Net:
     _decoding: Decoding | None = field(default=None, metadata={"static": True})
     _level: Array | None = None  # of a curriculum, at which the task is to judge this net. None is the full level
     _line: delays.InputLine | None = None
+    _joined: Joined | None = None
 
     def __call__(
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
@@ -88,12 +108,19 @@ class Net:
         encoder = front.encoder_state(self._encoder, size, key)
         events = jnp.zeros(front.encoded_channels(self._encoder, size), jnp.float32)
         past = None if self._line is None else self._line.rest()
-        return NetState(states, encoder, jnp.float32(0), front.no_moments(size), events, past)
+        return NetState(states, encoder, jnp.float32(0), front.no_moments(size), events, past, self._joined)
 
     def step(self, state: NetState, x: ArrayLike, *, active: ArrayLike = True) -> tuple[NetState, Array]:
         """One step, from x `[inputs]` to a readout `[outputs]`. It is skipped, and costs nothing, unless `active`."""
         state, output = advance(self, state, self._check(x, 1)[None], active, False)
         return state, output.readout[0]
+
+    def encode(self, x: ArrayLike, *, key: Array | None = None) -> Array:
+        """What the encoder gives in each tick of the sequence x `[T, inputs]`, as `[T * ticks, channels]`."""
+        x = self._check(x, 2)
+        start, valid = self.reset(key).encoder, jnp.ones(len(x), bool)
+        sent = front.sense(self._encoder, self._ticks, self._shift, self._scale, start, x, valid).x
+        return jnp.repeat(sent, self._ticks // sent.shape[1], 1).reshape(-1, sent.shape[2])
 
     def _check(self, x: ArrayLike, rank: int) -> Array:
         x = jnp.asarray(x)
@@ -128,6 +155,8 @@ def advance(
     steps = len(x)
     length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
     valid = jnp.arange(steps) < length
+    if net._joined is not None:
+        fit.check_input(net._encoder, x.dtype == bool)
     x, encoder, seen, events = front.sense(
         net._encoder, net._ticks, net._shift, net._scale, state.encoder, x, valid, is_exact(net)
     )
@@ -156,9 +185,11 @@ def advance(
 
     steps_so_far = state.steps + valid.sum(dtype=jnp.float32)
     seen, events = front.merge(state.inputs, seen), state.input_events + events
-    state = NetState(tuple(states), encoder, steps_so_far, seen, events, past)
+    state = NetState(tuple(states), encoder, steps_so_far, seen, events, past, net._joined)
     spikes, voltage = (
-        tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces) if record else None
+        by_layer(net._joined, tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces))
+        if record
+        else None
         for name in ("spikes", "voltage")
     )
     readout = traces[-1].readout
@@ -170,10 +201,17 @@ def advance(
 
 def cells_of(network: Network) -> tuple[cell.Cell, ...]:
     """What the kernels run for each layer."""
+    if chip := chip_of(network):
+        return (chips.traced(chip, network.dt),)
     cells = [cell.trace(settings.neuron, network.dt) for settings in layers(network)]
     if precision.is_integer(network.precision):
         cells = [traced.unfused for traced in cells]
     return tuple(map(axons.delayed, cells, max_delays(network)[1:]))
+
+
+def sizes_of(network: Network, outputs: int) -> tuple[int, ...]:
+    """The size of each layer that the kernels run."""
+    return tuple(network.hidden) if network.chip is None else (sum(network.hidden) + outputs,)
 
 
 def differentiable(net: Net) -> Net:
@@ -197,6 +235,11 @@ def build(
     shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
 
     cells, longest = cells_of(network), max_delays(network)
+    offset = values.get("readout.offset")
+    if chip := chip_of(network):
+        one = lowering.as_layer(chip, lowering.circuit(network, values, scale), network.dt)
+        net = Net((one,), None, shift, scale, offset, cells, network.ticks, network.encoder, backend)
+        return replace(net, _joined=Joined(tuple(network.hidden)))
     integer = precision.is_integer(network.precision)
 
     def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
@@ -223,7 +266,6 @@ def build(
             )
         )
     spike_input = matrix("layer0.input", spikes=True, rows=rows) if integer else None
-    offset = values.get("readout.offset")
     net = Net(tuple(built), spike_input, shift, scale, offset, cells, network.ticks, network.encoder, backend)
     if not longest[0]:
         return net

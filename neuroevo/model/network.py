@@ -14,8 +14,11 @@ import numpy as np
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.model.chip import STAND_IN, Chip
 from neuroevo.model.precision import PRECISIONS
+from neuroevo.model.xylo import XYLO
 
+CHIPS = {"xylo": XYLO}
 NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
 MAX_NEURONS, MAX_LAYERS, MAX_TICKS, MAX_DELAY = 65_536, 32, 10_000, 255
 NO_LEAK = 1e9  # ms: the time constant of a neuron that loses nothing
@@ -65,12 +68,13 @@ class Network:
         dt: one tick in ms.
         tau_spread: each neuron's time constants start within this factor of their setting.
         readout_tau: the readout's time constant in ms; 0 for no memory.
-        encoder: current, rate, latency or delta.
+        encoder: current, rate, latency, delta or count.
         max_delay: the longest axonal delay in ticks. One value, or one for the inputs and then one for each layer.
         evolve: what evolves: weights, input, recurrent, bias, readout, tau, threshold, delay, layer0.tau, ...
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
         precision: of the weights: float32, bfloat16, or int8, int7, ... int2 with one scale for each matrix.
+        chip: compute as this chip does, within its limits: xylo, or your own as file.py:name.
     """
 
     hidden: Sequence[int] = (64,)
@@ -94,6 +98,7 @@ class Network:
     gain: float = 1.0
     readout_gain: float = 1.0
     precision: str = _DefaultStr("float32")
+    chip: str | Chip | None = None
     _original: InitVar["Network | None"] = None  # `dataclasses.replace` passes the network that it copies
 
     def __new__(cls, _original: "Network | None" = None, **values: Any) -> "Network":
@@ -115,13 +120,14 @@ class Network:
                 value = (value,)
             object.__setattr__(self, field.name, value)
         object.__setattr__(self, "mask", _own_mask(self.mask))
+        chip = None if self.chip is None else self._take_chip(self.chip)
         check_count("the number of layers in network.hidden", len(self.hidden), high=MAX_LAYERS)
         check_count("network.ticks", self.ticks, high=MAX_TICKS)
         for name in ("dt", "gain", "readout_gain"):
             check_number(f"network.{name}", getattr(self, name), strict=True)
         check_number("network.tau_spread", self.tau_spread, low=1, high=1e6)
         check_number("network.readout_tau", self.readout_tau)
-        check_choice("network.encoder", self.encoder, ("current", "rate", "latency", "delta"))
+        check_choice("network.encoder", self.encoder, ("current", "rate", "latency", "delta", "count"))
         check_choice("network.precision", self.precision, PRECISIONS)
         if self.encoder == "latency" and self.ticks < 2:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
@@ -130,8 +136,8 @@ class Network:
         for index in range(len(self.hidden)):
             self._check_layer(index)
         neurons = tuple(self._find_neuron(index) for index in range(len(self.hidden)))
-        sources = tuple(plugins.locate(str(neuron))[0].read_bytes() for neuron in neurons if plugins.is_file(neuron))
-        vars(self).update(_neurons=neurons, _sources=sources)
+        sources = tuple(plugins.locate(str(code))[0].read_bytes() for code in (*neurons, chip) if plugins.is_file(code))
+        vars(self).update(_neurons=neurons, _chip=chip, _sources=sources)
 
     def __eq__(self, other: object) -> bool:
         return self._identity == other._identity if isinstance(other, Network) else NotImplemented
@@ -142,7 +148,10 @@ class Network:
     @functools.cached_property
     def _identity(self) -> tuple[Hashable, ...]:
         """The settings, with masks and neuron files by their content."""
-        values = as_dict(self) | {"neuron": (vars(self)["_neurons"], vars(self)["_sources"])}
+        values = as_dict(self) | {
+            "neuron": (vars(self)["_neurons"], vars(self)["_sources"]),
+            "chip": vars(self)["_chip"],
+        }
         if isinstance(self.mask, Mapping):
             values["mask"] = frozenset((name, x.shape, np.packbits(x).tobytes()) for name, x in self.mask.items())
         return tuple(values.values())
@@ -180,6 +189,31 @@ class Network:
             check_choice("network.neuron", neuron, MODELS["zero"])
         return neuron
 
+    def _take_chip(self, chip: str | Chip) -> str | Chip:
+        """Makes the settings that a chip implies, and gives it as `_find_neuron` does a neuron."""
+        for name, value in (STAND_IN | {"precision": "int8"}).items():
+            if isinstance(getattr(self, name), _DefaultStr):
+                object.__setattr__(self, name, value)
+        for name, value in STAND_IN.items():
+            if any(self._pick(name, index) != value for index in range(len(self.hidden))):
+                raise UsageError(f"a chip has its own neuron, so network.{name} can only be {value}. Leave it out.")
+        if any(max_delays(self)):
+            raise UsageError("a chip's network has no delays. Leave out network.max_delay, or set it to 0.")
+        if plugins.is_file(chip):
+            if not plugins.locate(str(chip))[0].is_file():
+                raise UsageError(f"the chip file {plugins.locate(str(chip))[0]} does not exist. Check the path.")
+            return plugins.absolute(str(chip))
+        if not isinstance(chip, Chip):
+            check_choice("network.chip", chip, CHIPS)
+        return chip
+
+    @functools.cached_property
+    def _loaded_chip(self) -> Chip | None:
+        chip = vars(self)["_chip"]
+        if plugins.is_file(chip):
+            return plugins.find(chip, "chip", lambda found: isinstance(found, Chip))
+        return CHIPS.get(chip, chip)
+
     @functools.cached_property
     def _layers(self) -> tuple[LayerSettings, ...]:
         return tuple(self._layer(index, neuron) for index, neuron in enumerate(vars(self)["_neurons"]))
@@ -211,6 +245,11 @@ def _own_mask(mask: object) -> str | Path | dict[str, np.ndarray] | None:
 def layers(network: Network) -> tuple[LayerSettings, ...]:
     """The hidden layers. The first call runs the file of a user's neuron."""
     return network._layers
+
+
+def chip_of(network: Network) -> Chip | None:
+    """The first call runs the file of a user's chip."""
+    return network._loaded_chip
 
 
 def max_delays(network: Network) -> tuple[int, ...]:

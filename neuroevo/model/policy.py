@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.data.labels import Label
-from neuroevo.model import backends, observations, parameters, precision, prediction
+from neuroevo.model import backends, fit, lowering, observations, parameters, precision, prediction
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
 from neuroevo.model.net import Net, NetState, build, differentiable
@@ -59,14 +59,17 @@ class Policy:
             check_choice("parameter", name, [*table, *peaks])
         values = {name: row.default for name, row in table.items() if row.role is not Role.WEIGHT} | dict(self.params)
         params = {name: _checked(row, _fit(name, values.get(name), row.shape)) for name, row in table.items()}
-        if precision.is_integer(self.network.precision):
+        for name in ("shift", "scale"):
+            object.__setattr__(self, name, _fit(name, getattr(self, name), (self.inputs,)))
+        if self.network.chip is not None:
+            fit.check_sizes(self.network, self.inputs, self.outputs)
+            params |= lowering.rounded(self.network, params, self.scale)
+        elif precision.is_integer(self.network.precision):
             params |= {name: _fit(name, values[name], ()) for name in peaks}
             for name in weights:
                 peak = params.get(name + precision.PEAK, 0.0)
                 params[name] = precision.round_weights(params[name], self.network.precision, peak)
         object.__setattr__(self, "params", params)
-        for name in ("shift", "scale"):
-            object.__setattr__(self, name, _fit(name, getattr(self, name), (self.inputs,)))
         _check_decoding(self.decoding, self.inputs, self.outputs)
 
     def __repr__(self) -> str:

@@ -26,13 +26,17 @@ def is_integer(precision: str) -> bool:
 
 
 def _scale(peak: Values, precision: str) -> Values:
-    """The weight that the whole number 1 stands for, given the largest magnitude in a matrix.
+    """The weight that the whole number 1 stands for, given the largest magnitude in a matrix."""
+    return shortened(peak * np.float32(1 / LARGEST[precision]), peak)
 
-    It keeps 16 significant bits. Its product with any 8-bit number is then exact in float32, and a rounded matrix
-    gives the same scale again, so that rounding twice changes nothing.
+
+def shortened(scale: Values, peak: Values) -> Values:
+    """`scale` with 16 significant bits, or 1 where the `peak` that it came from is negligible.
+
+    Its product with any 8-bit number is then exact in float32, and rounded weights give the same scale again, so that
+    rounding twice changes nothing.
     """
-    arrays = peak.__array_namespace__()
-    scale = arrays.where(peak <= NEGLIGIBLE, np.float32(1), peak * np.float32(1 / LARGEST[precision]))
+    scale = peak.__array_namespace__().where(peak <= NEGLIGIBLE, np.float32(1), scale)
     return ((scale.view(np.uint32) + np.uint32(0x80)) & np.uint32(0xFFFFFF00)).view(np.float32)
 
 

@@ -43,12 +43,13 @@ def trimmed(policy: Policy) -> Policy:
     kept = [np.flatnonzero(each) if each.any() else np.zeros(1, int) for each in live]
     network = replace(policy.network, hidden=tuple(map(len, kept)), mask=None, density=1.0)
     params = dict(policy.params)
+    has_grids = precision.is_integer(network.precision) and network.chip is None  # a chip has one for each neuron
     for name, row in parameters.table(network, policy.inputs, policy.outputs).items():
         values = params[name]
         if row.role is Role.WEIGHT:
             params[name] = _weights(row, values, kept, live)
             peak = np.abs(values).max()
-            if precision.is_integer(network.precision) and np.abs(params[name]).max() < peak:
+            if has_grids and np.abs(params[name]).max() < peak:
                 params.setdefault(name + precision.PEAK, peak)
         elif row.layer is not None and values.shape != row.shape:
             params[name] = values[kept[row.layer]]

@@ -11,7 +11,7 @@ from jax import Array
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count
 from neuroevo.model.decoding import Continuous, Discrete
-from neuroevo.model.net import Net, cells_of
+from neuroevo.model.net import Net, cells_of, sizes_of
 from neuroevo.model.network import Network, max_delays
 from neuroevo.problems import environment, stepwise, tuning, whole
 from neuroevo.problems.environment import Report, own_key
@@ -76,7 +76,7 @@ def control(
         return stepwise.record(env, net, key, limit)
 
     def why_stepwise(network: Network, backend: str) -> str | None:
-        sizes, input_delay = tuple(network.hidden), max_delays(network)[0]
+        sizes, input_delay = sizes_of(network, env.outputs), max_delays(network)[0]
         found = plan(whole.Kind(backend, cells_of(network), sizes, network.ticks, network.encoder, input_delay))
         return found if isinstance(found, str) else None
 

@@ -16,7 +16,7 @@ from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.delays import InputLine
-from neuroevo.model.net import Activity, Net, layers_for
+from neuroevo.model.net import Activity, Net, by_layer, layers_for
 from neuroevo.problems.environment import Environment, Level, Report, Tree, episode_keys, own_key, report
 from neuroevo.problems.stepwise import anywhere
 
@@ -201,4 +201,4 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None,
         )
     _, steps, reward, metrics, moments, events = scalar.unpack(state.world, tuple(plan.world[:6]))
     counts = tuple(after.counts for after in map(axons.count_as_fired, net._cells, rest, state.layers))
-    return report(reward, metrics, Activity(counts, steps, moments, events))
+    return report(reward, metrics, Activity(by_layer(net._joined, counts), steps, moments, events))

@@ -20,6 +20,7 @@ from tensorboardX.record_writer import masked_crc32c
 
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
+from neuroevo.model import lowering
 from neuroevo.model.genome import Coding
 from neuroevo.model.policy import Policy
 from neuroevo.reports import histograms, pictures, recording, scalars
@@ -142,6 +143,8 @@ def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[
             episode = recording.episode(policy, task, 0, experiment.options.backend, RECORDED_STEPS)
         for i, recorded in enumerate(zip(episode.spikes, episode.voltage, strict=True) if episode else ()):
             threshold, name = policy.params.get(f"layer{i}.threshold"), f"layer{i}"
+            if policy.network.chip is not None:  # its voltages are whole numbers, in a unit for each neuron
+                threshold = lowering.thresholds(policy.network, policy.params, policy.scale)[i]
             values.append(_image(f"raster_{name}", pictures.raster(*recorded, threshold, policy.network.dt, name)))
     if task.render and episode and episode.states is not None:
         with _optional("animation from the task's render"):

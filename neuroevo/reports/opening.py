@@ -3,11 +3,12 @@
 import jax
 
 from neuroevo.base import plugins
+from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.model.batches import Split
 from neuroevo.model.decoding import Continuous
-from neuroevo.model.network import Network, layers
+from neuroevo.model.network import CHIPS, Network, layers
 from neuroevo.problems.task import SPLITS, Task
 from neuroevo.reports.terminal import printable
 from neuroevo.search.descent import Descent
@@ -21,6 +22,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, *members)}"
     if options.firing_target is not None:
         search += f", firing under {100 * options.firing_target:.3g}%"
+    if options.prune_until is not None:
+        search += f", pruning to {pruning.final_limits(experiment).total:,} synapses or fewer"
     lines = [
         f"task: {_task(task)}",
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
@@ -84,4 +87,9 @@ def _network(network: Network, task: Task) -> str:
         name = neuron if isinstance(neuron, str) and not plugins.is_file(neuron) else "own"
         parts.append(_count(layer.size, f"{RECURRENCE[layer.recurrence]}{name} neuron"))
     parts.append(_count(task.outputs, "output"))
-    return f"{' -> '.join(parts)}; {_count(network.ticks, 'tick')} a step, {network.precision} weights"
+    text = f"{' -> '.join(parts)}; {_count(network.ticks, 'tick')} a step, {network.precision} weights"
+    if network.chip is not None:
+        text += (
+            f", as {network.chip if network.chip in CHIPS else 'your chip'} runs it on the {network.encoder} encoder"
+        )
+    return text

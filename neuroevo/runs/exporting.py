@@ -28,7 +28,7 @@ def export_c(place: Path, file: Path, *, self_test: bool, board: bool, neuron: s
         raise UsageError(
             f"the neuron of {place} was built in Python: use ne.to_c(ne.load(folder, neuron=...).policy, file)."
         )
-    policy = folder.load(place, neuron=neuron or stored.own_neuron(place).get("neuron")).policy
+    policy = folder.load(place, **stored.own_code(place) | ({"neuron": neuron} if neuron else {})).policy
     spikes = policy_file.scaled_for_spikes(policy) if policy.decoding.spikes is None else policy.decoding.spikes
     recording = _recording(place, policy, spikes) if self_test or board else None
     return c.to_c(policy, file, self_test=recording, board=board, spikes=spikes)

@@ -45,13 +45,18 @@ class Run:
         return read_history(self.folder)
 
 
-def load(folder: str | Path, *, neuron: Any = None) -> Run:
-    """Opens a run's folder. It never runs stored code, so a run with your own neuron needs `neuron` again."""
+def load(folder: str | Path, *, neuron: Any = None, chip: Any = None) -> Run:
+    """Opens a run's folder. It never runs stored code, so a run with your own `neuron` or `chip` needs it again."""
     folder = Path(folder).resolve()
     require_run(folder)
     if not (folder / POLICY).exists():
         raise UsageError(f"{folder} has no policy yet. Let the run go on: neuroevo resume {quoted(folder)}")
-    return Run(folder, load_policy(folder / POLICY, neuron=neuron), configs.read(folder / CONFIG), read_result(folder))
+    return Run(
+        folder,
+        load_policy(folder / POLICY, neuron=neuron, chip=chip),
+        configs.read(folder / CONFIG),
+        read_result(folder),
+    )
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:

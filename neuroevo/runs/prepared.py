@@ -8,6 +8,7 @@ from neuroevo.engine import evolving, pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.scoring import Scorer
+from neuroevo.model import backends
 from neuroevo.reports import opening, terminal
 from neuroevo.runs import config as configs
 
@@ -55,6 +56,7 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
     learner = evolving.learner(experiment)
-    scorer = Scorer(experiment.task, experiment.network, experiment.options.backend)
+    backend = "xla" if backends.is_ordered(experiment.network) else experiment.options.backend
+    scorer = Scorer(experiment.task, experiment.network, backend)
     scorer.check()
     return pruning.around(learner, experiment, scorer), scorer

@@ -54,13 +54,13 @@ class Queue:
     allow_changes: bool
     resume_command: str
 
-    def run(self, jobs: list[Job], part: tuple[int, int], neurons: Mapping[str, Any]) -> list[Point]:
+    def run(self, jobs: list[Job], part: tuple[int, int], code: Mapping[str, Any]) -> list[Point]:
         """Runs this process's share of `jobs`, and ranks all points.
 
         Args:
             jobs: it is emptied, so that what a point has put on the devices is freed after its last run.
             part: this process's index, and among how many the sweep is divided.
-            neurons: for each point, what `ne.load` needs.
+            code: for each point, what `ne.load` needs.
         """
         runs = [(point, seed) for point in self.plan.points for seed in self.plan.seeds]
         own = set(grid.share(runs, *part))
@@ -76,7 +76,7 @@ class Queue:
                     raise Interrupted(f"stopped between two runs. To go on: {self.resume_command}", number)
                 job = jobs.pop(0)
                 self.say(f"{total - len(jobs)}/{total}  {job.point}  seed {job.seed}: {self.attempt(job, signals)}")
-        return self.rank(neurons)
+        return self.rank(code)
 
     def say(self, line: str) -> None:
         if not self.caller.quiet:
@@ -126,9 +126,9 @@ class Queue:
 
             return Training(ready, place, Caller(time.monotonic(), True, watch)).run(signals, self.resume_command)
 
-    def rank(self, neurons: Mapping[str, Any]) -> list[Point]:
+    def rank(self, code: Mapping[str, Any]) -> list[Point]:
         with editing(self.root):
-            points = ranking.ranked([ranking.read_point(self.root, self.plan, name, neurons[name]) for name in neurons])
+            points = ranking.ranked([ranking.read_point(self.root, self.plan, name, code[name]) for name in code])
             for point in points:
                 if len(point.results) == len(self.plan.seeds):
                     scores = [each["test_score"] for each in point.results.values()]

@@ -1,6 +1,6 @@
 """What a sweep's folder holds, and its points in the order of their validation scores."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ class Point:
     folder: Path
     results: dict[int, dict[str, Any]] = field(repr=False)
     failures: dict[int, str]
-    _neuron: Any = field(default=None, repr=False)
+    _code: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
     @property
     def validation_score(self) -> float | None:
@@ -64,19 +64,19 @@ class Point:
     @property
     def runs(self) -> list[Run]:
         """Those that have finished."""
-        return [folder.load(self.folder / f"seed-{seed}", neuron=self._neuron) for seed in self.results]
+        return [folder.load(self.folder / f"seed-{seed}", **self._code) for seed in self.results]
 
 
 def _values(point: Point, name: str) -> list[float]:
     return [result[name] for result in point.results.values() if result[name] is not None]
 
 
-def read_point(root: Path, plan: Plan, name: str, neuron: Any = None) -> Point:
+def read_point(root: Path, plan: Plan, name: str, code: Mapping[str, Any] | None = None) -> Point:
     places = plan.places(root, name)
     results = {seed: result for place, seed in places.items() if (result := folder.read_result(place))}
     reasons = {seed: folder.read_failure(place) for place, seed in places.items() if seed not in results}
     failures = {seed: reason for seed, reason in reasons.items() if reason is not None}
-    return Point(plan.points[name], root / name, results, failures, neuron)
+    return Point(plan.points[name], root / name, results, failures, code or {})
 
 
 def ranked(points: Sequence[Point]) -> list[Point]:

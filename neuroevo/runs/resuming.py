@@ -31,6 +31,7 @@ def resume(
     task: Task | str | None = None,
     strategy: Strategy | str | None = None,
     neuron: Any = None,
+    chip: Any = None,
     allow_changes: bool = False,
     quiet: bool = False,
     callback: Callback | None = None,
@@ -43,6 +44,7 @@ def resume(
         task: needed if it was built in Python, or if its file has moved. The champion is scored again on it.
         strategy: likewise.
         neuron: likewise.
+        chip: likewise.
         allow_changes: go on although a file, the data or a setting of the task has changed.
         quiet: print nothing.
         callback: as for `evolve`.
@@ -51,7 +53,7 @@ def resume(
     Returns:
         The run, a list of runs for a folder of seeds, or for a sweep what `sweep` returns.
     """
-    network = {} if neuron is None else {"neuron": neuron}
+    network = {name: code for name, code in (("neuron", neuron), ("chip", chip)) if code is not None}
     changes = {"task": task, "network": network, "strategy": strategy, **start.options_given(options)}
     root, caller = Path(folder), start.python_caller(quiet, callback)
     if (root / SWEEP).is_file():
@@ -62,10 +64,10 @@ def resume(
 
 
 def _load(root: Path, experiment: Experiment) -> Run | list[Run]:
-    neuron = experiment.network.neuron
+    neuron, chip = experiment.network.neuron, experiment.network.chip
     if places := folder.seed_folders(root):
-        return [folder.load(place, neuron=neuron) for place in places]
-    return folder.load(root, neuron=neuron)
+        return [folder.load(place, neuron=neuron, chip=chip) for place in places]
+    return folder.load(root, neuron=neuron, chip=chip)
 
 
 def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> Experiment:

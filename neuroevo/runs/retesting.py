@@ -36,10 +36,11 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
             f"the task of {place} was built in Python, so only Python can pass it again: "
             "ne.evaluate(ne.load(folder).policy, task)"
         )
-    neuron = config["network"].get("neuron")
-    if configs.made_in_python(neuron):
-        raise UsageError(f"the neuron of {place} was built in Python: use ne.load(folder, neuron=...).")
-    policy, section = folder.load(place, neuron=neuron).policy, config["task"]
+    code = stored.code_of(config["network"])
+    for name in code:
+        if configs.made_in_python(code[name]):
+            raise UsageError(f"the {name} of {place} was built in Python: use ne.load(folder, {name}=...).")
+    policy, section = folder.load(place, **code).policy, config["task"]
     if section["name"] == "dataset" and not _has_training_files(section):
         if not section.get("test"):
             raise UsageError(

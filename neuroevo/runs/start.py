@@ -79,7 +79,7 @@ def evolve(
     seeds = settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)  # type: ignore[arg-type]
     experiment = resolve_new({"task": task, "network": network, "strategy": strategy, **options})
     places = begin(experiment, None if out is None else Path(out), seeds, caller)
-    runs = [folder.load(place, neuron=experiment.network.neuron) for place in places]
+    runs = [folder.load(place, neuron=experiment.network.neuron, chip=experiment.network.chip) for place in places]
     return runs[0] if seeds is None else runs
 
 
@@ -96,14 +96,14 @@ def options_given(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve_new(*layers: Layer) -> Experiment:
-    """`resolve`, where `init` may also be a run. A run's folder knows the file of its neuron, unlike its policy."""
+    """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
     given = merge(*layers)
     if isinstance(given.get("init"), Run):
         return resolve(given, {"init": given["init"].policy})
     if isinstance(given.get("init"), str | Path | settings.Words):
         place = settings.convert("init", given["init"], Path, None)
         if place is not None and (place / CONFIG).is_file():
-            return resolve({"network": stored.own_neuron(place)}, given)
+            return resolve({"network": stored.own_code(place)}, given)
     return resolve(given)
 
 

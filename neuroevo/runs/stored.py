@@ -17,6 +17,8 @@ from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder
 from neuroevo.runs.folder import CONFIG
 
+CODE = ("neuron", "chip")  # the settings of a network that may be a user's code
+
 
 def config(place: Path, changes: Layer) -> dict[str, Any]:
     """The run's settings, under the user's `changes`."""
@@ -56,16 +58,26 @@ def task(place: Path, section: Task | dict[str, Any]) -> Task:
         return make_task(section)
 
 
-def own_neuron(place: Path) -> dict[str, Any]:
-    """The run's setting of `neuron`, if it names files."""
-    neuron = configs.load(place / CONFIG, fingerprints.moved(place), configs.PYTHON)["network"].get("neuron")
-    is_file = any(map(plugins.is_file, neuron if isinstance(neuron, list) else [neuron]))
-    return {"neuron": neuron} if is_file and not configs.made_in_python(neuron) else {}
+def code_of(network: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a network's settings, those that `ne.load` needs again."""
+    return {name: network.get(name) for name in CODE}
+
+
+def own_code(place: Path) -> dict[str, Any]:
+    """The run's settings of `neuron` and `chip`, where they name files."""
+    network = configs.load(place / CONFIG, fingerprints.moved(place), configs.PYTHON)["network"]
+
+    def names_files(code: Any) -> bool:
+        is_file = any(map(plugins.is_file, code if isinstance(code, list) else [code]))
+        return is_file and not configs.made_in_python(code)
+
+    return {name: network[name] for name in CODE if names_files(network.get(name))}
 
 
 def built_in_python(config: Mapping[str, Any]) -> list[str]:
     """The arguments of `ne.resume` that only a program can give."""
-    parts = {"task": config["task"], "strategy": config["strategy"], "neuron": config["network"].get("neuron")}
+    parts = {"task": config["task"], "strategy": config["strategy"]}
+    parts |= code_of(config["network"])
     return [name for name, part in parts.items() if configs.made_in_python(part)]
 
 

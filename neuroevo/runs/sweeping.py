@@ -16,7 +16,7 @@ from neuroevo.cluster import launchers
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.resolution import Layer, merge
 from neuroevo.formats import files, policy_file
-from neuroevo.model.network import Network
+from neuroevo.model.network import Network, as_dict
 from neuroevo.problems.task import Task
 from neuroevo.reports import terminal
 from neuroevo.runs import config as configs
@@ -135,10 +135,10 @@ def begin(
         files.write_json(root / SWEEP, plan._asdict())
         _lay_out(root, jobs)
     queue = Queue(root, plan, caller, allow_changes, _command(root, configs.describe(first)))
-    neurons = {name: experiment.network.neuron for name, experiment in experiments.items()}
+    code = {name: stored.code_of(as_dict(experiment.network)) for name, experiment in experiments.items()}
     del ready, experiment, first, experiments  # the jobs alone hold a task, so it goes when they are done
     resolver.tasks.clear()
-    return queue.run(jobs, part, neurons)
+    return queue.run(jobs, part, code)
 
 
 def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> list[Point]:
@@ -155,7 +155,7 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
             tasks[repr(section)] = stored.task(place, section)
         return tasks[repr(section)]
 
-    jobs, neurons = [], {}
+    jobs, code = [], {}
     for name in plan.points:
         places = plan.places(root, name)
         if missing := [place for place in places if not (place / CONFIG).is_file()]:
@@ -163,7 +163,7 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
         first = next(iter(places))
         rules = {k: x for k, x in resuming.changed_options(first, changes).items() if k not in OF_THE_MACHINE}
         todo = [place for place in places if not (place / RESULT).exists() or _has_other(place, rules)]
-        neurons[name] = merge({"network": stored.own_neuron(first)}, changes)["network"].get("neuron")
+        code[name] = stored.code_of(merge({"network": stored.own_code(first)}, changes)["network"])
         if todo:
             with _naming(name):
                 ready = prepared.checked(resuming.stored_experiment(todo[0], changes, allow_changes, shared_task))
@@ -173,7 +173,7 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
             del ready
     tasks.clear()
     command = _command(root, configs.read(first / CONFIG))
-    return Queue(root, plan, caller, allow_changes, command).run(jobs, part, neurons)
+    return Queue(root, plan, caller, allow_changes, command).run(jobs, part, code)
 
 
 def _own_part() -> tuple[int, int]:
@@ -218,7 +218,7 @@ def _difference(place: Path, experiment: Experiment, free: Sequence[str] = OF_TH
         if name in before and name not in ("seed", *free) and str(now[name]) != str(before[name]):
             return f"{name} is now {now[name]}, but {place} has {before[name]}"
     if experiment.start is not None:
-        copy = policy_file.load_policy(place / configs.INIT, neuron=experiment.network.neuron)
+        copy = policy_file.load_policy(place / configs.INIT, **stored.code_of(as_dict(experiment.network)))
         ours, theirs = map(policy_file.arrays_of, (experiment.start, copy))
         if not all(np.array_equal(x, theirs.get(name, ()), equal_nan=True) for name, x in ours.items()):
             return f"the policy of init is not the one that {place} began with"

@@ -33,6 +33,8 @@ def check(policy: Policy, tool: Tool) -> None:
     if not isinstance(policy, Policy):
         raise UsageError(f"to_nir takes a policy, such as ne.load(folder).policy, not a {type(policy).__name__}.")
     network = policy.network
+    if network.chip is not None:
+        raise UsageError("NIR cannot express a chip's integer arithmetic. Export its arrays to an .npz file, or C.")
     check_neurons(network.neuron)
     if network.encoder != "current":
         raise UsageError(f"NIR has no node for the {network.encoder} encoder. Evolve with --network.encoder current.")
