@@ -65,12 +65,14 @@ def test_without_spikes_or_activity_there_is_no_target(tmp_path):
         assert runs[0].history[-1]["fitness_mean"] == runs[1].history[-1]["fitness_mean"]
 
 
-def test_the_default_target_falls_with_the_widest_layer_and_yields_to_any_other():
-    def target(hidden, tuned=None, **given):
-        task = ne.Task(lambda net, key: 0.0, inputs=2, outputs=1, defaults=tuned)
+def test_the_default_target_on_spikes_falls_with_the_widest_layer_and_yields_to_any_other():
+    def target(hidden, tuned=None, kind=bool, **given):
+        task = ne.classification(train=((np.arange(120).reshape(20, 3, 2) % 7).astype(kind), np.arange(20) % 2))
+        task = dataclasses.replace(task, defaults=tuned)
         return resolve({"task": task, "network": {"hidden": hidden}, "backend": "xla", **given}).options.firing_target
 
     assert [target(hidden) for hidden in ((8,), (64,), (80,), (16, 128), (512,))] == [0.1, 0.1, 0.08, 0.05, 0.05]
+    assert target((128,), kind=float) == 0.1
     assert target((128,), firing_target=0.2) == 0.2
     assert target((128,), firing_target=None) is None
     assert target((128,), {"firing_target": 0.15}) == 0.15

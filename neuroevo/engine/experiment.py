@@ -26,7 +26,7 @@ class Options:
         backend: auto, xla, pallas or events.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
         firing_target: steer the firing rate to stay under this many spikes per neuron per tick; down to 0.05
-            by default for wide layers.
+            by default for wide layers on spike data.
         curriculum: for a task that takes a `level`, what raises it: schedule, score or none.
         curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
         curriculum_score: by score, the level rises whenever the validation score at that level reaches this.

@@ -24,9 +24,9 @@ def spiking_layers(network: Network) -> list[int]:
     return [i for i, layer in enumerate(layers(network)) if cell.trace(layer.neuron, network.dt).binary]
 
 
-def default_target(network: Network) -> float:
-    """10% up to 64 neurons in a layer, and 5% from 128. A wide layer has spikes to spare, and pays most for each."""
-    return round(min(max(6.4 / max(network.hidden), 0.05), 0.1), 3)
+def default_target(network: Network, *, spike_inputs: bool) -> float:
+    """10%, and on spike data 5% from 128 neurons in a layer. A controller of that size learns more slowly at 5%."""
+    return round(min(max(6.4 / max(network.hidden), 0.05), 0.1), 3) if spike_inputs else 0.1
 
 
 def spiking_rate(network: Network, metrics: Mapping[str, Array]) -> Array:

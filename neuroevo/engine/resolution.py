@@ -47,7 +47,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     network = _network(task, tuning["network"], start, own_network)
     if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
         options["firing_target"] = None
-    options.setdefault("firing_target", firing.default_target(network))
+    options.setdefault("firing_target", firing.default_target(network, spike_inputs=bool(task.decoding.spikes)))
     chosen = Options(**settings.check("", Options, options))
     chosen = dataclasses.replace(chosen, **curriculum.settle(task, chosen, given, fresh=start is None))
     if not firing.spiking_layers(network):
