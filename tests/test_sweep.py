@@ -11,13 +11,14 @@ from unittest import mock
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from run_helpers import TINY, compiling_once, ended, neuroevo, outcome, python, result, wait_for
+from run_helpers import TINY, compiling_once, ended, neuroevo, outcome, python, result
 
 import neuroevo as ne
 from neuroevo.base.settings import Words
 from neuroevo.cluster import launchers
 from neuroevo.runs import folder, grid, ranking
 
+pytestmark = pytest.mark.filterwarnings("ignore:for 10 generations")  # four neurons may well be silent
 SIGMAS = (0.4, 0.05)
 GRID = ["--vary", "strategy.sigma", *SIGMAS, "--seeds", 0, 1]
 RUNS = [f"strategy.sigma={sigma}/seed-{seed}" for sigma in SIGMAS for seed in (0, 1)]
@@ -176,21 +177,38 @@ def test_an_uneven_array_is_refused():
         launchers.array_task({f"SLURM_ARRAY_TASK_{name}": x for name, x in values.items()})
 
 
-@pytest.mark.slow
-def test_a_sweep_that_is_killed_half_way_gives_the_same_table(capsys):
-    command = ["sweep", TINY, *GRID, "--generations", 200, "--checkpoint-seconds", 0.05]
+@pytest.mark.parametrize(("generation", "finished"), [(6, 0), (12, 1)])
+def test_a_signal_stops_the_whole_sweep(generation, finished):
+    def interrupt(report):
+        if report.generation == generation:
+            signal.raise_signal(signal.SIGTERM)
 
+    with pytest.raises(KeyboardInterrupt, match=r"To go on: neuroevo resume s$"):
+        ne.sweep(TINY, vary={"strategy.sigma": SIGMAS}, out="s", callback=interrupt, quiet=True)
+    assert len(list(Path("s").glob("*/*/result.json"))) == finished
+
+
+KILLED = f"""
+import os, signal, neuroevo as ne
+def kill(report):
+    if (report.seed, report.generation) == (1, 6):
+        os.kill(os.getpid(), signal.SIGKILL)
+ne.sweep({str(TINY)!r}, vary={{"strategy.sigma": {SIGMAS}}}, seeds=[0, 1], out="killed", callback=kill)
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_that_is_killed_half_way_gives_the_same_table(whole, capsys):
     def table(out):
-        assert neuroevo(*command, "--out", out) == 0
+        assert neuroevo("sweep", TINY, *GRID, "--out", out) == 0
         return capsys.readouterr().out.split("\n\n")[1]
 
-    with python("-m", "neuroevo", *command, "--out", "killed") as child:
-        wait_for(Path("killed", RUNS[1]), 50, child)
-        child.kill()
+    cache = {"JAX_COMPILATION_CACHE_DIR": os.environ["NEUROEVO_CACHE"]}
+    with python("-c", KILLED, **cache) as child:
         assert ended(child)[0] == -signal.SIGKILL
-    assert 1 <= len(list(Path("killed").glob("*/*/result.json"))) < 4
-    assert table("killed") == table("whole")
-    assert [outcome(Path("killed", run)) for run in RUNS] == [outcome(Path("whole", run)) for run in RUNS]
+    assert len(list(Path("killed").glob("*/*/result.json"))) == 1 and Path("killed", RUNS[1], "checkpoint.npz").exists()
+    assert table("killed") == table(whole[0].folder.parent)
+    assert_same("killed", whole)
     with open("killed/ranking.csv", newline="") as file:
         best = next(csv.DictReader(file))
     assert json.loads(Path("killed", best["folder"], "summary.json").read_text())["seeds"] == [0, 1]
