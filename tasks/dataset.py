@@ -45,7 +45,7 @@ def dataset(
         decimal: the decimal mark of a table whose numbers do not show it.
         missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
-        batch: examples that each candidate sees in a generation: 32, or fewer long series with a class for each step.
+        batch: examples that each candidate sees in a generation. By default 32, or 8 to 64 where that suits.
         readout: how an output is reduced over time.
         noise: noise on analog training inputs, as a share of their deviation. By default, more for fewer examples.
         steps: for .h5 files, the number of bins.

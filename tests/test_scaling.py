@@ -6,6 +6,7 @@ import pytest
 
 import neuroevo as ne
 from neuroevo.engine.resolution import resolve
+from neuroevo.model import inputs
 from neuroevo.runs import config
 
 RNG = np.random.default_rng(0)
@@ -73,6 +74,33 @@ def test_a_wide_row_needs_no_recurrence_and_counts_as_large_sooner():
     task = data(RNG.normal(size=(60, 200)))
     assert settings(task)["network"]["recurrence"] == "none"
     assert search(task) == ("low_rank_es", 256, 0.049, 0.12)
+    assert search(data(RNG.normal(size=(1000, 300)), np.arange(1000) % 2)) == ("low_rank_es", 512, 0.04, 0.05)
+    assert settings(data(RNG.random((60, 200)) < 0.3))["network"]["recurrence"] == "none"
+
+
+def test_channels_that_move_together_count_as_few():
+    spectra = RNG.normal(size=(60, 3)) @ RNG.normal(size=(3, 1000)) + 0.1 * RNG.normal(size=(60, 1000))
+    assert search(data(spectra)) == search(data(np.zeros((60, 1000)))) == search(free())
+
+
+@pytest.mark.parametrize(
+    ("x", "expected"),
+    [
+        (PIXELS, "shared"),
+        (PIXELS[:, :20], "each"),
+        (np.c_[PIXELS, RNG.random(60)], "each"),  # one column in another unit
+        (np.c_[RNG.random((60, 40)) < 0.1, RNG.integers(90, size=60)], "each"),  # categories, and an age
+    ],
+)
+def test_channels_share_a_scale_only_if_they_share_a_unit(x, expected):
+    assert settings(data(x))["network"]["input_scale"] == expected
+
+
+def test_a_shared_scale_by_hand():
+    x = np.float32([[1, 0, 5], [-1, 14, 5]])  # deviations of 1, 7 and 0
+    shift, scale = inputs.normalisation(inputs.observe(x, np.ones(2, bool)), "shared")
+    np.testing.assert_allclose(shift, [0, 7, 5])
+    np.testing.assert_allclose(scale, [np.sqrt(1.5) / 5, np.sqrt(1.5) / 5, 0], rtol=1e-6)
 
 
 @pytest.mark.parametrize(("lasts", "readout_tau"), [(4, 2), (40, 19), (400, 60)])

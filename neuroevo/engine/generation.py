@@ -157,7 +157,7 @@ class Generation:
     def _normalisation(self, progress: Progress) -> tuple[Array, Array]:
         if self.starting_policy is not None:  # its weights were made for its own normalisation
             return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
-        return inputs.normalisation(progress.inputs)
+        return inputs.normalisation(progress.inputs, self.network.input_scale)
 
     def _ask(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
         population, search = self.strategy.ask(key, progress.search)

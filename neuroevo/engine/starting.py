@@ -56,6 +56,8 @@ def fit(start: Policy, task: Task, network: Network) -> Policy:
             "network.tau_spread draws the time constants of a fresh network, but the policy of --init has its own. "
             f"Leave it out, or at {start.network.tau_spread:g}."
         )
+    if network.input_scale != start.network.input_scale:
+        raise UsageError("the policy of --init keeps the scale of its inputs. Leave network.input_scale out.")
     matching.warn_of_other_inputs(task.decoding, start.decoding)
     params, shift = _with_settings(start, network), matching.shift_on(task.decoding, start.decoding, start.shift)
     params = for_chip.converted(start, params, network)

@@ -65,10 +65,15 @@ def pool(moments: Moments) -> Moments:
     return Moments(total, mean, squares, moments.spikes.max())
 
 
-def normalisation(moments: Moments) -> tuple[Array, Array]:
-    """`shift` and `scale` such that `(x - shift) * scale` has a mean square of 1 over all channels."""
+def normalisation(moments: Moments, input_scale: str = "each") -> tuple[Array, Array]:
+    """`shift` and `scale` such that `(x - shift) * scale` has a mean square of 1 over all channels.
+
+    With `input_scale` "shared", all channels that vary have one scale, so one that seldom does stays small.
+    """
     deviation = jnp.sqrt(moments.squares / jnp.maximum(moments.samples, 1))
     varies = deviation > CONSTANT * jnp.abs(moments.mean) + 1e-18
+    if input_scale == "shared":
+        deviation = jnp.sqrt((deviation**2).mean(where=varies))
     scale = jnp.where(varies, jnp.sqrt(varies.size / jnp.maximum(varies.sum(), 1)) / deviation, 0.0)
     spikes, rate = moments.spikes > 0, moments.mean.mean()
     scale = jnp.where(spikes, jnp.where(rate > 0, jax.lax.rsqrt(rate), 1.0), scale)

@@ -70,6 +70,7 @@ class Network:
         readout_tau: the readout's time constant in ms; 0 for no memory.
         encoder: current, rate, latency, delta or count.
         max_delay: the longest axonal delay in ticks. One value, or one for the inputs and then one for each layer.
+        input_scale: analog inputs are scaled by the deviation of each channel, or by a shared one, as for pixels.
         evolve: what evolves: weights, input, recurrent, bias, readout, tau, threshold, delay, layer0.tau, ...
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
@@ -94,6 +95,7 @@ class Network:
     readout_tau: float = 2.0
     encoder: str = _DefaultStr("current")
     max_delay: int | Sequence[int] = _DefaultInt(0)
+    input_scale: str = _DefaultStr("each")
     evolve: Sequence[str] = ("weights", "bias")
     gain: float = 1.0
     readout_gain: float = 1.0
@@ -128,6 +130,7 @@ class Network:
         check_number("network.tau_spread", self.tau_spread, low=1, high=1e6)
         check_number("network.readout_tau", self.readout_tau)
         check_choice("network.encoder", self.encoder, ("current", "rate", "latency", "delta", "count"))
+        check_choice("network.input_scale", self.input_scale, ("each", "shared"))
         check_choice("network.precision", self.precision, PRECISIONS)
         if self.encoder == "latency" and self.ticks < 2:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")

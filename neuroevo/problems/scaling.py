@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 SCALED = ("open_es", "low_rank_es")
-POPULATION, SIGMA, LEARNING_RATE, WEIGHT_DECAY = 128, 0.4, 0.2, 0.03  # the defaults of those two
+POPULATION, SIGMA, LEARNING_RATE = 128, 0.4, 0.2  # the defaults of those two
 MOST_DOUBLINGS = 2  # of the population
 REACH = 2.2  # the least step size times the root of the generations: a short run must still get somewhere
 
@@ -14,6 +14,7 @@ class Hints(NamedTuple):
 
     small: float = 8192  # parameters, up to which the strategies' own defaults hold
     weight_decay: float | None = None  # for a small network, under any strategy that has one
+    shrinkage: float = 0.006  # for a large one: the weight decay times the step size
     step: float = 1.0  # the share of the usual sigma and step size that suits it
 
 
@@ -53,8 +54,7 @@ def settings_for(strategy: str, scale: Scale) -> dict[str, float]:
         return settings
     doublings = min(int(math.log(scale.size, 4)), MOST_DOUBLINGS)
     learning_rate = min(usual, max(usual / scale.size, REACH / math.sqrt(scale.generations)))
-    # A generation's decay is the product of the two, and stays. It wipes out the noise that earlier steps left behind.
-    weight_decay = WEIGHT_DECAY * usual / learning_rate
+    weight_decay = hints.step * hints.shrinkage / learning_rate  # it wipes out the noise that earlier steps left behind
     return settings | {
         "population": POPULATION * 2**doublings,
         "learning_rate": float(f"{learning_rate:.2g}"),

@@ -16,7 +16,7 @@ from neuroevo.model.batches import Split, as_task_data, map_examples, refilled, 
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
-from neuroevo.problems import gradient_tuning, objectives, tuning
+from neuroevo.problems import gradient_tuning, objectives, traits, tuning
 from neuroevo.problems.objectives import Loss, Objective
 from neuroevo.problems.task import SPLITS, Episode, Task
 
@@ -46,7 +46,7 @@ def classification(
             label for each example, or for each step, where -1, NaN or None marks a step without one.
         test: likewise, or the share of `train` to split off (0.2).
         validation: likewise (0.15).
-        batch: examples in each generation: 32, or down to 8 of long series with a label for each step.
+        batch: examples in each generation: by default 32, or from 8 to 64 where that suits the data.
         readout: how a sequence's readouts pool: mean, max or last. With a label for each step they do not.
         loss: cross_entropy, error, or a function of one example's `(logits, class index)`.
         noise: the deviation of noise added to analog training inputs, as a share of each channel's own
@@ -121,9 +121,10 @@ def _task(
     defaults: Mapping[str, Any] | None,
 ) -> Task:
     train = splits["train"]
-    batch = tuning.batch_for(train) if batch is None else batch
+    found = traits.measure(train)
+    batch = tuning.batch_for(train, found) if batch is None else batch
     check_count("batch", batch, high=10**6)
-    noise = tuning.noise_for(train) if noise is None else noise
+    noise = tuning.noise_for(train, found) if noise is None else noise
     check_number("noise", noise)
     deviation = noise * _deviation(train) if noise and not train.spikes else None
     decoding = replace(decoding, bin_width=train.bin_width, spikes=bool(train.spikes), recipe=train.recipe)
@@ -167,7 +168,7 @@ def _task(
         output = respond(net, used(net), channels, example, record=True)[1]
         return Episode(example.lengths, output.spikes or (), output.voltage or ())
 
-    general = tuning.for_data(train, outputs, batch, decoding.readout)
+    general = tuning.for_data(train, found, outputs, batch, decoding.readout)
     return Task(
         fitness,
         inputs=channels,
@@ -179,7 +180,7 @@ def _task(
         decoding=decoding,
         record=record,
         calibrate=calibrate if fit else None,
-        _hints=tuning.hints_for(train),
+        _hints=tuning.hints_for(train, found),
     )
 
 

@@ -1,7 +1,6 @@
 """The settings that tasks suggest when nobody has tuned them.
 
-They follow from the shape of the training set and from how long its labels last, never from the values of its inputs.
-Those that follow the size of the network are in `scaling.py`.
+They follow from the training set's shape and its `Traits`. Those that follow the network's size are in `scaling.py`.
 """
 
 import math
@@ -13,14 +12,13 @@ import numpy as np
 from neuroevo.data import Examples
 from neuroevo.model.network import Network, layers
 from neuroevo.problems.scaling import Hints
+from neuroevo.problems.traits import Traits
 
 CONTROL: dict[str, Any] = {"generations": 300, "network": {"tau": 4.0, "gain": 2.0, "readout_gain": 2.0}}
 WORK = 8e6  # ticks that a run on a data set spends for each member of its population
 BATCH, SMALLEST_BATCH = 32, 8  # examples; fewer than the smallest cannot calibrate a candidate
 BATCH_STEPS = 8192  # with a class for each step, a batch needs no more than this many
 FEW = 1000  # labels or targets, below which a network is kept small and decays more
-MANY_CHANNELS = 32  # from here on, a single step needs no recurrence, and channels may share a scale
-SAMPLED = 2**22  # about how many values tell whether they do
 WIDE = 128  # neurons; from here on, 8-bit rows are faster
 
 
@@ -32,18 +30,18 @@ def overlay(general: Mapping[str, Any], own: Mapping[str, Any] | None) -> dict[s
     return merged
 
 
-def batch_for(train: Examples) -> int:
-    if not _has_step_classes(train):
-        return BATCH
+def batch_for(train: Examples, traits: Traits) -> int:
+    if traits.lasts is None:
+        return 2 * BATCH if _many_rich_rows(traits) else BATCH
     return int(np.clip(round(BATCH_STEPS / train.lengths.mean()), SMALLEST_BATCH, BATCH))
 
 
-def for_data(train: Examples, outputs: int, batch: int, readout: str) -> dict[str, Any]:
-    steps, few, ticks = float(train.lengths.mean()), _labels(train) < FEW, _ticks(train)
+def for_data(train: Examples, traits: Traits, outputs: int, batch: int, readout: str) -> dict[str, Any]:
+    steps, few, ticks = float(train.lengths.mean()), traits.labels < FEW, _ticks(train, traits)
     span = steps * ticks
     memory = {"mean": ticks / 2, "steps": ticks, "max": span / 8, "last": span / 4}[readout]
     network: dict[str, Any] = {
-        "hidden": (32 if few and outputs <= 16 else 64,),
+        "hidden": (32 if (few or traits.rich_rows) and outputs <= 16 else 64,),
         "ticks": ticks,
         "gain": 2.0,
         "readout_gain": 2.0,
@@ -54,52 +52,42 @@ def for_data(train: Examples, outputs: int, batch: int, readout: str) -> dict[st
     elif steps > 40:  # adaptation is the slow variable that tells a neuron what came before, and how long ago
         network |= {"neuron": "alif", "tau_spread": 4.0, "tau_adapt": float(round(span / 2))}
         network["adaptation"] = round(8 / span, 4)
-    if _is_wide_row(train):
+    if traits.rich_rows:
         network["recurrence"] = "none"
-    if _has_step_classes(train):
-        network |= _for_step_classes(train, ticks, adapts=network.get("neuron") == "alif")
+    if traits.one_unit:  # scaled by its own deviation, a pixel at the edge would be huge where it is lit
+        network["input_scale"] = "shared"
+    if traits.lasts is not None:
+        network |= _for_step_classes(traits.lasts * ticks, adapts=network.get("neuron") == "alif")
     work = min(batch, len(train)) * steps * (ticks + train.channels / (400 if train.spikes else 40))
-    generations = int(np.clip(round(WORK / work, -2), 300, 2000))
+    generations = int(np.clip(round(WORK / work, -2), 300, 3000 if _many_rich_rows(traits) else 2000))
     return {"network": network, "strategy": {}, "generations": generations}
 
 
-def hints_for(train: Examples) -> Hints:
-    hints = Hints(weight_decay=None if _labels(train) < FEW else 0.005)
-    if _has_step_classes(train):  # the moment at which a class changes is easily lost
+def hints_for(train: Examples, traits: Traits) -> Hints:
+    hints = Hints() if traits.labels < FEW else Hints(weight_decay=0.005, shrinkage=0.002)
+    if traits.lasts is not None:
         hints = hints._replace(step=0.5)
-    # Most of a recurrent matrix may stay as it was drawn, but here nearly every weight has something to learn.
-    return hints._replace(small=1024) if _is_wide_row(train) else hints
+    if traits.rich_rows:  # most of a recurrent matrix may stay as it was drawn, but here every weight must learn
+        return hints._replace(small=512)
+    if train.x.shape[1] == 1:  # channels that move together, as in a spectrum, leave no more to learn than a few
+        return hints._replace(small=hints.small + 64 * train.channels)
+    return hints
 
 
-def _ticks(train: Examples) -> int:
+def _many_rich_rows(traits: Traits) -> bool:
+    """Whether there is much to learn, from examples that cost little."""
+    return traits.rich_rows and traits.labels >= FEW
+
+
+def _ticks(train: Examples, traits: Traits) -> int:
     steps = float(train.lengths.mean())
     if train.spikes and steps > 1:
         return 1
-    return 8 if _is_wide_row(train) else int(np.clip(round(48 / steps), 1, 12))
+    return 8 if traits.rich_rows else int(np.clip(round(48 / steps), 1, 12))
 
 
-def _is_wide_row(train: Examples) -> bool:
-    return train.x.shape[1] == 1 and train.channels >= MANY_CHANNELS
-
-
-def _has_step_classes(train: Examples) -> bool:
-    y = np.asarray(train.y)
-    return y.ndim == 2 and y.dtype.kind == "i"
-
-
-def _labels(train: Examples) -> int:
-    """How many labels or targets there are to learn from. A stretch of steps with one class counts once."""
-    if not _has_step_classes(train):
-        return len(train)
-    y = np.asarray(train.y)
-    labelled = y >= 0
-    classes, examples = y[labelled], np.repeat(np.arange(len(y), dtype=np.int32), labelled.sum(1))
-    return 1 + int(((classes[1:] != classes[:-1]) | (examples[1:] != examples[:-1])).sum())
-
-
-def _for_step_classes(train: Examples, ticks: int, *, adapts: bool) -> dict[str, Any]:
-    """Time constants that start from how long a class lasts, and then evolve. The length of a series says nothing."""
-    lasts = ticks * int((np.asarray(train.y) >= 0).sum()) / _labels(train)
+def _for_step_classes(lasts: float, *, adapts: bool) -> dict[str, Any]:
+    """Time constants that start from the ticks that a class lasts, and evolve. The length of a series says nothing."""
     memory = float(round(min(lasts / 2, 3 * math.sqrt(lasts))))
     network: dict[str, Any] = {
         "tau": float(np.clip(memory, 10, 20)),
@@ -121,8 +109,7 @@ def precision_for(network: Network, inputs: int, *, spike_inputs: bool) -> str:
     return "int8" if wide and (spike_inputs or inputs <= 2 * first) else "float32"
 
 
-def noise_for(train: Examples) -> float:
+def noise_for(train: Examples, traits: Traits) -> float:
     """Much where labels are few for the inputs of each; little with few channels, in which it would bury the signal."""
-    labels = _labels(train)
-    size = train.channels * (int(train.lengths.sum()) / labels)
-    return min(0.9, 0.07 * train.channels) * math.sqrt(size / (size + labels))
+    size = train.channels * (int(train.lengths.sum()) / traits.labels)
+    return min(0.9, 0.07 * train.channels) * math.sqrt(size / (size + traits.labels))

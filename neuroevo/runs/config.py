@@ -64,7 +64,7 @@ def upgraded(content: Mapping[str, Any]) -> dict[str, Any]:
     for (section, name), added in FORMAT_1_SECTIONS.items():
         if settings[section].get("name") == name:
             settings[section] = added | settings[section]
-    settings["network"] = {"precision": "float32"} | settings["network"]
+    settings["network"] = {"input_scale": "each", "precision": "float32"} | settings["network"]
     return FORMAT_1 | settings
 
 
