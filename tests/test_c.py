@@ -36,21 +36,23 @@ def _intricate(p, state, current, dt):
 REFRACTORY = ne.Neuron(_refractory, state={"int": 0.0, "wait */": 2.0}, params={"tau": 10.0, "threshold": 1.0})
 INTRICATE = ne.Neuron(_intricate, state={"v": -0.5, "n": 0.0}, params={"softness": 1.0})
 EVERY_NEURON = {
-    "hidden": (12, 12, 7, 12),
-    "neuron": ("lif", "alif", "relu", "cuba"),
-    "recurrence": ("full", "self", "self", "none"),
-    "reset": ("subtract", "zero", "zero", "subtract"),
+    "hidden": (12, 12, 7, 12, 12),
+    "neuron": ("lif", "alif", "cuba", "li", "relu"),
+    "recurrence": ("full", "self", "full", "none", "self"),
+    "reset": ("subtract", "late", "zero", "zero", "zero"),
 }
 OWN = {"hidden": (12, 7), "neuron": (REFRACTORY, INTRICATE)}
 ONE = {"hidden": (12,), "ticks": 4}
 CASES = {
     "int4, every neuron": EVERY_NEURON | {"precision": "int4"},
-    "float32, every neuron": EVERY_NEURON | {"recurrence": ("self", "full", "full", "full")},
+    "float32, every neuron": EVERY_NEURON | {"recurrence": ("self", "full", "full", "self", "full")},
     "int8, own neurons": OWN | {"precision": "int8"},
     "bfloat16, own neurons": OWN | {"precision": "bfloat16", "readout_tau": 0.0},
     "int4, delays": {"hidden": (12, 7), "neuron": ("lif", "relu"), "precision": "int4", "max_delay": (5, 30, 3)},
     "int7, rate": ONE | {"precision": "int7", "encoder": "rate"},
     "int6, latency": ONE | {"precision": "int6", "encoder": "latency"},
+    "xylo": {"chip": "xylo", "hidden": (12, 7), "recurrence": ("self", "full"), "encoder": "count"},
+    "xylo at 4 bits, spikes": ONE | {"chip": "xylo", "precision": "int4", "decoding": SPIKES, "kept": 0.4},
     "int5, delta, delays": ONE | {"max_delay": 6, "precision": "int5", "encoder": "delta"},
     "int3, spikes, sparse": {"precision": "int3", "hidden": (70,), "inputs": 40, "kept": 0.05, "decoding": SPIKES},
     "int2, spikes by rate": ONE | {"precision": "int2", "encoder": "rate", "decoding": SPIKES},
@@ -72,6 +74,22 @@ def test_each_bit_of_the_readout_is_the_policys(case, tmp_path):
     np.testing.assert_array_equal(results, wanted.argmax(1))
     if "neuron" in case:
         np.testing.assert_array_equal(run_c(tmp_path, x, NATIVE)[0], wanted)
+
+
+@slow
+def test_a_chip_saturates_at_each_spike(tmp_path):
+    """Fifteen spikes on each of eight channels, up on the first four and down on the rest, overflow on their way."""
+    network = ne.Network(
+        hidden=(1,), recurrence="none", chip="xylo", precision="int2", encoder="count", tau_synapse=50.0
+    )
+    weights = np.zeros((16, 1))
+    weights[:8, 0] = 1, 1, 1, 1, -1, -1, -1, -1
+    policy = ne.Policy(network, {"layer0.input": weights, "readout.weight": [[1.0]]})
+    x = np.float32([[9] * 4 + [0] * 4] * 20 + [[9] * 8] * 30)
+    ne.to_c(policy, tmp_path / "net.c")
+    wanted = run_policy(policy, x)
+    np.testing.assert_array_equal(run_c(tmp_path, x)[0], wanted)
+    assert (policy.net(backend="events")(x).readout != wanted).any()  # which adds a tick's spikes up first
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from neuroevo.formats.c import expressions, text
 from neuroevo.formats.c.source import Signal, Source
 from neuroevo.formats.c.text import Lines, literal
 from neuroevo.kernels.scalar import keys
-from neuroevo.model import inputs
+from neuroevo.model import fit, inputs
 from neuroevo.model.policy import Policy
 
 
@@ -24,6 +24,8 @@ class Encoding(NamedTuple):
 
 def encode(source: Source, policy: Policy) -> Encoding:
     encoder, size, spikes = policy.network.encoder, policy.inputs, bool(policy.decoding.spikes)
+    if policy.network.chip is not None:
+        fit.check_input(encoder, spikes)
     if spikes:
         centred = "input[i] > 0.0f"
     else:
@@ -37,6 +39,9 @@ def encode(source: Source, policy: Policy) -> Encoding:
     z = f"({centred}) * {source.table('input_scale', policy.scale)('i')}"
     if encoder == "delta":
         return _delta(source, size, z)
+    if encoder == "count":
+        return _count(source, size, z)
+    assert encoder in ("rate", "latency")
     if spikes:  # True is the highest level, and False is silence
         declared, signal = source.local("float", "x", size), Signal("x", size, False)
         if encoder == "rate":
@@ -107,3 +112,15 @@ def _delta(source: Source, size: int, z: str) -> Encoding:
     ]
     once += text.loop("i", size, [f"z[i] = {z};"])
     return Encoding(once, text.loop("i", size, follow), Signal("x", 2 * size, True))
+
+
+def _count(source: Source, size: int, z: str) -> Encoding:
+    most = literal(float(inputs.MOST_COUNTED))
+    rates = [
+        f"float z = {z} * {literal(inputs.COUNTS_A_DEVIATION)};",
+        f"rate[i] = clipped(z, 0.0f, {most});",
+        f"rate[{size} + i] = clipped(-z, 0.0f, {most});",
+    ]
+    once = [source.local("float", "rate", 2 * size), source.local("float", "x", 2 * size), *text.loop("i", size, rates)]
+    count = "x[i] = nearest((float)(tick + 1) * rate[i]) - nearest((float)tick * rate[i]);"
+    return Encoding(once, text.loop("i", 2 * size, [count]), Signal("x", 2 * size, False))

@@ -36,6 +36,11 @@ static float absolute(float x)
     return from_bits(to_bits(x) & 0x7fffffffu);
 }
 
+static float clipped(float x, float low, float high)
+{
+    return x < low ? low : x > high ? high : x;
+}
+
 static float with_sign_of(float x, float sign)
 {
     return from_bits(to_bits(x) | (to_bits(sign) & 0x80000000u));

@@ -33,6 +33,8 @@ def matrix(policy: Policy, name: str, weights: Weights) -> Matrix:
     if isinstance(weights, Quantised):
         return Matrix(np.asarray(weights.integers), np.float32(weights.scale), whole_sums=True)
     floats = np.atleast_2d(np.asarray(weights, np.float32))
+    if policy.network.chip is not None:
+        return _shifted(floats)
     if precision.is_integer(policy.network.precision):
         whole, step = precision.grid(policy.params, name, policy.network.precision)
         whole = whole.reshape(floats.shape)
@@ -41,6 +43,24 @@ def matrix(policy: Policy, name: str, weights: Weights) -> Matrix:
         if len(whole) == policy.inputs and np.array_equal(whole * step * policy.scale[:, None], floats):
             return Matrix(whole, step, policy.scale)
     return Matrix(floats)
+
+
+def _shifted(floats: np.ndarray) -> Matrix:
+    """A chip's weights are small whole numbers times a power of two."""
+    whole = floats.astype(np.int64)
+    step = int(np.gcd.reduce(whole, axis=None))
+    return Matrix(whole // step, np.float32(step)) if step and (whole == floats).all() else Matrix(floats)
+
+
+def define_saturating(source: Source, name: str, weights: Matrix, events: Signal, low: float, high: float) -> None:
+    """Defines `name(x, y)`, which adds `x @ weights` to y one event at a time, and keeps each sum within the bounds."""
+
+    def add(post: str, weight: str) -> str:
+        return f"y[{post}] = clipped(y[{post}] + (float)x[pre] * ({weight}), {literal(low)}, {literal(high)});"
+
+    body = _rows(source, name, weights, events, add) if weights.values.any() else []
+    note = f"y += x W, saturating at each event. W has {np.count_nonzero(weights.values)} synapses."
+    source.function(note, f"static void {name}(const {events.kind} *x, float *y)", body)
 
 
 def define(source: Source, name: str, weights: Matrix, events: Signal, bias: np.ndarray | None = None) -> None:
