@@ -24,7 +24,7 @@ from neuroevo.base.errors import SimulatorError
 from neuroevo.engine.scoring import STREAMS, stream
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.genome import Coding
-from neuroevo.problems.simulators import game, messages, networks, playing, pool
+from neuroevo.problems.simulators import game, making, messages, networks, playing, pool
 from neuroevo.problems.simulators.simulator import _vector, seeds
 from neuroevo.runs import config
 
@@ -99,7 +99,7 @@ def test_a_simulator_that_remembers_is_made_anew():
 
 def test_an_unknown_id_gets_the_nearest():
     with pytest.raises(ne.UsageError, match="Did you mean: `CartPole`"):
-        game.make(messages.Source("CartPoel-v1", {}, None), False)
+        making.make(messages.Source("CartPoel-v1", {}, None), False)
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,8 @@ class Space:
     def from_json(cls, stored: Mapping[str, Any]) -> "Space":
         """The inverse of `dataclasses.asdict`."""
         fields: dict[str, Any] = {name: x if isinstance(x, str) else tuple(x) for name, x in stored.items()}
-        return cls(**fields | {"parts": tuple(map(cls.from_json, fields["parts"]))})
+        fields["parts"] = tuple(map(cls.from_json, fields["parts"]))
+        return cls(**fields)
 
     @functools.cached_property
     def is_leaf(self) -> bool:

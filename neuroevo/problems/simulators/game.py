@@ -1,7 +1,6 @@
-"""The user's simulator inside a worker: making it, stepping it, and checking what it gives. It needs no JAX."""
+"""The user's simulator inside a worker: stepping it, and checking what it gives. It needs no JAX."""
 
 import copy
-import inspect
 import pickle
 import random
 import warnings
@@ -10,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
-from neuroevo.base import plugins
-from neuroevo.base.errors import UsageError, require
+from neuroevo.base.errors import UsageError
 from neuroevo.model import spaces
 from neuroevo.model.spaces import Space, Value
+from neuroevo.problems.simulators import making
+from neuroevo.problems.simulators.making import Env
 from neuroevo.problems.simulators.messages import BEATS, MAKING, OURS, PHASE, STEPPING, Source, Survey
 
-Env = Any  # any object with Gymnasium's interface
 INTERFACE = ("reset", "step", "observation_space", "action_space")
 TRIAL_STEPS = 30  # of each episode of a survey
 MOST_METRICS = 32
 FRAME_PIXELS = 1000  # a larger frame is thinned before it is sent
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
-EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "pygame": "classic-control"}  # Gymnasium's, by what is missing
 
 
 class Game:
@@ -50,19 +48,14 @@ class Game:
     def _make(self) -> Env:
         self.pulse[PHASE] = MAKING
         _seed_globals(0)
-        env = make(self.source, self.rendering)
+        env = making.make(self.source, self.rendering)
         self.pulse[PHASE] = OURS
         if missing := [name for name in INTERFACE if getattr(env, name, None) is None]:
             raise UsageError(
                 f"the simulator, a {type(env).__name__}, has no {missing[0]}. Give it Gymnasium's interface."
             )
         self.limit: int | None = getattr(getattr(env, "spec", None), "max_episode_steps", None)
-        if _is_registered(self.source.env):  # we count the steps ourselves, and always reset first
-            while type(env).__name__ in ("TimeLimit", "OrderEnforcing") and type(env).__module__.startswith(
-                "gymnasium"
-            ):
-                env = env.env
-        return env
+        return making.bare(env, self.source)
 
     def close(self) -> None:
         if hasattr(self.env, "close"):
@@ -185,68 +178,12 @@ def survey(source: Source, pulse: memoryview) -> Survey:
     modes = [*(getattr(game.env, "metadata", None) or {}).get("render_modes", ()), getattr(game.env, "render_mode", "")]
     game.close()
     repeats = first == again
-    if not repeats and not _is_instance(source.env):
+    if not repeats and not making.is_instance(source.env):
         with warnings.catch_warnings(action="ignore"):
             game = Game(source, pulse)
         repeats = first == course(game, 0)
         game.close()
     return Survey(game.observations, game.actions, game.limit, "rgb_array" in modes, repeats, first != again)
-
-
-def make(source: Source, rendering: bool) -> Env:
-    env, arguments = source.env, dict(source.arguments)
-    if plugins.is_file(env):
-        env = _find(env)
-    elif _is_registered(env):
-        return _registered(env, arguments | ({"render_mode": "rgb_array"} if rendering else {}), source.steps)
-    if _is_instance(env):
-        if arguments:
-            raise UsageError("task.arguments are for a function that makes the simulator, but it is made already.")
-        made = env
-    else:
-        if rendering and "render_mode" in inspect.signature(env).parameters:
-            arguments["render_mode"] = "rgb_array"
-        made = env(**arguments)
-    inner = getattr(made, "unwrapped", made)
-    if rendering and getattr(inner, "render_mode", None) != "rgb_array":
-        inner.render_mode = "rgb_array"
-    return made
-
-
-def _is_registered(env: object) -> bool:
-    return (isinstance(env, str) and not plugins.is_file(env)) or type(env).__name__ == "EnvSpec"
-
-
-def _is_instance(found: object) -> bool:
-    return not isinstance(found, type) and hasattr(found, "reset") and hasattr(found, "step")
-
-
-def _find(reference: str) -> Any:
-    """Without a name after the file's: `make`, or else the one class with a `step`, or the one function."""
-    path, name = plugins.locate(reference)
-    module = plugins.load(path, "simulator")
-    if name or (callable(getattr(module, "make", None)) and module.make.__module__ == module.__name__):
-        return plugins.find(f"{path}:{name or 'make'}", "simulator", lambda x: callable(x) or _is_instance(x))
-    own = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
-    if any(hasattr(x, "step") for x in own):
-        return plugins.find(path, "simulator", lambda x: isinstance(x, type) and hasattr(x, "step"))
-    return plugins.find(path, "simulator", inspect.isfunction)
-
-
-def _registered(env: Any, arguments: dict[str, Any], steps: int | None) -> Env:
-    gymnasium = require("gymnasium", "gymnasium")
-    try:
-        return gymnasium.make(env, max_episode_steps=steps, disable_env_checker=True, **arguments)
-    except (gymnasium.error.Error, ImportError) as error:
-        extra = next((extra for word, extra in EXTRAS.items() if word in str(error).lower()), None)
-        if extra and isinstance(error, gymnasium.error.DependencyNotInstalled | ModuleNotFoundError):
-            raise UsageError(
-                f"{getattr(env, 'id', env)} needs more packages: pip install 'gymnasium[{extra}]'"
-            ) from None
-        raise UsageError(
-            f"Gymnasium cannot make {getattr(env, 'id', env)!r}: {error} "
-            "task.env takes a registered id, package:id for one that a package registers, or file.py:make."
-        ) from None
 
 
 def _seed_globals(seed: int) -> None:

@@ -1,5 +1,6 @@
 """A task from a simulator with Gymnasium's interface."""
 
+import dataclasses
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -98,9 +99,12 @@ def _located(env: Any) -> Any:
     """What a worker can find: a full path, and for an id that this program has registered, its entry."""
     if plugins.is_file(env):
         return plugins.absolute(env)
-    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
     if isinstance(env, str):
-        return registry.get(env, env)
+        spec = getattr(sys.modules.get("gymnasium"), "registry", {}).get(env)
+        module, _, name = str(getattr(spec, "entry_point", "")).partition(":")
+        if spec and (module == "__main__" or module.startswith("neuroevo_plugin_")):  # no worker could import it
+            return dataclasses.replace(spec, entry_point=getattr(sys.modules[module], name))
+        return spec or env
     if not (callable(env) or hasattr(env, "step") or hasattr(env, "entry_point")):
         raise UsageError(f"task.env must be an id of Gymnasium's, file.py:make or a function, but is {env!r}.")
     return env
