@@ -50,8 +50,10 @@ _nearest.defjvps(lambda tangent, _, x: tangent)  # the straight-through estimato
 
 def _from_whole(whole: Array, scale: Array) -> Quantised:
     # Adding 1.5 * 2^23 leaves a whole number in a float's lowest bits. A cast would test each one for overflow.
-    integers = (jax.lax.stop_gradient(whole) + np.float32(1.5 * 2**23)).view(jnp.int32).astype(jnp.int8)
-    return Quantised(integers, whole, scale)
+    # The 1 that is added as a float and taken off as an integer must stay: asked to store a float's lowest byte,
+    # ptxas 13.0 converts the float instead, and every weight becomes -1.
+    bits = (jax.lax.stop_gradient(whole) + np.float32(1.5 * 2**23 + 1)).view(jnp.int32)
+    return Quantised((bits - 1).astype(jnp.int8), whole, scale)
 
 
 def _quantise(weights: Array, precision: str, peak: Array | None) -> Quantised:

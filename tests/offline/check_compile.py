@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from pallas_cases import Case, every_operation
 
 import neuroevo as ne
 from neuroevo.kernels.pallas.launch import EPISODE_NAME, NAME
+from neuroevo.model.precision import for_kernels
 
 TARGET = os.environ["TARGET"]
 STEPS, CHANNELS = 2000, 70
@@ -172,3 +174,15 @@ def test_a_primitive_that_the_compiler_lacks_is_explained(devices):
     neuron = ne.Neuron(lambda p, state, current, dt: (state, jax.lax.digamma(current)), state={"v": 0.0})
     with pytest.raises(ne.UsageError, match=r"digamma.*--backend xla"):
         compile_op(devices, Case(neuron=neuron), "pallas")
+
+
+@pytest.mark.skipif(TARGET not in targets.GPUS, reason="it is a fault of NVIDIA's assembler")
+def test_no_byte_is_stored_straight_from_a_float(tmp_path):
+    """ptxas 13.0 turns such a store into a conversion. On an H100 that made every weight of a small matrix -1."""
+    with targets.on(targets.devices(TARGET)[:1]) as put:
+        rounding = jax.jit(lambda weights: for_kernels(weights, "int8", spikes=True).integers)
+        lowered = rounding.lower(put(jax.ShapeDtypeStruct((128, 128), np.float32)))
+        lowered.compile({"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"})
+    (kernel,) = (text for path in tmp_path.glob("*.ptx") if "st.global.b8" in (text := path.read_text()))
+    for register in re.findall(r"st\.global\.b8\s+\[[^]]+\], (%\w+);", kernel):
+        assert not re.search(rf"\.f32\s+{register},", kernel)
