@@ -85,7 +85,9 @@ def random_policy(inputs=5, outputs=3, *, kept=1.0, seed=0, decoding=None, **set
     params = {}
     for name, row in parameters.table(network, inputs, outputs).items():
         noise = rng.normal(size=row.shape)
-        if row.role is parameters.Role.WEIGHT:
+        if row.map is parameters.Map.BOUNDED:  # more would overflow
+            params[name] = 0.9 * np.tanh(row.scale * noise)
+        elif row.role is parameters.Role.WEIGHT:
             params[name] = row.scale * noise * (rng.random(row.shape) < kept) / np.sqrt(kept)
         elif row.role is parameters.Role.DELAY:
             params[name] = rng.integers(
@@ -94,7 +96,7 @@ def random_policy(inputs=5, outputs=3, *, kept=1.0, seed=0, decoding=None, **set
         elif row.role is parameters.Role.BIAS:
             params[name] = row.scale * (noise + 1)
         else:
-            params[name] = row.default * np.exp(0.3 * noise) + noise * (row.role is parameters.Role.OFFSET)
+            params[name] = row.default * np.exp(0.3 * noise) + 0.1 * noise * (row.role is parameters.Role.OFFSET)
     decoding = decoding or Decoding()
     if decoding.spikes:
         return ne.Policy(network, params, scale=1.9, decoding=decoding)
