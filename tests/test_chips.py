@@ -50,12 +50,14 @@ def test_random_circuits_match_the_simulator_through_saturation(answers, backend
     assert answers["spikes"][seeds].max() == 31 and answers["voltages"][seeds].min() == -32768
 
 
+@pytest.mark.slow
 def test_an_evolved_controller_matches_the_simulator_over_an_episode(answers):
     policy, theirs = ne.load_policy(oracle.FOLDER / "cartpole.npz"), ("episode_spikes", "episode_voltages")
     assert len(answers["x"]) == 500 and answers["episode_spikes"].any()
     assert oracle.differences(policy, answers["x"], *(answers[name] for name in theirs)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])
 def test_the_export_of_several_layers_runs_alike_in_the_simulator(precision):
     pytest.importorskip("xylosim")
@@ -74,6 +76,7 @@ def test_whole_numbers_by_hand():
     assert {name: arrays[name] for name in expected} == expected
 
 
+@pytest.mark.slow
 def test_rounding_again_and_trimming_change_no_whole_number():
     policy = random_policy(precision="int3")
     again = dataclasses.replace(policy)
@@ -94,6 +97,7 @@ def test_the_count_code_carries_its_remainder():
     assert sent.tolist() == [[1, 0, 0, 15], [2, 0, 0, 15], [1, 0, 0, 15]]
 
 
+@pytest.mark.slow
 def test_a_float_network_does_nearly_the_same_once_it_is_on_the_chip():
     rng, exact = np.random.default_rng(1), {"tau": -1 / np.log(7 / 8), "readout_tau": -1 / np.log(15 / 16)}
     network = ne.Network(hidden=(24,), recurrence="none", reset="subtract", ticks=16, **exact)

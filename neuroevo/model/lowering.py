@@ -71,14 +71,14 @@ def _groups(network: Network, params: Values, scale: ArrayLike) -> Iterator[_Gro
         peak = jnp.stack([jnp.abs(jnp.atleast_2d(values[name])).max(0) for name in names]).max(0)
         unit = jnp.maximum(peak / (gain * precision.LARGEST[network.precision]), least)
         unit = precision.shortened(unit, unit)
-        registers = {
+        given: dict[str, ArrayLike] = {
             "threshold": room - 1 if layer is None else jnp.maximum(jnp.round(threshold / unit), 1),
             "bias": jnp.clip(jnp.round(bias / unit), 1 - room, room - 1),
             "most_spikes": chip.output_spikes if layer is None else chip.spikes,
             "tau": tau,
             "tau_synapse": tau_synapse,
         }
-        registers = {name: jnp.zeros_like(bias) + value for name, value in registers.items()}
+        registers = {name: jnp.zeros_like(bias) + value for name, value in given.items()}
         weights = {name: jnp.round(values[name] / (unit * gain)) for name in names}
         yield _Group(layer, weights, registers, unit, unit * gain)
 
@@ -111,7 +111,7 @@ def as_layer(chip: Chip, circuit: Circuit, dt: float) -> Layer:
         circuit.recurrent * (1 << circuit.shift),
         jnp.zeros(size, jnp.float32),
         chips.coefficients(chip, circuit, dt),
-        Readout(pick * circuit.output_scale, zeros, zeros),
+        Readout(jnp.multiply(pick, circuit.output_scale), zeros, zeros),
     )
 
 
@@ -123,7 +123,7 @@ def rounded(network: Network, params: Mapping[str, np.ndarray], scale: np.ndarra
 
 @functools.partial(jax.jit, static_argnums=0)
 def _rounded(network: Network, params: Values, scale: ArrayLike) -> dict[str, Array]:
-    found = {}
+    found: dict[str, Array] = {}
     for group in _groups(network, params, scale):
         found |= {name: whole * group.weight_unit for name, whole in group.weights.items()}
         for part in ("bias",) if group.layer is None else ("bias", "threshold"):

@@ -71,8 +71,8 @@ def power(policy: Policy, total: Tally | None) -> np.ndarray:
     """For each input channel and hidden neuron, the mean square of what it sends. Without a tally it is a guess."""
     network = policy.network
     if total is None:
-        channels = np.full(len(policy.params["layer0.input"]), spike_density(network.encoder, network.ticks))
-        return np.concatenate([channels, np.full(sum(network.hidden), USUAL_RATE)])
+        usual = np.full(len(policy.params["layer0.input"]), spike_density(network.encoder, network.ticks))
+        return np.concatenate([usual, np.full(sum(network.hidden), USUAL_RATE)])
     steps = max(float(total.steps), 1.0)
     if network.encoder == "count":  # several spikes at once: the square grows faster than the mean
         channels = total.input_events / (steps * network.ticks) * COUNTS_A_DEVIATION

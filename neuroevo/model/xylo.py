@@ -44,7 +44,7 @@ def gain(tau_synapse: Array, dt: float) -> Array:
 def arrays(circuit: Circuit, dt: float) -> dict[str, np.ndarray]:
     """The arguments of `config_from_specification`, in Rockpool's `devices.xylo.syns61201`."""
     p, hidden = circuit.registers, len(circuit.recurrent) - len(circuit.output_scale)
-    found = {
+    found: dict[str, np.ndarray] = {
         "weights_in": np.asarray(circuit.input[:, :hidden], np.int8),
         "weights_rec": np.asarray(circuit.recurrent[:hidden, :hidden], np.int8),
         "weights_out": np.asarray(circuit.recurrent[:hidden, hidden:], np.int8),
