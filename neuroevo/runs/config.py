@@ -95,7 +95,7 @@ def load(path: Path, moved: Mapping[str, str] = {}, task: str | None = None) -> 
             elif isinstance(value, str) and settings.is_code(setting.kind):
                 table[name] = anchor_code(value)
 
-    for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron")):
+    for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron"), ("network", "chip")):
         if key in content[section]:
             content[section][key] = anchor_code(content[section][key])
     if task is not None:
@@ -155,7 +155,7 @@ def _network(network: Network) -> dict[str, Any]:
             return tuple(map(located, neuron))
         return plugins.absolute(neuron) if plugins.is_file(neuron) else neuron
 
-    values = networks.as_dict(network) | {"neuron": located(network.neuron)}
+    values = networks.as_dict(network) | {"neuron": located(network.neuron), "chip": located(network.chip)}
     if isinstance(network.mask, Mapping):
         values["mask"] = MASK
     return {name: _plain(value) for name, value in values.items()}
