@@ -18,6 +18,7 @@ from neuroevo import kernels
 from neuroevo.kernels import layer
 from neuroevo.model import chip, lowering, trimming
 from neuroevo.model.xylo import XYLO
+from neuroevo.runs import stored
 
 FOLDER = Path(__file__).parent / "fixtures" / "xylo"
 CHANNELS, HIDDEN, OUTPUTS, TICKS = 4, 9, 2, 48
@@ -91,18 +92,22 @@ def simulate_case(seed):
     return simulate(XYLO.arrays(circuit, 1.0), spikes)
 
 
+@functools.cache
+def prepared(policy, backend):
+    return ne.to_chip(policy), jax.jit(functools.partial(policy.net(backend=backend), record=True))
+
+
 def differences(policy, x, spikes, voltages, backend="auto"):
     """How many of a policy's spikes, voltages and readouts for x `[T, inputs]` differ from the simulator's."""
-    arrays, ticks = ne.to_chip(policy), policy.network.ticks
-    output, needed = policy.net(backend=backend)(x, record=True), np.concatenate(trimming.needed(policy))
+    (arrays, net), ticks = prepared(policy, backend), policy.network.ticks
+    output, needed = net(x), np.concatenate(trimming.needed(policy))
     readout = voltages[ticks - 1 :: ticks, needed.sum() :] * arrays["output_scale"] + arrays["output_offset"]
     ours = [np.hstack(output.spikes)[:, needed], np.hstack(output.voltage)[:, needed], output.readout]
     return sum(int((a != b).sum()) for a, b in zip(ours, (spikes, voltages[:, : needed.sum()], readout), strict=True))
 
 
 def compare_run(folder):
-    run = ne.load(folder)
-    policy, task = run.policy, ne.task(**run.config["task"] | {})
+    policy, task = ne.load(folder).policy, stored.task(folder, stored.config(folder, {})["task"])
     if task.data is None:
         sequences = [ne.rollout(policy, task, key).observations for key in range(20)]
     else:
@@ -144,4 +149,4 @@ if __name__ == "__main__":
         compare_random(int(sys.argv[2]))
     else:
         for folder in sys.argv[1:]:
-            compare_run(folder)
+            compare_run(Path(folder))
