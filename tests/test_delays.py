@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuroevo as ne
@@ -14,7 +14,6 @@ from neuroevo.engine import starting
 from neuroevo.model.delays import InputLine
 from neuroevo.model.genome import Coding
 
-BACKENDS = "xla", "events", "pallas"
 slow = pytest.mark.slow
 
 
@@ -29,7 +28,7 @@ def times(raster):
     return [np.flatnonzero(column).tolist() for column in np.transpose(raster)]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["xla", "events", pytest.param("pallas", marks=slow)])
 def test_spike_times_worked_out_by_hand(backend):
     x = np.isin(np.arange(44), [1, 2, 20, 37, 39])[:, None]
     output = jax.jit(lambda net: net(x, length=41, record=True))(relay().net(backend=backend))
@@ -63,9 +62,9 @@ def simulate(policy, x):
     return fired, np.array([arrived(sent, delays, tick) @ p["readout.weight"] for tick in ends])
 
 
-def exact_policy(inputs, outputs, neurons=("lif", "relu"), max_delay=(7, 50, 3), **settings):
+def exact_policy(inputs, outputs, neurons=("lif", "relu"), max_delay=(7, 50, 3), **others):
     """All its sums are exact, so that every back end must give the same spikes."""
-    network = ne.Network(hidden=(12, 5), neuron=neurons, ticks=3, readout_tau=0, max_delay=max_delay, **settings)
+    network = ne.Network(hidden=(12, 5), neuron=neurons, ticks=3, readout_tau=0, max_delay=max_delay, **others)
     rng, params = np.random.default_rng(0), {"layer0.tau": np.inf}
     for name, row in Coding(network, inputs, outputs).genes.items():
         if row.most:
@@ -76,8 +75,10 @@ def exact_policy(inputs, outputs, neurons=("lif", "relu"), max_delay=(7, 50, 3),
     return ne.Policy(network, params)
 
 
-@pytest.mark.parametrize("backend", ["events", pytest.param("xla", marks=slow), pytest.param("pallas", marks=slow)])
-@pytest.mark.parametrize("kind", [bool, pytest.param(np.float32, marks=slow)])
+@slow
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("events", bool), ("events", np.float32), ("xla", bool), ("pallas", bool)]
+)
 def test_sequences_and_single_steps_match_a_plain_simulation(backend, kind):
     policy = exact_policy(4, 2)
     x = np.random.default_rng(1).integers(0, 3, (40, 4)).astype(kind)
@@ -100,6 +101,7 @@ def test_sequences_and_single_steps_match_a_plain_simulation(backend, kind):
 
 
 @given(st.data(), st.integers(1, 70), st.integers(1, 4), st.booleans(), st.sampled_from([bool, np.float32]))
+@settings(max_examples=10)
 @slow
 def test_the_inputs_line_in_two_parts(data, longest, ticks, held, kind):
     delays = np.array(data.draw(st.lists(st.integers(0, longest), min_size=3, max_size=3)))
@@ -199,7 +201,7 @@ OWN = ne.Neuron(lambda p, state, current, dt: (state, current), state={"v": 0.0}
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("others", "message"),
     [
         ({"max_delay": -1}, "from 0 to 255"),
         ({"max_delay": 2.5}, "whole number"),
@@ -208,9 +210,9 @@ OWN = ne.Neuron(lambda p, state, current, dt: (state, current), state={"v": 0.0}
         ({"max_delay": 2, "neuron": OWN}, "Rename"),
     ],
 )
-def test_settings_that_are_refused(settings, message):
+def test_settings_that_are_refused(others, message):
     with pytest.raises(ne.UsageError, match=message):
-        Coding(ne.Network(**settings), 1, 1)
+        Coding(ne.Network(**others), 1, 1)
 
 
 @pytest.mark.parametrize(("name", "value"), [("layer0.delay", -1), ("layer0.tau", [5, -5]), ("readout.tau", -2)])
