@@ -35,7 +35,7 @@ class Options:
         fan_in: prune until no neuron or output has more incoming synapses than this.
         fan_out: prune until no neuron or input has more outgoing synapses than this.
         prune_until: the generation of the last cut (at 60% of the run).
-        init: start from the policy of this run folder, policy.npz or .nir file.
+        init: start from the policy of this run folder, policy.npz or .nir file. FILE.nir:TOOL names what wrote it.
         minutes: stop after this long.
         target: stop when the validation score reaches this.
         patience: stop after this many generations without a better validation score.
