@@ -61,11 +61,15 @@ def yinyang(*, batch: int = 128, bins: int | None = None) -> ne.Task:
     """
     if bins is not None and not 2 <= bins <= 10_000:
         raise ne.UsageError(f"task.bins must be from 2 to 10,000, but is {bins}.")
-    splits = {"train": sample(5000, seed=42), "validation": sample(1000, seed=41), "test": sample(1000, seed=40)}
-    if bins is not None:
-        splits = {name: (as_spikes(points, bins), labels) for name, (points, labels) in splits.items()}
+
+    def split(count: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        points, labels = sample(count, seed)
+        return points if bins is None else as_spikes(points, bins), labels
+
     return ne.classification(
-        **splits,
+        train=split(5000, seed=42),
+        validation=split(1000, seed=41),
+        test=split(1000, seed=40),
         batch=batch,
         noise=0.0,
         calibrate=False,  # its jitter from batch to batch would blur the fine boundaries

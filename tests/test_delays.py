@@ -197,6 +197,13 @@ def test_a_policy_rounds_its_delays_and_keeps_them(tmp_path):
         starting.fit(loaded, task, dataclasses.replace(loaded.network, max_delay=9))
 
 
+def test_yinyang_as_spike_times():
+    points = ne.task("yinyang").data["test"].x[:, 0]
+    spikes = np.unpackbits(ne.task("yinyang", bins=10).data["test"].x, axis=-1, count=4, bitorder="little")
+    assert spikes.shape == (1000, 15, 4) and (spikes.sum(1) == 1).all()
+    assert np.abs(np.sort(spikes.argmax(1), 0) - 10 * np.sort(points, 0)).max() <= 1
+
+
 OWN = ne.Neuron(lambda p, state, current, dt: (state, current), state={"v": 0.0}, params={"delay": 1.0})
 
 

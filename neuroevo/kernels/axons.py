@@ -94,7 +94,8 @@ def _shift_bits(line: Sequence[Array], spike: Array, entries: Sequence[Array]) -
 
 
 def _shift_places(line: Sequence[Array], output: Array, delay: Array) -> tuple[list[Array], Array]:
-    leaving, *shifted = (jnp.where(delay == place, output, value) for place, value in enumerate([*line, 0.0]))
+    held = [*line, jnp.zeros_like(output)]
+    leaving, *shifted = (jnp.where(delay == place, output, value) for place, value in enumerate(held))
     return shifted, leaving
 
 
