@@ -71,7 +71,6 @@ def learner(experiment: Experiment) -> Learner:
     no_shifts = None if target is None else np.zeros(len(network.hidden), np.float32)
     first_level = None if experiment.options.curriculum is None else np.float32(0)
     state_shapes, _ = start.trace(any_key, no_shifts)
-    start.compile(any_key, no_shifts)  # on a core that would be idle while the generation is traced
     _, diagnostics = advance.trace(any_key, state_shapes, data_shapes, first_level)
     centre.trace(state_shapes, data_shapes)
     counts_spikes = readback.outline(diagnostics).steps is not None
@@ -81,6 +80,7 @@ def learner(experiment: Experiment) -> Learner:
         return devices.replicate(generation.training_data, generation.mesh)
 
     def start_compiling() -> None:
+        start.compile(any_key, no_shifts)
         advance.compile(any_key, state_shapes, data_shapes, first_level)
         centre.compile(state_shapes, data_shapes)
 
@@ -132,10 +132,13 @@ class Evolution:
     """What `ne.evolution` returns. It unpacks as `init, step`."""
 
     def __init__(self, generation: Generation) -> None:
+        def advance(key: Array, *rest: Any) -> tuple[Progress, Diagnostics]:
+            return generation.advance(_words(key), *rest)
+
         self._generation = generation
         self._start, self._advance, self._centre = (
             jax.jit(function, out_shardings=generation.everywhere)
-            for function in (generation.start, generation.advance, generation.centre)
+            for function in (generation.start, advance, generation.centre)
         )
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
@@ -144,7 +147,7 @@ class Evolution:
     def init(self, key: Array) -> State:
         """A fresh search. One generation runs and is thrown away but for its input statistics."""
         progress, _ = self._start(_words(key))
-        trial_key = _words(jax.random.split(key)[1])  # the same, but placed as `step` gets keys: it compiles once
+        trial_key = jax.random.split(key)[1]  # the same, but placed as `step` gets keys: it compiles once
         data = devices.replicate(self._generation.training_data, self._generation.mesh)
         tried, _ = self._advance(trial_key, progress, data, self._level(None))
         return State(progress._replace(inputs=tried.inputs), data)
@@ -153,7 +156,7 @@ class Evolution:
         """One generation, and its metrics as scalars. `level` is a curriculum's, and by default the full one."""
         if not isinstance(state, State):
             raise UsageError("step takes the key first, then the state that init gave: step(key, state).")
-        progress, diagnostics = self._advance(_words(key), *state, self._level(level))
+        progress, diagnostics = self._advance(key, *state, self._level(level))
         flags = {name: x for name, x in diagnostics._asdict().items() if name != "metrics" and x is not None}
         return State(progress, state.data), flags | diagnostics.metrics
 
