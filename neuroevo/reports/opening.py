@@ -6,7 +6,7 @@ from neuroevo.base import plugins
 from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
-from neuroevo.model.batches import Split
+from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.decoding import Continuous
 from neuroevo.model.network import CHIPS, Network, layers
 from neuroevo.problems.task import SPLITS, Task
@@ -54,7 +54,7 @@ def _count(number: int, noun: str, plural: str = "") -> str:
 
 def _task(task: Task) -> str:
     actions = task.decoding.actions
-    if task.data is not None and isinstance(task.data["train"], Split):
+    if task.data is not None and isinstance(task.data["train"], Split | FilledSplit):
         return _data_set(task)
     if actions is None:
         return f"{_count(task.inputs, 'input')}, {_count(task.outputs, 'output')}"

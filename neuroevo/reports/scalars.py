@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from neuroevo.model.batches import Split
+from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.problems.task import Task
 
 
@@ -65,7 +65,7 @@ def describe(name: str, task: Task) -> Scalar:
 
 
 def _units(task: Task) -> dict[str, str]:
-    if task.data is not None and isinstance(task.data["train"], Split):
+    if task.data is not None and isinstance(task.data["train"], Split | FilledSplit):
         score = "accuracy, from 0 to 1" if task.decoding.labels else "R², which is 1 at best"
         return {"fitness": "minus the loss on a batch", "score": score, "metric": "It is measured on the batch."}
     if task.decoding.actions is not None:
