@@ -12,8 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import neuroevo as ne
 from neuroevo.base.errors import UsageError
 from neuroevo.data import prepare_inputs, prepare_splits, prepare_test, read_examples, tables
+from neuroevo.reports import opening, scalars
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -380,3 +382,22 @@ def test_a_users_words_for_a_missing_cell_make_na_a_category_but_no_number(read)
     later = read("region,mass\nNA,-999\nNA,NA\n", like=table)
     np.testing.assert_array_equal(later.x[:, 0], [[np.nan, 0, 1]] * 2)
     assert read(REGIONS, label="sign", missing="").recipe.columns[1].categories == ("EU", "NA", "unknown")
+
+
+@pytest.mark.parametrize(
+    ("x", "mend"),
+    [
+        ("new.csv", r"read_examples\('new.csv', like=policy\)"),
+        (np.zeros(5), r"x\[None\] for one example"),
+        ([[0.5, 800, "Bern"]], "holds text.*read_examples"),
+    ],
+)
+def test_a_first_try_at_predict_is_told_its_mend(read, x, mend):
+    with pytest.raises(UsageError, match=mend):
+        prepare_inputs(x, read(TABLE, label="species").recipe, 5)
+
+
+def test_a_table_with_missing_cells_is_reported_as_a_data_set(read):
+    task = ne.classification(train=read(HEADER + "\n" + BODY * 5, label="species"))
+    assert opening._task(task).endswith("to test; 1 step, 5 channels, 3 classes")
+    assert "accuracy" in scalars.describe("validation_score", task).description

@@ -56,7 +56,10 @@ def from_blocks(x: Blocks, y: object, source: str, like: Recipe, lengths: object
         raise UsageError(f"{source}: x is empty, with shape {x.shape}.")
     sample = _arrange(np.empty((0, *x.shape[1:])), like.layout) if x.shape else np.empty(0)
     if sample.ndim != 3:
-        raise UsageError(f"{source}: x must be {SHAPES}, but has shape {x.shape}. Flatten each image or frame.")
+        mend = "Flatten each image or frame."
+        if len(x.shape) < 2:
+            mend = "Give x[None] for one example, or x[:, None] for one channel."
+        raise UsageError(f"{source}: x must be {SHAPES}, but has shape {x.shape}. {mend}")
     steps, channels = sample.shape[1:]
     cut = _lengths(lengths, np.full(x.shape[0], steps, np.int32), source)
 

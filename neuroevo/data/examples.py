@@ -126,7 +126,10 @@ def numbers(value: object, source: str, place: str) -> np.ndarray:
             return array.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
         raise UsageError(f"{source}: {place} must be a rectangular array of numbers ({error}).") from None
-    raise UsageError(f"{source}: {place} must hold real numbers or booleans, but holds {array.dtype.name}.")
+    held = array.dtype.name
+    if array.dtype.kind in "US":
+        held = "text. Only a table's file may have columns of text: read it with ne.read_examples"
+    raise UsageError(f"{source}: {place} must hold real numbers or booleans, but holds {held}.")
 
 
 def as_float32(array: np.ndarray) -> np.ndarray:

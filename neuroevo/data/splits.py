@@ -1,6 +1,7 @@
 """Makes the train, validation and test sets, and prepares later data as the training set was."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from numbers import Real
 
@@ -76,6 +77,8 @@ def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
     x is an array, a list of arrays, a tonic data set or an `Examples`. An array is arranged by the recipe's layout
     only if its last axis does not hold the channels already.
     """
+    if isinstance(x, str | os.PathLike):
+        raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
     like = recipe
     if isinstance(x, list | tuple) or hasattr(x, "__array__"):
         shape = getattr(x, "shape", ())
