@@ -78,3 +78,10 @@ def test_choices_alone_are_spikes():
 def test_spaces_are_stored_as_strict_json():
     found = decoding(MIXED, MIXED)
     assert Decoding.from_json(json.loads(json.dumps(dataclasses.asdict(found), allow_nan=False))) == found
+
+
+def test_an_observation_that_lacks_a_part_is_shown_the_whole():
+    space = spaces.Dict(gear=spaces.Discrete(3), pair=spaces.Tuple([BOX, BOX]))
+    with pytest.raises(ne.UsageError) as refusal:
+        decoding(space).flatten({"gear": 1})
+    assert "{'gear': number, 'pair': (array[2], array[2])}, but got {'gear': 1}" in str(refusal.value)

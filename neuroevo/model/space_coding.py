@@ -1,5 +1,7 @@
 """How a network reads the members of a space, and chooses them."""
 
+import reprlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,8 +19,9 @@ def encode(space: Space, observation: Value) -> Value:
     """The observation with each discrete entry one-hot, since the number of a state is a name and not a magnitude."""
     try:
         values = iter(space.split(observation))
-    except (LookupError, TypeError) as error:
-        raise UsageError(f"the policy takes an observation as its simulator gives it, but got {error!r}.") from None
+    except (LookupError, TypeError):
+        wanted = f"the policy takes an observation as its simulator gives it: {_outline(space)}"
+        raise UsageError(f"{wanted}, but got {reprlib.repr(observation)}.") from None
 
     def one(leaf: Space) -> Array:
         value = jnp.asarray(next(values))
@@ -31,6 +34,16 @@ def encode(space: Space, observation: Value) -> Value:
         return value.ravel()[entries] == choices.astype(np.int32)
 
     return space.build(one)
+
+
+def _outline(space: Space) -> str:
+    """Its keys and shapes, as in `{'gear': number, 'position': array[2]}`."""
+    if space.is_leaf:
+        return f"array{list(space.shape)}" if space.shape else "number"
+    parts = [_outline(part) for part in space.parts]
+    if space.kind == "tuple":
+        return f"({', '.join(parts)})"
+    return "{" + ", ".join(f"{name!r}: {part}" for name, part in zip(space.names, parts, strict=True)) + "}"
 
 
 def outputs(space: Space) -> int:
