@@ -6,6 +6,7 @@ import re
 import subprocess
 
 import gymnasium
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -17,7 +18,9 @@ import neuroevo as ne
 from neuroevo import cli
 from neuroevo.data.recipe import Column, Recipe
 from neuroevo.formats.c import source, tables, text
+from neuroevo.model import spaces
 from neuroevo.model.decoding import Decoding
+from neuroevo.runs import exporting
 
 slow = pytest.mark.slow
 TINY = ne.Policy(
@@ -216,3 +219,24 @@ def test_a_cortex_m3_gives_the_same_continuous_actions(tmp_path):
 def test_a_flag_of_the_other_format_is_refused(words, message, capsys):
     assert cli.main(["export", "nowhere", *words.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_header_says_which_values_the_discrete_inputs_and_choices_have(tmp_path):
+    seen = gymnasium.spaces.Dict(gear=gymnasium.spaces.Discrete(2, start=-1), speed=gymnasium.spaces.Box(0, 1))
+    chosen = gymnasium.spaces.MultiDiscrete([1, 2], start=[0, 4])
+    decoding = Decoding.for_spaces(spaces.describe(seen, "observation"), spaces.describe(chosen, "action"))
+    ne.to_c(dataclasses.replace(TINY, decoding=decoding), tmp_path / "net.c")
+    header = (tmp_path / "net.h").read_text()
+    assert 'NET_IN_GEAR 0 /* "gear": for the values -1 to 0 */' in header
+    assert "output: 0 to 0, 4 to 5." in header
+
+
+def test_short_episodes_follow_one_another_in_a_self_test():
+    def reset(key):
+        return 0, jax.random.uniform(key, (3,))
+
+    task = ne.control(
+        reset, lambda key, state, action: (state, jnp.zeros(3), 0.0, True), actions=ne.Discrete(3), steps=5
+    )
+    inputs = exporting._episodes(dataclasses.replace(TINY, decoding=task.decoding), task)
+    assert np.unique(inputs, axis=0).shape == (100, 3)

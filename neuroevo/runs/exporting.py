@@ -1,5 +1,6 @@
 """A stored run as C: its champion, and inputs for the self-test."""
 
+import contextlib
 import warnings
 from pathlib import Path
 
@@ -13,11 +14,12 @@ from neuroevo.formats.c.footprint import Footprint
 from neuroevo.formats.c.selftest import Recording
 from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.policy import Policy
+from neuroevo.problems.task import Task
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder, stored
 
 LONGEST_EPISODE = 1000  # steps of a self-test
-DATA_STEPS = 100  # of a self-test that has no episode
+DATA_STEPS = 100  # the fewest of a self-test: short examples and episodes follow one another
 
 
 def export_c(place: Path, file: Path, *, self_test: bool, board: bool, neuron: str | None) -> Footprint:
@@ -53,10 +55,22 @@ def _from_task(place: Path, policy: Policy) -> Recording:
     task = stored.task(place, section)
     if task.data is not None and isinstance(task.data["validation"], Split | FilledSplit):
         return np.add(task.decoding.origin or 0.0, _examples(task.data["validation"], policy.inputs))
-    observations = rollout(policy, task).observations if task.record or task.simulator else None
-    if observations is None:
-        raise UsageError("the task records no observations. ne.to_c takes inputs of your own.")
-    return jax.tree.map(lambda x: x[:LONGEST_EPISODE], observations)
+    with task.simulator.workers if task.simulator else contextlib.nullcontext():
+        return _episodes(policy, task)
+
+
+def _episodes(policy: Policy, task: Task) -> Recording:
+    """The observations of the first episodes, one after the other."""
+    episodes, steps = [], 0
+    for seed in range(DATA_STEPS):
+        episode = rollout(policy, task, seed) if task.record or task.simulator else None
+        if episode is None or episode.observations is None:
+            raise UsageError("the task records no observations. ne.to_c takes inputs of your own.")
+        episodes.append(episode.observations)
+        steps += int(episode.length)
+        if steps >= DATA_STEPS:
+            break
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:LONGEST_EPISODE], *episodes)
 
 
 def _examples(split: Split | FilledSplit, channels: int) -> np.ndarray:

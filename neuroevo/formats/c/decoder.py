@@ -88,7 +88,8 @@ def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines
         "", signature, [f"choices[{k}] = {_choice('output', *part, firsts[k])};" for k, part in enumerate(parts)]
     )
     listed = ", ".join(map(str, counts))
-    others = [*text.comment(f"The {len(counts)} choices of a step's output, among {listed} actions."), f"{signature};"]
+    ranges = ", ".join(f"{first} to {first + count - 1}" for first, count in zip(firsts, counts, strict=True))
+    others = [*text.comment(f"The {len(counts)} choices of a step's output: {ranges}."), f"{signature};"]
     if math.prod(counts) >= MOST_CHOICES:
         return Decoded([*lines, "return 0;"], "`output` gets the readout. The result is 0.", others)
     numbered = [f"result = result * {count} + {_choice('output', start, count)};" for start, count in parts]

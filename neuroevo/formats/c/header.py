@@ -71,8 +71,12 @@ def _inputs(prefix: str, decoding: Decoding) -> Lines:
             else:
                 entries.append((f"{column.name}={category}", len(entries), ": 1 for this category, and else 0"))
     start = 0
-    for leaf in decoding.observation or ():
-        remark = f": {math.prod(leaf.shape)} numbers, of shape {list(leaf.shape)}" if leaf.shape else ""
+    for index, leaf in enumerate(decoding.observation or ()):
+        remark = f": of shape {list(leaf.shape)}" if leaf.shape else ""
+        space = decoding.observation_space.leaves[index] if decoding.observation_space else None
+        if space is not None and space.kind == "discrete":
+            ranges = (f"{int(low)} to {int(high)}" for low, high in zip(space.low, space.high, strict=True))
+            remark = f": for the values {', then '.join(ranges)}"
         entries.append((".".join(leaf.name) or "observation", start, remark))
         start += math.prod(leaf.shape)
     note = "Where each input stands."
