@@ -100,6 +100,10 @@ def test_any_texts_give_distinct_names_and_harmless_literals(texts):
         assert re.fullmatch(r'"([ !#-\[\]-~]|\\[0-3][0-7][0-7])*"', quoted) and not re.search(r"\*/|/\*|\?\?", quoted)
 
 
+def test_a_letter_with_an_accent_stays_in_its_name():
+    assert text.identifiers(["SÄURE (G/L)", "CAFÉ", "CAFE"]) == ["SAURE_G_L", "CAFE", "CAFE_2"]
+
+
 def test_the_header_names_inputs_and_classes_and_text_stays_text(tmp_path):
     labels = ('*/ #error "no" /*', "größe\n\\", "??/%s\t1")
     columns = (Column("speed (km/h)"), Column("a*/", ("x", "X")))

@@ -2,6 +2,7 @@
 
 import re
 import textwrap
+import unicodedata
 from collections.abc import Iterable, Sequence
 from importlib import resources
 
@@ -41,7 +42,8 @@ def identifiers(texts: Iterable[object]) -> list[str]:
     """For each text, its own word of letters, digits and underscores, to stand after a prefix."""
     words: dict[str, None] = {}
     for position, text in enumerate(texts):
-        word = "_".join(re.findall(r"[A-Za-z0-9]+", str(text)))[:40] or str(position)
+        letters = (c for c in unicodedata.normalize("NFD", str(text)) if not unicodedata.combining(c))  # no accents
+        word = "_".join(re.findall(r"[A-Za-z0-9]+", "".join(letters)))[:40] or str(position)
         while word in words:
             word += f"_{position}"
         words[word] = None
