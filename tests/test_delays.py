@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo.engine import starting
+from neuroevo.engine import resolution, starting
 from neuroevo.model.delays import InputLine
 from neuroevo.model.genome import Coding
 
@@ -240,3 +240,19 @@ def test_evolution_finds_the_delay_that_a_task_needs(tmp_path):
     run = ne.evolve(ne.Task(fitness, inputs=1, outputs=2), network, strategy, init=relay(), out=tmp_path, **options)
     params = ne.load(tmp_path).policy.params
     assert run.result["test_score"] == 0 and params["layer0.input_delay"][0] + params["layer0.delay"][0] == 21
+
+
+@pytest.mark.parametrize("chip", [None, "xylo"])
+def test_a_max_delay_of_0_takes_evolved_delays_from_a_starting_policy(chip):
+    task = ne.Task(lambda net, key: 0.0, inputs=1, outputs=2)
+    start = dataclasses.replace(relay(), network=dataclasses.replace(relay().network, evolve=("weights", "delay")))
+    found = resolution.resolve({"task": task, "init": start, "network": {"max_delay": 0, "chip": chip}})
+    assert found.network.evolve == ("weights",) and not any("delay" in name for name in found.start.params)
+    assert found.start.params["layer0.recurrent"][0, 1] > 0
+
+
+def test_an_ablation_of_evolved_delays_runs_with_a_warning():
+    task = ne.Task(lambda net, key: 0.0, inputs=1, outputs=2)
+    with pytest.warns(UserWarning, match="no delay evolves"):
+        found = resolution.resolve({"task": task, "network": {"max_delay": 0, "evolve": ("bias", "delay")}})
+    assert found.network.evolve == ("bias",)

@@ -131,6 +131,7 @@ def test_a_sweep_may_grow_and_be_extended_but_not_change(whole, capsys):
         ("--vary strategy.sigma 1 2 --strategy.sigma 3", "flag of its own"),
         ("--vary strategy.sigma 0.1 -1", "at strategy.sigma=-1: strategy.sigma must be"),
         ("--vary network.hidden 4,4 4,0", "at network.hidden=4+0: network.hidden must be"),
+        ("--vary strategy open_es gradient --strategy.sigmaa 1", "Did you mean 'strategy.sigma'"),
         ("--vary seed 1 2", "--seeds"),
         ("--vary task.gain 1 2 --processes 2", "SLURM array"),
     ],
@@ -151,6 +152,14 @@ def test_points_share_their_task_and_flags_hold_for_every_strategy():
     own = ne.Task(lambda net, key: 0.0, inputs=1, outputs=1)
     with pytest.raises(ne.UsageError, match="built in Python"):
         ne.sweep(own, vary={"task.gain": [1, 2]})
+
+
+def test_a_flag_holds_for_those_of_the_varied_strategies_that_have_it():
+    points = grid.points([("strategy", ["open_es", "gradient"])]).values()
+    resolver = grid.Resolver({"task": TINY}, {"strategy": {"population": 6, "slope": 3, "learning_rate": 0.125}})
+    evolution, gradient = (resolver(point, points).strategy._origin.settings for point in points)
+    assert (evolution["population"], gradient["slope"]) == (6, 3)
+    assert evolution["learning_rate"] == gradient["learning_rate"] == 0.125
 
 
 @given(st.lists(st.text("a/.\\\n$ ,é", max_size=300), min_size=1, max_size=4, unique=True))

@@ -153,7 +153,19 @@ def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Net
             warnings.warn(f"network.{name} is not used: no neuron of this network has such a parameter.", stacklevel=1)
     if "precision" not in base | own and len(firing.spiking_layers(network)) == len(network.hidden):
         used["precision"] = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
+    if "max_delay" in own:
+        used["evolve"] = _evolving(network, asked="evolve" in own)
     return dataclasses.replace(network, **used)
+
+
+def _evolving(network: Network, asked: bool) -> tuple[str, ...]:
+    """`network.evolve` without any delays that `max_delay` has turned off, as an ablation or a chip does."""
+    others = tuple(word for word in network.evolve if word.rpartition(".")[2] not in ("delay", "input_delay"))
+    if any(networks.max_delays(network)) or _has_own_neuron({"neuron": network.neuron}) or not others:
+        return tuple(network.evolve)  # a user's neuron may have a parameter of that name
+    if asked and len(others) < len(network.evolve):
+        warnings.warn("no delay evolves where network.max_delay is 0.", stacklevel=1)
+    return others
 
 
 def _has_own_neuron(network: Table) -> bool:

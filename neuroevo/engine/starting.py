@@ -72,6 +72,8 @@ def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:
     before, after = (table(each, start.inputs, start.outputs) for each in (old, network))
     for name, values in start.params.items():
         row = after.get(name)
+        if row is None and before[name].role is Role.DELAY:  # its max_delay is now 0
+            continue
         if row is None:  # `Policy` will name it
             params[name] = values
         elif row.role in (Role.WEIGHT, Role.BIAS):

@@ -201,7 +201,7 @@ class Network:
             if any(self._pick(name, index) != value for index in range(len(self.hidden))):
                 raise UsageError(f"a chip has its own neuron, so network.{name} can only be {value}. Leave it out.")
         if any(max_delays(self)):
-            raise UsageError("a chip's network has no delays. Leave out network.max_delay, or set it to 0.")
+            raise UsageError("a chip's network has no delays. Set network.max_delay to 0.")
         if plugins.is_file(chip):
             if not plugins.locate(str(chip))[0].is_file():
                 raise UsageError(f"the chip file {plugins.locate(str(chip))[0]} does not exist. Check the path.")

@@ -52,7 +52,8 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
             self.validation = f"  validation {number(line['validation_score'])}"
         speed = (generation - self.first) / max(elapsed, 1e-9)
         left = tqdm.format_interval((self.total - generation) / speed)
-        text = f"fitness {number(line['fitness_mean'])}{self.validation}  {speed:.3g} gen/s  {left} left"
+        level = f" at level {line['level']:.2g}" if line.get("level", 1) < 1 else ""
+        text = f"fitness {number(line['fitness_mean'])}{level}{self.validation}  {speed:.3g} gen/s  {left} left"
         if not self.bar.disable:
             self.bar.set_description_str(text, refresh=False)
             self.bar.update()

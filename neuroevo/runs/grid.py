@@ -126,9 +126,13 @@ class Resolver:
         self.tasks: dict[Hashable, Task] = {}
         self.backends: dict[Hashable, str] = {}
 
-    def __call__(self, choices: Choices) -> Experiment:
+    def __call__(self, choices: Choices, grid: Iterable[Choices] = ()) -> Experiment:
+        """A strategy is not given the settings that only the others of the `grid` have."""
         names: Table = {key: _name(choices[key].value) for key in ("task", "strategy") if key in choices}
         given = merge(self.below, names, self.above)
+        if "strategy" in names and isinstance(given["strategy"], dict):
+            foreign = _strategy_settings(grid) - _strategy_settings([choices])
+            given["strategy"] = {name: value for name, value in given["strategy"].items() if name not in foreign}
         for key, choice in choices.items():
             section, _, name = key.rpartition(".")
             if section:
@@ -154,6 +158,12 @@ class Resolver:
 
 def _name(value: Any) -> Any:
     return value[0] if isinstance(value, Words) else value
+
+
+def _strategy_settings(grid: Iterable[Choices]) -> set[str]:
+    """Those of all the strategies that these points give by a name or a file."""
+    names = {name for choices in grid if isinstance(name := _name(choices["strategy"].value), str | Path)}
+    return {setting for name in names for setting in settings.describe(catalog.strategy_factory(name))}
 
 
 def _settings_of(part: Any, section: str, key: str) -> Table:

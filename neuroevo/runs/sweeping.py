@@ -107,7 +107,7 @@ def begin(
     experiments = {}
     for name, choices in points.items():
         with _naming(name):
-            experiments[name] = resolver(choices)
+            experiments[name] = resolver(choices, points.values())
     first = next(iter(experiments.values()))
     seeds = [first.with_options(seed=seed).options.seed for seed in seeds or [first.options.seed]]
     plan = Plan({name: grid.shown(choices) for name, choices in points.items()}, seeds)
