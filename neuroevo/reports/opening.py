@@ -8,7 +8,7 @@ from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.decoding import Continuous
-from neuroevo.model.network import CHIPS, Network, layers
+from neuroevo.model.network import CHIPS, Network, layers, max_delays
 from neuroevo.problems.task import SPLITS, Task
 from neuroevo.reports.terminal import printable
 from neuroevo.search.descent import Descent
@@ -88,6 +88,8 @@ def _network(network: Network, task: Task) -> str:
         parts.append(_count(layer.size, f"{RECURRENCE[layer.recurrence]}{name} neuron"))
     parts.append(_count(task.outputs, "output"))
     text = f"{' -> '.join(parts)}; {_count(network.ticks, 'tick')} a step, {network.precision} weights"
+    if longest := max(max_delays(network)):
+        text += f", delays of up to {_count(longest, 'tick')}"
     if network.chip is not None:
         text += (
             f", as {network.chip if network.chip in CHIPS else 'your chip'} runs it on the {network.encoder} encoder"
