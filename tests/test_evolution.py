@@ -72,6 +72,7 @@ def test_fitness_depends_on_neither_chunks_nor_devices():
     assert first(devices=jax.devices()[:1], chunk=3) == pytest.approx(first(devices=jax.devices()), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["open_es", "low_rank_es"])
 def test_a_generation_on_packed_spikes_is_alike_on_every_back_end(strategy):
     shape = workloads.Workload(population=4, batch=8, steps=12, ticks=1, inputs=21, hidden=17, outputs=3)

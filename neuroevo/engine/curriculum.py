@@ -44,7 +44,7 @@ def settle(task: Task, options: Options, given: Mapping[str, Any], *, fresh: boo
     else:  # at easy levels a policy could lose what it can do
         kind = None
     if kind or asked:
-        require_levels(task)
+        require_levels(task, asked[0] if asked else "curriculum")
     for name in asked:
         if SETTINGS[name] != kind:
             warnings.warn(f"{name} is not used: it needs --curriculum {SETTINGS[name]}.", stacklevel=1)

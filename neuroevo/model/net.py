@@ -153,7 +153,8 @@ def advance(
     `shared` says that x is a whole example, which candidates are likely to share, and no step of a closed loop.
     """
     steps = len(x)
-    length = jnp.asarray(steps if length is None else length).astype(jnp.int32)
+    # The minimum also turns lengths that `vmap` took from a NumPy array into JAX's, which the kernels' rules need.
+    length = jnp.minimum(jnp.asarray(steps if length is None else length).astype(jnp.int32), steps)
     valid = jnp.arange(steps) < length
     if net._joined is not None:
         fit.check_input(net._encoder, x.dtype == bool)

@@ -84,10 +84,10 @@ def has_levels(task: Task) -> bool:
     return task._passes_level or levels.takes_level(task.fitness, 2 if task.data is None else 3)
 
 
-def require_levels(task: Task) -> None:
+def require_levels(task: Task, setting: str = "level") -> None:
     if not has_levels(task):
         raise UsageError(
-            "this task has no levels, and so no curriculum. A task written in JAX gets them when its reset, step or "
+            f"{setting} is given, but this task has no levels. A task written in JAX gets them when its reset, step or "
             "fitness takes one more argument, `level`, without a default value."
         )
 
