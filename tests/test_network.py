@@ -181,6 +181,6 @@ def test_importing_loads_no_jax_and_every_public_name_exists():
 
 def test_lengths_may_be_a_numpy_array_under_jit_and_vmap():
     network = ne.Network(hidden=1, ticks=1, recurrence="none")
-    net = ne.Policy(network, {"layer0.input": [[100.0]]}).net(backend="events")
+    net = ne.Policy(network, {"layer0.input": [[100.0]], "readout.weight": [[1.0]]}).net(backend="events")
     spikes = jax.vmap(lambda length: net(jnp.ones((4, 1)), length=length).counts[0][0])
     assert jax.jit(lambda: spikes(np.int32([0, 2, 9])))().tolist() == [0, 2, 4]
