@@ -335,7 +335,7 @@ def test_batches_of_rows_leave_no_trace(read, monkeypatch):
     text = written([["a", "rooms", "site", "target"], *rows])
     whole = read(text)
     monkeypatch.setattr(tables.rows, "BATCH_CELLS", 1)
-    monkeypatch.setattr(tables.columns, "MAX_CLASSES", 100)
+    monkeypatch.setattr(tables.role_columns, "MAX_CLASSES", 100)
     pieces = read(text)
     assert (pieces.x.tolist(), pieces.y.tolist(), pieces.channels) == (whole.x.tolist(), whole.y.tolist(), 7)
 

@@ -24,12 +24,13 @@ def bin_events(
         raise UsageError(f"{source}: no example has any event.")
     channels = like.channels or top + 1
     width = _given_width(like, per_second, float(lasts.max(initial=0.0)))
-    start = like.start or ("zero" if like.version == 1 else _start(firsts, lasts, width and width * like.steps, source))
+    window = None if width is None else width * like.steps
+    start = like.start or ("zero" if like.version == 1 else _start(firsts, lasts, window, source))
     if start == "zero" and (firsts < 0).any():
         raise UsageError(f"{source}: there are events before time 0, from {firsts.min():g} on. Set start to first.")
     span = float((lasts - firsts if start == "first" else lasts).max(initial=0.0))
-    # A hair wider than span / steps, or the last event would open a bin of its own.
-    width = width or span / like.steps * (1 + 1e-9) or 1.0
+    if not width:  # a hair wider than span / steps, or the last event would open a bin of its own
+        width = span / like.steps * (1 + 1e-9) or 1.0
 
     rows, merged, longest = [], 0, 0
     for i, events in enumerate(read()):
@@ -66,6 +67,12 @@ def bin_events(
         start="first" if start == "first" else like.start,
     )
     return Examples(*pad(rows, source), channels, True, None, source, recipe)
+
+
+def same_width(seconds: float, stored: float, version: int) -> bool:
+    """Whether a bin width is the one that a recipe of this version stored. Version 1's may be in microseconds."""
+    meanings = [stored, stored / MICROSECONDS] if version == 1 else [stored]
+    return any(math.isclose(seconds, meaning, rel_tol=1e-12) for meaning in meanings)
 
 
 def _survey(examples: Iterable[Events], channels: int | None, source: str) -> tuple[np.ndarray, np.ndarray, int]:

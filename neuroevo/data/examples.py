@@ -15,6 +15,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.base.machine import require_memory
 from neuroevo.data.recipe import Recipe
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 COPIES = 3  # as read, as split, and on the device
 BLOCK = 2**16  # numbers that are worked on at once, so that no temporary array is large
 
@@ -63,12 +64,12 @@ class Examples:
         return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y, groups=groups, filled=filled)
 
 
-def warn(source: str, doubt: str) -> None:
+def warn(source: str, message: str) -> None:
     """Says what was assumed about the data, or what looks like a mistake in it."""
     # Python shows the line that a warning is charged to, which should be the user's.
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
     ours = itertools.takewhile(lambda module: module.startswith("neuroevo"), modules)
-    warnings.warn(f"{source}: {doubt}", stacklevel=1 + len(list(ours)))
+    warnings.warn(f"{source}: {message}", stacklevel=1 + len(list(ours)))
 
 
 def check_fits(kept: float, source: str, what: str) -> None:

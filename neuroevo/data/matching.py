@@ -1,13 +1,12 @@
 """Gives other examples the channels of the training set, and fills in missing values."""
 
 import dataclasses
-import math
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.events import MICROSECONDS
-from neuroevo.data.examples import Examples, as_float32, row_blocks, warn, within
+from neuroevo.data.events import same_width
+from neuroevo.data.examples import Examples, as_float32, row_blocks, stored_origin, warn, within
 from neuroevo.data.labels import as_label, listing
 from neuroevo.data.recipe import Column, Recipe
 
@@ -35,8 +34,7 @@ def conform(examples: Examples, recipe: Recipe, channels: int, owner: str) -> Ex
 def _check_bins(examples: Examples, recipe: Recipe, owner: str) -> None:
     if recipe.bin_width is None or examples.bin_width is None:
         return
-    widths = [recipe.bin_width, recipe.bin_width / MICROSECONDS] if recipe.version == 1 else [recipe.bin_width]
-    if not any(math.isclose(examples.bin_width, width, rel_tol=1e-12) for width in widths):
+    if not same_width(examples.bin_width, recipe.bin_width, recipe.version):
         raise UsageError(
             f"{examples.source} has bins of {examples.bin_width:g}, but {owner} of {recipe.bin_width:g}. "
             f"Read it with like=, or with bin_width={recipe.bin_width!r}."
@@ -53,7 +51,7 @@ def _select_columns(examples: Examples, columns: tuple[Column, ...], owner: str)
             f"{source} lacks columns that {owner} has: {listing(lacking)}. Read it with like=, if it has them."
         )
     wanted = [channel for column in columns for channel in column.channels]
-    x, origin = np.zeros((*examples.x.shape[:2], len(wanted)), np.float32), [0.0] * len(wanted)
+    x, origin = np.zeros((*examples.x.shape[:2], len(wanted)), np.float32), np.zeros(len(wanted))
     valid = within(examples.lengths, x.shape[1])
     for i, (name, category) in enumerate(wanted):
         if (name, category) in position:
@@ -67,7 +65,7 @@ def _select_columns(examples: Examples, columns: tuple[Column, ...], owner: str)
     for column in columns:
         if new := set(present[column.name.casefold()].categories or ()) - set(column.categories or ()):
             warn(source, f"the column {column.name!r} has {listing(new)}, which {owner} lacks. They count as missing.")
-    recipe = dataclasses.replace(own, columns=columns, origin=tuple(origin) if any(origin) else None)
+    recipe = dataclasses.replace(own, columns=columns, origin=stored_origin(origin))
     return dataclasses.replace(examples, x=x, channels=len(wanted), recipe=recipe)
 
 

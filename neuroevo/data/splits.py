@@ -61,14 +61,7 @@ def prepare_splits(
         result["validation"] = result["train"]
     else:
         result["validation"] = _gather(splits.get("validation", whole), rows["validation"])
-
-    recipe, gaps = whole.recipe, {name: np.isnan(split.x) for name, split in result.items() if has_gaps(split)}
-    if gaps or recipe.columns is not None:
-        recipe = dataclasses.replace(recipe, fill=(means := channel_means(result["train"])))
-        for name in gaps:
-            fill_gaps(result[name].x, means)
-    names = ("train", "validation", "test")
-    return {name: dataclasses.replace(result[name], recipe=recipe, filled=gaps.get(name)) for name in names}, labels
+    return _filled(result, whole.recipe), labels
 
 
 def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
@@ -105,6 +98,18 @@ def prepare_test(examples: Examples, recipe: Recipe, channels: int, labels: Sequ
         y = class_indices(examples, read_labels(examples), labels, "the policy")
     examples = dataclasses.replace(examples, y=y)
     return _gather(examples, _labelled(examples, canonical_order(examples)))
+
+
+def _filled(splits: Splits, recipe: Recipe) -> Splits:
+    """With the training set's means in place of missing values. Any table's recipe keeps them, for later files."""
+    gaps = {name: np.isnan(split.x) for name, split in splits.items() if has_gaps(split)}
+    if gaps or recipe.columns is not None:
+        means = channel_means(splits["train"])
+        recipe = dataclasses.replace(recipe, fill=means)
+        for name in gaps:
+            fill_gaps(splits[name].x, means)
+    names = ("train", "validation", "test")
+    return {name: dataclasses.replace(splits[name], recipe=recipe, filled=gaps.get(name)) for name in names}
 
 
 def _require_y(examples: Examples, classes: bool) -> None:

@@ -137,10 +137,10 @@ def classes_of(train: Examples, named: Named) -> tuple[Label, ...]:
     numeric, mostly_distinct = not isinstance(labels[-1], str), 2 * len(labels) > named.codes.size
     fractions = any(isinstance(label, float) for label in labels)
     if numeric and len(labels) > MANY_CLASSES and (fractions or mostly_distinct or 5 * len(labels) > len(train)):
-        doubt = f"the labels are {len(labels):,} different numbers, each a class of its own. {USE_REGRESSION}"
+        message = f"the labels are {len(labels):,} different numbers, each a class of its own. {USE_REGRESSION}"
         if train.recipe.columns is not None and (fractions or mostly_distinct):
-            raise UsageError(f"{train.source}: {doubt}")
-        warn(train.source, doubt)
+            raise UsageError(f"{train.source}: {message}")
+        warn(train.source, message)
     return labels
 
 

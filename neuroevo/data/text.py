@@ -1,7 +1,8 @@
-"""Opens a text file as people save it: packed or not, in Unicode or in Windows' Western code page."""
+"""What the readers of text share: a file as people save it, packed or not and in any usual encoding; and dates."""
 
 import codecs
 import contextlib
+import datetime
 import gzip
 import io
 import zlib
@@ -28,7 +29,7 @@ codecs.register_error("neuroevo.cp1252", _as_windows_text)
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Any line ending reads as a newline."""
+    """In Unicode or in Windows' Western code page. Any line ending reads as a newline."""
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             head = file.peek(4)
@@ -37,3 +38,9 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
                 yield text
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UsageError(f"{path}: not a .gz file, or a damaged one ({error}).") from None
+
+
+def iso_seconds(text: str) -> float:
+    """An ISO date as seconds since 1970, in UTC unless it names a zone. Raises ValueError if it is none."""
+    moment = datetime.datetime.fromisoformat(text)
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()

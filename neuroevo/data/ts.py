@@ -1,7 +1,6 @@
 """Reads the .ts text format of the UCR and UEA time series archives."""
 
 import dataclasses
-import datetime
 import math
 import re
 from collections.abc import Iterator
@@ -11,13 +10,12 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.data.arrays import from_arrays
-from neuroevo.data.examples import Examples, is_narrow, warn
+from neuroevo.data.examples import FLOAT32_MAX, Examples, is_narrow, warn
 from neuroevo.data.labels import MISSING, as_label, from_text, listing
 from neuroevo.data.matching import interpolate
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.text import open_text
+from neuroevo.data.text import iso_seconds, open_text
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 COLON = re.compile(r":(?![^()]*\))")  # outside brackets: a time stamp has colons of its own
 PAIRS = re.compile(r"\s*(\([^(),]*,[^(),]*\)\s*(,\s*|$))*")
 
@@ -157,10 +155,9 @@ def _time(stamp: str, place: str) -> float:
     if isinstance(number := as_label(stamp), int | float):
         return number
     try:
-        moment = datetime.datetime.fromisoformat(stamp)
+        return iso_seconds(stamp)
     except ValueError:
         raise UsageError(f"{place}: the time stamp {stamp[:40]!r} is neither a number nor an ISO date.") from None
-    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
 def _series(channels: list[list[str]], length: int | None, place: str) -> np.ndarray:

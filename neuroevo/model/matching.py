@@ -1,6 +1,5 @@
 """Whether a policy fits a task, and how the task must read it to score what `step` and `predict` give."""
 
-import math
 import warnings
 from dataclasses import replace
 
@@ -8,9 +7,10 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.data import Recipe
-from neuroevo.data.events import MICROSECONDS
+from neuroevo.data.events import same_width
 from neuroevo.model import observations
-from neuroevo.model.decoding import Continuous, Decoding, Discrete
+from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.decoding import Decoding
 
 BARE = Decoding()
 MEND = "Use a task like the one that it evolved on."
@@ -76,10 +76,7 @@ def warn_of_other_inputs(task: Decoding, own: Decoding) -> None:
 def _check_bins(task: Decoding, own: Decoding) -> None:
     if task.bin_width is None or own.bin_width is None:
         return
-    widths = [own.bin_width]
-    if own.recipe and own.recipe.version == 1:
-        widths.append(own.bin_width / MICROSECONDS)
-    if not any(math.isclose(task.bin_width, width, rel_tol=1e-12) for width in widths):
+    if not same_width(task.bin_width, own.bin_width, (own.recipe or Recipe()).version):
         raise UsageError(
             f"the task has bins of {task.bin_width:g}, but the policy evolved on others. "
             f"Read the task's files with like=policy, or with bin_width={own.bin_width!r}."
@@ -118,6 +115,5 @@ def _purpose(decoding: Decoding) -> str:
         return f"{decoding.actions.size} continuous actions"
     if isinstance(decoding.actions, Discrete):
         return f"a choice among {decoding.actions.count} actions"
-    return (
-        f"{'a label' if decoding.labels else 'values'} for each {'step' if decoding.readout == 'steps' else 'example'}"
-    )
+    unit = "step" if decoding.readout == "steps" else "example"
+    return f"{'a label' if decoding.labels else 'values'} for each {unit}"

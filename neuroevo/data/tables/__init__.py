@@ -1,4 +1,8 @@
-"""Reads tables as spreadsheets save them, with a row for each example or for each step."""
+"""Reads tables as spreadsheets save them, with a row for each example or for each step.
+
+`sniffing` and `header` work out how the file is written, and `roles` what each column is for. `rows` then streams the
+cells to a collector for each column (`input_columns`, `role_columns`), and `long` or `series` arranges the steps.
+"""
 
 import dataclasses
 import itertools
@@ -11,9 +15,10 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import Examples, check_fits, padded_shape, stored_origin, warn
 from neuroevo.data.matching import interpolate
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.tables.columns import Inputs, Labels, Names, Times
+from neuroevo.data.tables.input_columns import Inputs
 from neuroevo.data.tables.leaks import numbers_the_rows, warn_of_leaks
 from neuroevo.data.tables.long import Steps, arrange_steps, labels_of_steps
+from neuroevo.data.tables.role_columns import Labels, Names, Times
 from neuroevo.data.tables.roles import Roles, assign_roles
 from neuroevo.data.tables.rows import read_rows
 from neuroevo.data.tables.series import as_series

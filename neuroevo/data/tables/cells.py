@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from neuroevo.data.examples import FLOAT32_MAX
 from neuroevo.data.recipe import Decimal
 
-FLOAT32_MAX = float(np.finfo(np.float32).max)
 NO_LABEL = frozenset(
     {"", "?", "nan", "na", "n/a", "<na>", "null", "#n/a", "#nv", "#div/0!", "#value!", "#num!", "#ref!"}
 )

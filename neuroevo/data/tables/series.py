@@ -8,7 +8,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import Examples, origin_between, padded_shape, stored_origin, warn
 from neuroevo.data.matching import interpolate
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.tables.columns import Inputs
+from neuroevo.data.tables.input_columns import Inputs
 
 
 def as_series(inputs: list[Inputs], count: int, source: str, recipe: Recipe, like: Recipe) -> Examples:
