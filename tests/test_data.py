@@ -1,7 +1,9 @@
 """Arrays and data sets become checked examples, and examples become splits."""
 
+import hashlib
 import subprocess
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -234,3 +236,20 @@ def test_frames_are_packed_without_a_dense_copy():
     np.testing.assert_array_equal(unpack(examples)[-1], frames.reshape(50, -1) > 0)
     analog = as_examples(Recordings([frames / 2], (16, 16, 2)), "train")
     np.testing.assert_array_equal(analog.x[0], frames.reshape(50, -1) / 2)
+
+
+@pytest.mark.slow
+def test_splitting_takes_no_time_for_each_pair_of_class_and_row():
+    def seconds(rows):
+        started = time.process_time()
+        split((np.arange(rows, dtype=np.float32)[:, None], np.arange(rows) // 2))
+        return time.process_time() - started
+
+    assert seconds(100_000) < 30 * seconds(10_000)
+
+
+def test_stored_runs_keep_their_splits():
+    """The digest is of what the release that wrote format 1 gives."""
+    splits, _ = split((np.arange(600).reshape(100, 3, 2) % 14, np.arange(100) % 3))
+    data = b"".join(part.x.tobytes() + part.y.tobytes() for part in splits.values())
+    assert hashlib.sha256(data).hexdigest()[:12] == "0b32037aab46"

@@ -130,6 +130,27 @@ def test_ts_files_with_targets_or_without_labels(read):
     assert (unlabelled.x.tolist(), unlabelled.y) == ([[[1, 3], [2, 4]]], None)
 
 
+@pytest.mark.filterwarnings("ignore:.*values are missing")
+def test_ts_files_with_gaps_padding_and_even_stamps(read):
+    dated = (
+        "(2024-01-01 10:00:00,1),(2024-01-01 10:00:30,?),(2024-01-01 10:01:00,3):"
+        "(2024-01-01T10:00,5),(2024-01-01T10:00:30,5),(2024-01-01T10:01,7):a\n"
+    )
+    for text in (
+        "@data\n1,?,3,NaN:?,5,7,NaN:a\n4,NaN,NaN,NaN:2,NaN,NaN,NaN:b\n",
+        "@timeStamps true\n@data\n(0,1),(2,?),(4,3):(0,5),(2,5),(4,7):a\n(8,4):(8,2):b\n",
+        f"@timeStamps true\n@data\n{dated}(8,4):(8,2):b\n",
+    ):
+        examples = read("a.ts", text)
+        assert examples.x.tolist() == [[[1, 5], [2, 5], [3, 7]], [[4, 2], [0, 0], [0, 0]]]
+        assert examples.lengths.tolist() == [3, 1]
+    with pytest.raises(UsageError, match="line 3, channel 1: the time stamps are uneven"):
+        read("a.ts", "@timeStamps true\n@data\n(0,1),(1,2),(5,3):a\n")
+    lacking = read("a.ts", "@data\n1,2:4,8:a\n3,4:?:b\n")
+    train = prepare_splits(lacking, 0, lacking, classes=True)[0]["train"]
+    assert sorted(train.x[..., 1].tolist()) == [[4, 8], [6, 6]]
+
+
 def test_japanese_vowels_match_their_description(published):
     train, test = (read_examples(published(f"JapaneseVowels_{name}.ts")) for name in ("TRAIN", "TEST"))
     assert (len(train), len(test), train.channels, train.lengths.min(), test.lengths.max()) == (270, 370, 12, 7, 29)

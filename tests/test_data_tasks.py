@@ -1,10 +1,13 @@
 """The built-in tasks that are made of data."""
 
+import hashlib
+
 import h5py
 import numpy as np
 import pytest
 
 import neuroevo as ne
+from neuroevo.engine.catalog import task_factory
 
 
 def arrays(task, split):
@@ -85,3 +88,34 @@ def test_dataset_bins_the_test_file_like_the_training_file(tmp_path):
     assert task.inputs == 12
     assert np.argwhere(arrays(task, "train")[0][0]).tolist() == [[2, 0], [9, 4]]
     assert np.argwhere(arrays(task, "test")[0][0]).tolist() == [[2, 0], [4, 4]]
+
+
+def test_a_ts_file_with_targets_is_a_regression(tmp_path):
+    path = tmp_path / "a.ts"
+    path.write_text("@targetLabel true\n@data\n" + "".join(f"{i},1:{i // 2 / 4:.2f}\n" for i in range(40)))
+    task = ne.task("dataset", train=path)
+    x, _, y = task.data["train"]
+    assert (task.outputs, task.decoding.labels) == (1, None)
+    np.testing.assert_allclose(task.decoding.value(y)[:, 0], x[:, 0, 0] // 2 / 4, atol=1e-5)
+    assert ne.task("dataset", train=path, version=1).outputs == 20
+
+
+def test_stored_runs_keep_their_randman():
+    """The digest is of what the release that wrote format 1 gives."""
+    parts = ne.task("randman", classes=2, examples=20, version=1).data.values()
+    data = b"".join(np.asarray(array).tobytes() for part in parts for array in part)
+    assert hashlib.sha256(data).hexdigest()[:12] == "f099883f358d"
+
+
+def test_randman_weighs_a_frequency_as_its_authors_do():
+    class Draws:
+        """Hidden points on a grid, every amplitude and stretch 1, and every phase 0."""
+
+        def rand(self, *shape):
+            if shape[1] == 3:
+                return np.broadcast_to(np.array([1.0, 1.0, 0.0])[:, None], shape)
+            return np.arange(shape[1]).reshape(shape) / shape[1]
+
+    firing_times = task_factory("randman").__globals__["firing_times"]
+    spectrum = np.abs(np.fft.rfft(firing_times(Draws(), 256, 1, 1, 2.0)[:, 0]))
+    np.testing.assert_allclose(spectrum[1:34] / spectrum[1], [*(4 / np.arange(2, 33) ** 2), 0, 0], atol=1e-9)

@@ -1,62 +1,34 @@
-"""Tables as spreadsheets and scripts save them."""
+"""How a table is parsed: every way in which spreadsheets and scripts save one, its faults, and its size."""
 
 import csv
 import gzip
 import io
 import time
 import tracemalloc
-import warnings
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from table_helpers import BODY, HEADER, TABLE, reader, written
 
-import neuroevo as ne
 from neuroevo.base.errors import UsageError
-from neuroevo.data import prepare_inputs, prepare_splits, prepare_test, read_examples, tables
-from neuroevo.reports import opening, scalars
+from neuroevo.data import prepare_splits, read_examples, tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-TABLE = """\
-length,mass,site,species
--1.5,1200.25,Zürich,oak
-2.25,,Bern,café
-0.5,13400,Zürich,elm
-4,800.5,New York,oak
-"""
 X = [[-1.5, 1200.25, 0, 0, 1], [2.25, np.nan, 1, 0, 0], [0.5, 13400, 0, 0, 1], [4, 800.5, 0, 1, 0]]
 Y = ["oak", "café", "elm", "oak"]
-HEADER, BODY = TABLE.split("\n", 1)
 GERMAN = TABLE.replace(",", ";").replace(".", ",")
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tables")
-
-    def write_and_read(data, name="a.csv", **options):
-        (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
-        return read_examples(folder / name, **options)
-
-    return write_and_read
-
-
-def written(rows, **options):
-    csv.writer(text := io.StringIO(), **options).writerows(rows)
-    return text.getvalue()
+    return reader(tmp_path_factory.mktemp("tables"))
 
 
 def each_line(text, change):
     return "".join(change(i, line) + "\n" for i, line in enumerate(text.splitlines()))
-
-
-def doubts(action):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        action()
-    return [str(warning.message).split(": ", 1)[1] for warning in caught]
 
 
 FORMS = {
@@ -190,146 +162,6 @@ def test_the_decimal_option_settles_what_the_numbers_do_not(read):
     assert values == [np.float32(1.234), 1234]
 
 
-def test_missing_cells_get_the_mean_of_the_training_rows_alone(read):
-    rows = [[i, "" if i % 4 == 0 else i * i, "" if i == 7 else i % 2] for i in range(60)]
-    splits, _ = prepare_splits(read(written([["i", "square", "label"], *rows])), None, None, classes=True)
-    assert sorted(np.concatenate([part.x[:, 0, 0] for part in splits.values()])) == [i for i in range(60) if i != 7]
-    mean = np.mean([i * i for i in splits["train"].x[:, 0, 0].tolist() if i % 4])
-    for part in splits.values():
-        i = part.x[:, 0, 0]
-        np.testing.assert_allclose(part.x[:, 0, 1], np.where(i % 4, i * i, mean), rtol=1e-6)
-    assert prepare_inputs(read("i,square\n3,\n"), splits["train"].recipe, 2).x.tolist() == [[[3, np.float32(mean)]]]
-
-
-@pytest.mark.parametrize("like", [True, False])
-def test_other_files_get_the_training_files_columns_and_categories(read, like):
-    train = read("rooms,site,mass,label\n" + "1,Bern,1,u\n3+,Ulm,3,v\n" * 4, "train.csv")
-    test = read("note,MASS,label,site,rooms\nhm,5,v,Ulm,1\nah,,u,Rome,2\n", like=train if like else None)
-    splits, labels = prepare_splits(train, 0, test, classes=True)
-    expected = [[1, 0, 0, 1, 5], [0, 0, 0, 0, 2]]
-    assert sorted(splits["test"].x[:, 0].tolist()) == sorted(expected)
-    assert prepare_inputs(test, splits["train"].recipe, 5).x[:, 0].tolist() == expected
-    scored = prepare_test(test, splits["train"].recipe, 5, labels)
-    assert (scored.x.tolist(), scored.y.tolist()) == (splits["test"].x.tolist(), splits["test"].y.tolist())
-    for text, message in (
-        ("site,rooms,label\nUlm,1,u\n", "lacks columns.*'mass'"),
-        ("rooms,site,mass,label\n1,Ulm,big,u\n", "'big'"),
-    ):
-        with pytest.raises(UsageError, match=message):
-            prepare_splits(train, 0, read(text, like=train if like else None), classes=True)
-
-
-def test_a_file_of_inputs_alone_needs_no_header_and_no_label(read):
-    train = read("u,1,2\nv,3,4\n", "train.csv")
-    for text in ("5,6\n", "v,5,6\n"):
-        assert read(text, like=train).x.tolist() == [[[5, 6]]]
-
-
-def test_a_column_of_large_close_numbers_keeps_them_apart(read):
-    train = read("when,label\n" + "".join(f"{1_700_000_000 + i},{i % 2}\n" for i in range(21)), "train.csv")
-    assert train.x.ravel().tolist() == list(range(-10, 11))
-    assert read("when\n1700000003\n", like=train).x.item() == -7
-
-
-@pytest.mark.parametrize(
-    ("name", "text"),
-    [
-        ("Gun_TRAIN.tsv", "1\t0.5\tNaN\t1.5\n-1\t2\t3\tNaN\n"),
-        ("gun.tsv", "1\t0.5\t\t1.5\n-1\t2\t3\n"),
-        ("Gun_TEST.txt", "  1.0e+00  5.0e-01  1.0e+00  1.5e+00\n -1.0e+00  2.0e+00  3.0e+00  NaN\n"),
-    ],
-)
-def test_the_ucr_archives_files_are_series(read, name, text):
-    examples = read(text, name)
-    assert examples.x[..., 0].tolist() == [[0.5, 1, 1.5], [2, 3, 0]]
-    assert (examples.lengths.tolist(), examples.y.tolist()) == ([3, 2], [1, -1])
-
-
-def test_the_layout_makes_a_row_a_series_or_one_step(read):
-    assert read("a,b,label\n1,2,u\n", layout="series").x.shape == (1, 2, 1)
-    assert read("1\t0.5\t2\n", "a.tsv", layout="flat").x.shape == (1, 1, 2)
-
-
-LONG = "who,trial,time,a,label\nann,1,0.2,3,u\nbob,1,0,7,v\nann,1,0,1,u\nann,2,5,9,v\nann,1,0.1,,u\n"
-
-
-def test_a_long_table_gives_series_in_the_order_of_time(read):
-    dated = LONG.replace(",0.", ",2024-01-01 10:00:0").replace(",0,", ",2024-01-01,").replace(",5,", ",2023-05-05,")
-    for text in (LONG, dated):
-        examples = read(text, example="trial", group="who")
-        assert (examples.x[..., 0].tolist(), examples.lengths.tolist()) == (
-            [[1, 2, 3], [7, 0, 0], [9, 0, 0]],
-            [3, 1, 1],
-        )
-        assert (examples.y.tolist(), examples.groups.tolist()) == (["u", "v", "v"], ["ann", "bob", "ann"])
-    with pytest.raises(UsageError, match="the example '1' has two rows with one time"):
-        read(LONG, example="trial", ignore="who")
-
-
-def test_a_long_table_may_have_a_class_or_a_target_for_each_step(read):
-    train = read("id,a,label\n1,1,5\n1,2,\n1,3,7\n2,4,7\n", "train.csv", example="id")
-    splits, labels = prepare_splits(train, 0, read("id,a,label\n9,1,7\n9,2,7\n", like=train), classes=True)
-    assert (labels, sorted(splits["train"].y.tolist()), splits["test"].y.tolist()) == (
-        (5, 7),
-        [[0, -1, 1], [1, -1, -1]],
-        [[1, 1]],
-    )
-    whole = read("id,a,target\n1,1,2\n1,2,4\n2,4,8\n", example="id")
-    part = prepare_splits(whole, 0, whole, classes=False)[0]["train"]
-    np.testing.assert_array_equal(part.y, 2 * part.x)
-
-
-@given(st.integers(0, 2**32), st.booleans())
-def test_no_group_straddles_the_splits_whatever_the_order_and_the_names(read, seed, pure):
-    rng = np.random.default_rng(seed)
-    who = np.repeat(np.arange(20), rng.integers(2, 9, 20))
-    rows = np.stack([np.arange(len(who)), who, who, (who if pure else np.arange(len(who))) % 2], 1)
-
-    def subjects(rows):
-        examples = read(written([["row", "copy", "who", "label"], *rows.tolist()]), group="who")
-        splits, _ = prepare_splits(examples, None, None, classes=True)
-        assert all(set(part.y) == {0, 1} for part in splits.values())
-        return [sorted(set(part.x[:, 0, 1].tolist())) for part in splits.values()]
-
-    train, validation, test = found = subjects(rows)
-    assert (len(validation), len(test), sorted(train + validation + test)) == (3, 4, list(range(20)))
-    rows[:, 2] = rng.permutation(20)[who]
-    assert subjects(rng.permutation(rows)) == found
-
-
-def test_columns_that_give_the_label_away_or_number_the_rows_get_a_warning(read):
-    rng = np.random.default_rng(0)
-    y = rng.integers(3, size=200)
-    columns = {
-        "useful": 3 * y + rng.normal(size=200),
-        "count": rng.integers(10**6, size=200),
-        "colour": rng.choice(["red", "blue"], 200),
-        "id": 1000 + np.arange(200),
-        "code": np.array([5, 1, 3])[y],
-        "noisy": y + 0.01 * rng.normal(size=200),
-        "ward": np.array(["a", "b", "c"])[y],
-        "remark": [f"note {i}" for i in range(200)],
-        "label": y,
-    }
-    text = written([columns, *zip(*columns.values(), strict=True)])
-    assert [" ".join(doubt.split()[2:4]) for doubt in doubts(lambda: read(text))] == [
-        "'remark' is",
-        "'id' numbers",
-        "'code' gives",
-        "'noisy' gives",
-        "'ward' gives",
-    ]
-    assert doubts(lambda: read(text, ignore=["id", "code", "noisy", "ward", "remark"])) == []
-    text = written([["metres", "other", "target"], *([v, w, 3.28 * v] for v, w in rng.random((50, 2)))])
-    assert [doubt[:25] for doubt in doubts(lambda: read(text))] == ["the column 'metres' gives"]
-
-
-def test_words_that_differ_only_in_their_spelling_get_a_warning(read):
-    text = "site,label\n" + "Ulm,oak\nULM,oak.\n" * 2
-    found = doubts(lambda: prepare_splits(examples := read(text), 0, examples, classes=True))
-    assert "'Ulm' and 'ULM' are two categories" in found[0] and "'oak' and 'oak.' are two classes" in found[1]
-
-
 def test_batches_of_rows_leave_no_trace(read, monkeypatch):
     rows = [[i / 4, "3+" if i == 190 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
     text = written([["a", "rooms", "site", "target"], *rows])
@@ -361,43 +193,3 @@ def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
     with pytest.raises(UsageError, match="more than the 250,000,000 cells"):
         read_examples(tmp_path / "a.csv", label="last")
     assert time.process_time() - started < 5
-
-
-REGIONS = "mass,region,sign\n1.5,NA,NA\n-999.0,EU,None\nNA,,EU\n2.5,unknown,-\n4.5,NA,unknown\n"
-
-
-def test_the_usual_words_for_a_missing_cell(read):
-    table = read(REGIONS, label="sign")
-    assert table.recipe.columns[1].categories == ("EU", "unknown")
-    assert table.y.tolist() == [None, "None", "EU", "-", "unknown"]
-    assert read("a,y\n1,1\n2,-\n3,None\n4,0\n").y.tolist() == [1, None, None, 0]
-
-
-def test_a_users_words_for_a_missing_cell_make_na_a_category_but_no_number(read):
-    table = read(REGIONS, label="sign", missing=[-999, "Unknown"])
-    assert table.recipe.columns[1].categories == ("EU", "NA")
-    expected = [[1.5, 0, 1], [np.nan, 1, 0], [np.nan, 0, 0], [2.5, 0, 0], [4.5, 0, 1]]
-    np.testing.assert_array_equal(table.x[:, 0], expected)
-    assert table.y.tolist() == ["NA", "None", "EU", "-", None]
-    later = read("region,mass\nNA,-999\nNA,NA\n", like=table)
-    np.testing.assert_array_equal(later.x[:, 0], [[np.nan, 0, 1]] * 2)
-    assert read(REGIONS, label="sign", missing="").recipe.columns[1].categories == ("EU", "NA", "unknown")
-
-
-@pytest.mark.parametrize(
-    ("x", "mend"),
-    [
-        ("new.csv", r"read_examples\('new.csv', like=policy\)"),
-        (np.zeros(5), r"x\[None\] for one example"),
-        ([[0.5, 800, "Bern"]], "holds text.*read_examples"),
-    ],
-)
-def test_a_first_try_at_predict_is_told_its_mend(read, x, mend):
-    with pytest.raises(UsageError, match=mend):
-        prepare_inputs(x, read(TABLE, label="species").recipe, 5)
-
-
-def test_a_table_with_missing_cells_is_reported_as_a_data_set(read):
-    task = ne.classification(train=read(HEADER + "\n" + BODY * 5, label="species"))
-    assert opening._task(task).endswith("to test; 1 step, 5 channels, 3 classes")
-    assert "accuracy" in scalars.describe("validation_score", task).description
