@@ -53,8 +53,11 @@ def check_number(name: str, value: Any, *, low: float = 0.0, high: float = math.
     """`value` is finite and lies in [low, high], or in (low, high] if `strict`."""
     real = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not real or not low <= value <= high or (strict and value == low):
-        bounds = [f" {'above' if strict else 'of at least'} {low:g}"] * (low > -math.inf)
-        bounds += [f" at most {high:g}"] * (high < math.inf)
+        bounds = []
+        if low > -math.inf:
+            bounds.append(f" {'above' if strict else 'of at least'} {low:g}")
+        if high < math.inf:
+            bounds.append(f" at most {high:g}")
         raise UsageError(f"{name} must be a finite number{' and'.join(bounds)}, but is {value!r}.")
 
 

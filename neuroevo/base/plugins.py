@@ -50,6 +50,17 @@ def absolute(reference: str | Path) -> str:
     return f"{path}:{name}" if name else str(path)
 
 
+def existing(reference: str | Path, kind: str) -> str:
+    """The reference with a full path, if its file exists. `kind` says what the file defines, for the message."""
+    _require_file(locate(reference)[0], kind)
+    return absolute(reference)
+
+
+def _require_file(path: Path, kind: str) -> None:
+    if not path.is_file():
+        raise UsageError(f"the {kind} file {path} does not exist. Check the path.")
+
+
 @functools.cache
 def _run(path: Path, source: bytes, imported: tuple[bytes, ...]) -> ModuleType:
     """A file runs again when it has changed, or one of the neighbours that it `imported` has."""
@@ -68,8 +79,7 @@ def _is_builtin(path: Path) -> bool:
 
 
 def load(path: Path, kind: str) -> ModuleType:
-    if not path.is_file():
-        raise UsageError(f"the {kind} file {path} does not exist. Check the path.")
+    _require_file(path, kind)
     with _loading:
         imported = () if _is_builtin(path) else tuple(file.read_bytes() for file in neighbours.files(path))
         return _run(path, path.read_bytes(), imported)
@@ -85,12 +95,17 @@ def find(reference: str | Path, kind: str, accepts: Callable[[Any], bool]) -> An
         if name not in found:
             raise unknown(f"{kind} in {path.name}:", name, own)
         return found[name]
-    annotated = [
-        k for k in own if str(getattr(found[k], "__annotations__", {}).get("return")).strip("'>").lower().endswith(kind)
-    ]
-    for choices in ([key for key in own if key in (path.stem, kind)][:1], annotated, own):
+    named = [key for key in own if key in (path.stem, kind)]
+    annotated = [key for key in own if _returns(found[key], kind)]
+    for choices in (named[:1], annotated, own):
         if len(choices) == 1:
             return found[choices[0]]
     if not own:
         raise UsageError(f"{path} defines no {kind}. See the manual for how to write one.")
     raise UsageError(f"{path.name} has several candidates ({', '.join(own)}). Name one, as in {path.name}:{own[-1]}.")
+
+
+def _returns(function: object, kind: str) -> bool:
+    """Whether it is annotated to return a class named like `kind`. The annotation may be a string."""
+    annotation = getattr(function, "__annotations__", {}).get("return")
+    return str(annotation).strip("'>").lower().endswith(kind)

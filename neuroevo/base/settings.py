@@ -39,10 +39,8 @@ class Setting(NamedTuple):
 
 def describe(function: Callable[..., Any]) -> dict[str, Setting]:
     """Each argument's type (from its annotation, or else its default), default, and line in the docstring."""
-    signature, doc = (
-        inspect.signature(function.__init__ if inspect.isclass(function) else function),
-        inspect.getdoc(function),
-    )
+    signature = inspect.signature(function.__init__ if inspect.isclass(function) else function)
+    doc = inspect.getdoc(function) or ""
     try:
         hints = typing.get_type_hints(function)
     except (NameError, TypeError):
@@ -53,10 +51,11 @@ def describe(function: Callable[..., Any]) -> dict[str, Setting]:
             continue
         if isinstance(parameter.annotation, dataclasses.InitVar):
             continue
-        kind = parameter.annotation if not isinstance(parameter.annotation, str) else REQUIRED
-        line = re.search(rf"^\s*{name}: (.+)", doc or "", re.MULTILINE)
-        kind = hints.get(name, _kind_of(parameter.default) if kind is REQUIRED else kind)
-        found[name] = Setting(kind, parameter.default, line[1] if line else "")
+        kind = parameter.annotation
+        if kind is parameter.empty or isinstance(kind, str):
+            kind = _kind_of(parameter.default)
+        line = re.search(rf"^\s*{name}: (.+)", doc, re.MULTILINE)
+        found[name] = Setting(hints.get(name, kind), parameter.default, line[1] if line else "")
     return found
 
 
@@ -84,8 +83,11 @@ def resolved(function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str
 
 
 def convert(name: str, value: Any, kind: Any, default: Any = REQUIRED) -> Any:
-    kinds = options(kind) + ([type(None)] if default is None else [])
-    for option in sorted(kinds, key=lambda option: option is not type(None)):
+    """`value`, or the `Words` of a flag, as the first type of `kind` that it fits."""
+    kinds = options(kind)
+    if default is None or type(None) in kinds:  # first, or "none" would pass for a word
+        kinds = [type(None), *kinds]
+    for option in kinds:
         try:
             return _convert(value, option)
         except (ValueError, OverflowError):
@@ -124,20 +126,15 @@ def _convert(value: Any, kind: Any) -> Any:
     """Raises ValueError if the value is not of this kind."""
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if origin in (tuple, list, Sequence):
-        items = [Words([word]) for word in value] if isinstance(value, Words) else value
-        if isinstance(value, Words) and not value:
-            raise ValueError
-        kinds = (arguments or (Any,))[:1] if origin is not tuple or ... in arguments or not arguments else arguments
-        items = items if isinstance(items, list | tuple) else [items]
-        kinds = kinds * len(items) if len(kinds) == 1 else kinds
-        converted = [convert("", item, item_kind) for item, item_kind in zip(items, kinds, strict=True)]
-        return converted if origin is list else tuple(converted)
+        items = _convert_items(value, arguments)
+        return items if origin is list else tuple(items)
     if isinstance(value, Words):
         value = _parse(value, kind)
     if kind is type(None) and isinstance(value, str) and value == "none":  # TOML has no null
         return None
     if origin is Literal:
-        return {str(choice): choice for choice in arguments}.get(str(value)) or arguments[arguments.index(value)]
+        by_text = {str(choice): choice for choice in arguments}
+        return by_text[str(value)] if str(value) in by_text else arguments[arguments.index(value)]
     if hasattr(value, "item") and getattr(value, "shape", None) == ():
         value = value.item()
     if origin is Callable and plugins.is_file(value):
@@ -157,6 +154,18 @@ def _convert(value: Any, kind: Any) -> Any:
     ):
         raise ValueError  # a plain value where an object is due; other objects are the function's own business
     return value
+
+
+def _convert_items(value: Any, kinds: tuple[Any, ...]) -> list[Any]:
+    """`kinds` are the arguments of a type such as `list[int]`, `tuple[int, ...]` or `tuple[int, str]`."""
+    if isinstance(value, Words):
+        if not value:
+            raise ValueError
+        value = [Words([word]) for word in value]
+    items = value if isinstance(value, list | tuple) else [value]
+    if len(kinds) < 2 or ... in kinds:  # one kind for any number of items
+        kinds = (kinds[0] if kinds else Any,) * len(items)
+    return [convert("", item, kind) for item, kind in zip(items, kinds, strict=True)]
 
 
 def _parse(words: Words, kind: Any) -> Any:

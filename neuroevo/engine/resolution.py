@@ -21,7 +21,8 @@ from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
 from neuroevo.model.genome import Coding
-from neuroevo.model.network import NEURON_SETTINGS, Network
+from neuroevo.model.hidden import NEURON_SETTINGS
+from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import scaling
 from neuroevo.problems.task import Task

@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from neuroevo.base import hoisting
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels.neurons import Neuron, Values
+from neuroevo.kernels.outside import without_mesh
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
 Amend = Callable[[JaxprEqn, list[Array], list[Array]], list[Array]]
@@ -67,8 +68,8 @@ class Cell:
 
 @contextlib.contextmanager
 def plain_tracing() -> Iterator[None]:
-    """A jaxpr remembers its mesh and the width of its numbers. A cell serves under any mesh, and is always float32."""
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), jax.enable_x64(False):
+    """A cell serves under any mesh, and is always float32."""
+    with without_mesh(), jax.enable_x64(False):
         yield
 
 
@@ -79,8 +80,13 @@ def trace(neuron: Neuron, dt: float) -> Cell:
         return _trace(neuron, dt)
 
 
+def state_names(state: Mapping[str, float]) -> list[str]:
+    """A neuron's state variables in the order of its cell's, which has the voltage first."""
+    return sorted(state, key=lambda name: name != "v")
+
+
 def _trace(neuron: Neuron, dt: float) -> Cell:
-    names = sorted(neuron.state, key=lambda name: name != "v")
+    names = state_names(neuron.state)
 
     def step(params: Values, values: Sequence[Array]) -> list[Array]:
         result: Any = neuron.step(params, dict(zip(names, values, strict=False)), values[-1], dt)

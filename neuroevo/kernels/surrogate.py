@@ -79,12 +79,13 @@ def truncated(state: State, cell: Cell, step: Array) -> State:
     """The state that `step` begins with. The readout's trace and the counts cannot explode, so they are never cut."""
     if cell.truncation is None:
         return state
-    neurons, feedback = cut((state.cell, state.feedback), (step > 0) & (step % cell.truncation == 0))
-    return state._replace(cell=neurons, feedback=feedback)
+    variables, feedback = cut((state.cell, state.feedback), (step > 0) & (step % cell.truncation == 0))
+    return state._replace(cell=variables, feedback=feedback)
 
 
 def passes_gradient(cell: Cell) -> bool:
     """Whether the output has a derivative with respect to the state or the current."""
     backward = pulled_back(cell.jaxpr).jaxpr
-    wanted = [i >= len(backward.outvars) - len(cell.rest) - 1 for i in range(len(backward.outvars))]
-    return dce_jaxpr(backward, wanted)[1][-1]
+    count = len(cell.rest) + 1  # its last results are the cotangents of the state and the current
+    _, is_read = dce_jaxpr(backward, [False] * (len(backward.outvars) - count) + [True] * count)
+    return is_read[-1]  # its last argument is the output's cotangent

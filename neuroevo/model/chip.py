@@ -103,7 +103,7 @@ def traced(chip: Chip, dt: float) -> cell.Cell:
     found = cell.trace(Neuron(step, state=chip.state, params=params), dt).unfused
     if chip.accumulator is None:
         return found
-    index = sorted(chip.state, key=lambda name: name != "v").index(chip.accumulator)
+    index = cell.state_names(chip.state).index(chip.accumulator)
     return replace(found, accumulator=(index, -1.0 - largest(chip), float(largest(chip))))
 
 

@@ -30,7 +30,6 @@ class Costs(NamedTuple):
 
 class _Matrix(NamedTuple):
     row: Parameter
-    source: int | None  # the hidden layer that feeds it; None for the input
     size: int  # its weights between needed neurons
     fan_out: np.ndarray  # for each source, how many of those are not zero
 
@@ -49,7 +48,7 @@ def measure(policy: Policy, total: Tally | None) -> Costs:
         return costs
     accumulates = products = 0.0
     for matrix in matrices:
-        events, are_spikes = _arrivals(policy, total, matrix.source)
+        events, are_spikes = _arrivals(policy, total, matrix.row.source)
         operations = float(np.asarray(events, float) @ matrix.fan_out) / max(float(total.steps), 1.0)
         if are_spikes:
             accumulates += operations
@@ -60,20 +59,18 @@ def measure(policy: Policy, total: Tally | None) -> Costs:
 
 
 def _matrices(policy: Policy, needed: Needed) -> Iterator[_Matrix]:
-    for name, row in parameters.table(policy.network, policy.inputs, policy.outputs).items():
-        if row.role is not Role.WEIGHT:
-            continue
-        source, present = effort.source_of(row, policy.network), policy.params[name] != 0
+    for row in parameters.weight_rows(policy.network, policy.inputs, policy.outputs):
+        present = policy.params[row.name] != 0
         targets = np.ones(policy.outputs, bool) if row.layer is None else needed[row.layer]
         if present.ndim == 1:  # each neuron feeds only itself
-            yield _Matrix(row, source, int(targets.sum()), present & targets)
+            yield _Matrix(row, int(targets.sum()), present & targets)
         else:
-            sources = len(present) if source is None else int(needed[source].sum())
-            yield _Matrix(row, source, sources * int(targets.sum()), np.count_nonzero(present & targets, axis=1))
+            sources = len(present) if row.source is None else int(needed[row.source].sum())
+            yield _Matrix(row, sources * int(targets.sum()), np.count_nonzero(present & targets, axis=1))
 
 
 def _uses_a_step(network: Network, matrix: _Matrix) -> int:
-    return _input_uses(network) if matrix.source is None and network.encoder == "current" else network.ticks
+    return _input_uses(network) if matrix.row.source is None and network.encoder == "current" else network.ticks
 
 
 def _input_uses(network: Network) -> int:
@@ -97,7 +94,7 @@ def _spikes(network: Network, layer: int) -> bool:
 
 def _weight_bytes(network: Network, matrix: _Matrix) -> int:
     if precision.is_integer(network.precision):  # packed, with a scale
-        return math.ceil(matrix.size * int(network.precision.removeprefix("int")) / 8) + WORD
+        return math.ceil(matrix.size * precision.BITS[network.precision] / 8) + WORD
     is_half = network.precision == "bfloat16" and len(matrix.row.shape) == 2
     return matrix.size * (WORD // 2 if is_half else WORD)
 

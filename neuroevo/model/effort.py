@@ -8,8 +8,6 @@ from jax import Array
 
 from neuroevo.model import parameters
 from neuroevo.model.net import Activity
-from neuroevo.model.network import Network
-from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 
 
@@ -35,23 +33,12 @@ def firing_rate(policy: Policy, total: Tally) -> float:
     return float(sum(counts.sum() for counts in total.spikes)) / (ticks * sum(policy.network.hidden))
 
 
-def source_of(weights: Parameter, network: Network) -> int | None:
-    """The hidden layer whose output these weights take, or None for the network's input."""
-    if weights.layer is None:
-        return len(network.hidden) - 1
-    if weights.part == "recurrent":
-        return weights.layer
-    return weights.layer - 1 if weights.layer else None
-
-
 def synaptic_operations(policy: Policy, total: Tally) -> float:
     """For each step: one for each spike or analog value, and each nonzero weight that it meets."""
     is_analog = policy.network.encoder == "current" and not total.boolean_input
-    sensed, operations = total.input_samples if is_analog else total.input_events, 0.0
-    for name, row in parameters.table(policy.network, policy.inputs, policy.outputs).items():
-        if row.role is not Role.WEIGHT:
-            continue
-        source = source_of(row, policy.network)
-        fan_out = np.count_nonzero(policy.params[name].reshape(row.shape[0], -1), axis=1)
-        operations += float((sensed if source is None else total.spikes[source]) @ fan_out)
+    sensed = total.input_samples if is_analog else total.input_events
+    operations = 0.0
+    for row in parameters.weight_rows(policy.network, policy.inputs, policy.outputs):
+        fan_out = np.count_nonzero(policy.params[row.name].reshape(row.shape[0], -1), axis=1)
+        operations += float((sensed if row.source is None else total.spikes[row.source]) @ fan_out)
     return operations / max(float(total.steps), 1.0)

@@ -1,11 +1,9 @@
 """What a network's chip cannot hold, each with its mend."""
 
-import numpy as np
-
 from neuroevo.base.errors import UsageError
 from neuroevo.model.inputs import MOST_COUNTED, encoded_channels
 from neuroevo.model.network import Network, chip_of
-from neuroevo.model.precision import LARGEST
+from neuroevo.model.precision import BITS
 
 
 def _refuse_over(limit: int | None, needed: int, what: str, mend: str) -> None:
@@ -16,7 +14,7 @@ def _refuse_over(limit: int | None, needed: int, what: str, mend: str) -> None:
 def check_sizes(network: Network, inputs: int, outputs: int) -> None:
     chip = chip_of(network)
     assert chip is not None
-    if LARGEST.get(network.precision, np.inf) >= 2 ** (chip.weight_bits - 1):
+    if network.precision not in BITS or BITS[network.precision] > chip.weight_bits:
         raise UsageError(
             f"the chip's weights are whole numbers of up to {chip.weight_bits} bits, but network.precision is "
             f"{network.precision}. Leave it out, or give int{chip.weight_bits} or fewer bits."

@@ -47,7 +47,7 @@ def _chip(network: Network) -> Chip:
 def _shift(network: Network) -> int:
     """Weights of fewer bits are shifted up, so that thresholds and biases stay as fine as they were."""
     chip = _chip(network)
-    return min(chip.weight_shift, chip.weight_bits - precision.LARGEST[network.precision].bit_length() - 1)
+    return min(chip.weight_shift, chip.weight_bits - precision.BITS[network.precision])
 
 
 def _spike_size(network: Network, scale: ArrayLike) -> Array:

@@ -7,20 +7,20 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import InitVar, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
-from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.kernels.neurons import Neuron
 from neuroevo.model.chip import STAND_IN, Chip
+from neuroevo.model.hidden import LayerSettings, each_layer, load
 from neuroevo.model.precision import PRECISIONS
 from neuroevo.model.xylo import XYLO
 
 CHIPS = {"xylo": XYLO}
-NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
-MAX_NEURONS, MAX_LAYERS, MAX_TICKS, MAX_DELAY = 65_536, 32, 10_000, 255
+MAX_TICKS, MAX_DELAY = 10_000, 255
 NO_LEAK = 1e9  # ms: the time constant of a neuron that loses nothing
 
 
@@ -31,21 +31,6 @@ class _DefaultInt(int):
 
 class _DefaultStr(str):
     """See `_DefaultInt`."""
-
-
-class LayerSettings(NamedTuple):
-    """One hidden layer. `params` has the value that each of its neuron's parameters starts from."""
-
-    size: int
-    neuron: Neuron
-    params: dict[str, float]
-    recurrence: str
-    density: float
-
-    @property
-    def time_constants(self) -> list[str]:
-        """A neuron declares a time constant by a name that begins with "tau"."""
-        return [name for name in self.params if name.startswith("tau")]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -103,11 +88,14 @@ class Network:
     chip: str | Chip | None = None
     _original: InitVar["Network | None"] = None  # `dataclasses.replace` passes the network that it copies
 
-    def __new__(cls, _original: "Network | None" = None, **values: Any) -> "Network":
+    def __new__(cls, *unnamed: object, _original: "Network | None" = None, **values: Any) -> "Network":
         """Notes which settings were given. A starting policy or the task's tuning fills in the others."""
+        if unnamed:
+            raise TypeError("a Network takes its settings by name, as in Network(hidden=(64,)).")
         self, names = super().__new__(cls), set(values)
         if _original is not None:
-            names = {name for name in names if values[name] is not getattr(_original, name)} | set(given(_original))
+            changed = {name for name in names if values[name] is not getattr(_original, name, None)}
+            names = changed | set(given(_original))
         vars(self).update(_given=sorted(names), _original=self)
         return self
 
@@ -122,8 +110,12 @@ class Network:
                 value = (value,)
             object.__setattr__(self, field.name, value)
         object.__setattr__(self, "mask", _own_mask(self.mask))
-        chip = None if self.chip is None else self._take_chip(self.chip)
-        check_count("the number of layers in network.hidden", len(self.hidden), high=MAX_LAYERS)
+        if self.chip is not None:
+            for name, value in (STAND_IN | {"precision": "int8"}).items():
+                if isinstance(getattr(self, name), _DefaultStr):
+                    object.__setattr__(self, name, value)
+        hidden = each_layer(as_dict(self))
+        chip = None if self.chip is None else self._checked_chip(self.chip, hidden)
         check_count("network.ticks", self.ticks, high=MAX_TICKS)
         for name in ("dt", "gain", "readout_gain"):
             check_number(f"network.{name}", getattr(self, name), strict=True)
@@ -136,11 +128,9 @@ class Network:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
         for longest in max_delays(self):
             check_count("network.max_delay", longest, low=0, high=MAX_DELAY)
-        for index in range(len(self.hidden)):
-            self._check_layer(index)
-        neurons = tuple(self._find_neuron(index) for index in range(len(self.hidden)))
-        sources = tuple(plugins.locate(str(code))[0].read_bytes() for code in (*neurons, chip) if plugins.is_file(code))
-        vars(self).update(_neurons=neurons, _chip=chip, _sources=sources)
+        code = (*(layer["neuron"] for layer in hidden), chip)
+        sources = tuple(plugins.locate(str(part))[0].read_bytes() for part in code if plugins.is_file(part))
+        vars(self).update(_hidden=hidden, _chip=chip, _code=(code, sources))
 
     def __eq__(self, other: object) -> bool:
         return self._identity == other._identity if isinstance(other, Network) else NotImplemented
@@ -150,62 +140,21 @@ class Network:
 
     @functools.cached_property
     def _identity(self) -> tuple[Hashable, ...]:
-        """The settings, with masks and neuron files by their content."""
-        values = as_dict(self) | {
-            "neuron": (vars(self)["_neurons"], vars(self)["_sources"]),
-            "chip": vars(self)["_chip"],
-        }
+        """The settings, with masks and the files of neurons and chips by their content."""
+        values = as_dict(self) | dict.fromkeys(("neuron", "chip"), vars(self)["_code"])
         if isinstance(self.mask, Mapping):
             values["mask"] = frozenset((name, x.shape, np.packbits(x).tobytes()) for name, x in self.mask.items())
         return tuple(values.values())
 
-    def _pick(self, name: str, index: int) -> Any:
-        """A setting's value for one layer."""
-        value = getattr(self, name)
-        if not isinstance(value, tuple):
-            return value
-        if len(value) not in (1, len(self.hidden)):
-            raise UsageError(
-                f"network.{name} has {len(value)} values for {len(self.hidden)} hidden layers. "
-                "Give one value, or one for each layer."
-            )
-        return value[0] if len(value) == 1 else value[index]
-
-    def _check_layer(self, index: int) -> None:
-        check_count("network.hidden", self.hidden[index], high=MAX_NEURONS)
-        check_choice("network.recurrence", self._pick("recurrence", index), ("full", "self", "none"))
-        check_choice("network.reset", self._pick("reset", index), MODELS)
-        check_number("network.density", self._pick("density", index), high=1, strict=True)
-        for name in NEURON_SETTINGS:
-            if self._pick(name, index) is not None:
-                check_number(f"network.{name}", self._pick(name, index), strict=name != "adaptation")
-
-    def _find_neuron(self, index: int) -> Neuron | str:
-        """A layer's neuron: a record, a built-in one's name, or "file.py:name" with a full path. It runs no file."""
-        neuron = self._pick("neuron", index)
-        if plugins.is_file(neuron):
-            path = plugins.locate(neuron)[0]
-            if not path.is_file():
-                raise UsageError(f"the neuron file {path} does not exist. Check the path.")
-            return plugins.absolute(neuron)
-        if not isinstance(neuron, Neuron):
-            check_choice("network.neuron", neuron, MODELS["zero"])
-        return neuron
-
-    def _take_chip(self, chip: str | Chip) -> str | Chip:
-        """Makes the settings that a chip implies, and gives it as `_find_neuron` does a neuron."""
-        for name, value in (STAND_IN | {"precision": "int8"}).items():
-            if isinstance(getattr(self, name), _DefaultStr):
-                object.__setattr__(self, name, value)
+    def _checked_chip(self, chip: str | Chip, hidden: Sequence[Mapping[str, Any]]) -> str | Chip:
+        """A record, a built-in chip's name, or "file.py:name" with a full path. It runs no file."""
         for name, value in STAND_IN.items():
-            if any(self._pick(name, index) != value for index in range(len(self.hidden))):
+            if any(layer[name] != value for layer in hidden):
                 raise UsageError(f"a chip has its own neuron, so network.{name} can only be {value}. Leave it out.")
         if any(max_delays(self)):
             raise UsageError("a chip's network has no delays. Set network.max_delay to 0.")
         if plugins.is_file(chip):
-            if not plugins.locate(str(chip))[0].is_file():
-                raise UsageError(f"the chip file {plugins.locate(str(chip))[0]} does not exist. Check the path.")
-            return plugins.absolute(str(chip))
+            return plugins.existing(str(chip), "chip")
         if not isinstance(chip, Chip):
             check_choice("network.chip", chip, CHIPS)
         return chip
@@ -219,21 +168,7 @@ class Network:
 
     @functools.cached_property
     def _layers(self) -> tuple[LayerSettings, ...]:
-        return tuple(self._layer(index, neuron) for index, neuron in enumerate(vars(self)["_neurons"]))
-
-    def _layer(self, index: int, neuron: Neuron | str) -> LayerSettings:
-        if isinstance(neuron, Neuron):
-            model = neuron
-        elif plugins.is_file(neuron):
-            model = plugins.find(neuron, "neuron", lambda found: isinstance(found, Neuron))
-        else:
-            model = MODELS[self._pick("reset", index)][neuron]
-        params = dict(model.params)
-        for name in NEURON_SETTINGS:
-            if name in params and self._pick(name, index) is not None:
-                params[name] = float(self._pick(name, index))
-        recurrence, density = self._pick("recurrence", index), self._pick("density", index)
-        return LayerSettings(self.hidden[index], model, params, recurrence, density)
+        return tuple(map(load, vars(self)["_hidden"]))
 
 
 def _own_mask(mask: object) -> str | Path | dict[str, np.ndarray] | None:

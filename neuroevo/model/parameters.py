@@ -16,8 +16,9 @@ from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.axons import DELAY
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import delays
+from neuroevo.model.hidden import LayerSettings
 from neuroevo.model.inputs import encoded_channels, spike_density
-from neuroevo.model.network import NO_LEAK, LayerSettings, Network, layers, max_delays
+from neuroevo.model.network import NO_LEAK, Network, layers, max_delays
 
 Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
@@ -60,6 +61,7 @@ class Parameter:
         groups: the words in `network.evolve` that select it, beside its name.
         synapses: how many entries exist, where a mask or a density leaves some out.
         most: the largest value of a whole number.
+        source: for weights, the hidden layer whose output they take, or None for the network's input.
     """
 
     layer: int | None
@@ -72,6 +74,7 @@ class Parameter:
     groups: tuple[str, ...] = ()
     synapses: int | None = None
     most: int = 0
+    source: int | None = None
 
     @property
     def name(self) -> str:
@@ -130,6 +133,11 @@ def table(network: Network, inputs: int, outputs: int, masks: Masks | None = Non
     return {row.name: row for row in rows}
 
 
+def weight_rows(network: Network, inputs: int, outputs: int) -> list[Parameter]:
+    """The rows of the table that are synapses."""
+    return [row for row in table(network, inputs, outputs).values() if row.role is Role.WEIGHT]
+
+
 def _hidden(
     network: Network, index: int, layer: LayerSettings, width: int, activity: float, masks: Masks
 ) -> Iterator[Parameter]:
@@ -140,8 +148,10 @@ def _hidden(
     leak = math.sqrt(-math.expm1(-2 * network.dt / tau)) if tau > 0 else 0.5
     current = network.gain * leak * (abs(layer.params.get("threshold", 1.0)) or 1.0)
 
+    sources = {"input": index - 1 if index else None, "recurrent": index}
+
     def weights(part: str, shape: tuple[int, ...], current: float) -> Parameter:
-        return Parameter(index, part, Role.WEIGHT, shape, current, groups=("weights", part))
+        return Parameter(index, part, Role.WEIGHT, shape, current, groups=("weights", part), source=sources[part])
 
     yield _per_synapse(weights("input", (width, layer.size), current), activity, layer.density, masks)
     if layer.recurrence != "none":
@@ -163,7 +173,8 @@ def _hidden(
 def _readout(network: Network, width: int, outputs: int, masks: Masks) -> Iterator[Parameter]:
     leak = -math.expm1(-network.dt / network.readout_tau) if network.readout_tau else 1
     current = network.readout_gain * leak
-    weights = Parameter(None, "weight", Role.WEIGHT, (width, outputs), current, groups=("weights", "readout"))
+    groups, last = ("weights", "readout"), len(network.hidden) - 1
+    weights = Parameter(None, "weight", Role.WEIGHT, (width, outputs), current, groups=groups, source=last)
     yield _per_synapse(weights, USUAL_RATE, 1.0, masks)
     yield Parameter(None, "bias", Role.BIAS, (outputs,), BIAS_GAIN * current, groups=("bias", "readout"))
     yield Parameter(None, "tau", Role.TIME_CONSTANT, (outputs,), LOG_STEP, network.readout_tau, Map.POSITIVE)

@@ -13,8 +13,9 @@ from jax import Array
 
 from neuroevo.kernels.layer import LowRank, Quantised, Weights
 
-LARGEST = {f"int{bits}": 2 ** (bits - 1) - 1 for bits in range(8, 1, -1)}  # the whole numbers run from minus this
-PRECISIONS = ("float32", "bfloat16", *LARGEST)
+BITS = {f"int{bits}": bits for bits in range(8, 1, -1)}
+LARGEST = {name: 2 ** (bits - 1) - 1 for name, bits in BITS.items()}  # the whole numbers run from minus this
+PRECISIONS = ("float32", "bfloat16", *BITS)
 NEGLIGIBLE = 1e-30  # a matrix with no weight above this counts as all zeros
 PEAK = ".peak"  # after a matrix's name: its largest magnitude before neurons were left out, which sets its grid
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.model import effort, parameters
+from neuroevo.model import parameters
 from neuroevo.model.effort import Tally
 from neuroevo.model.inputs import COUNTS_A_DEVIATION, spike_density
-from neuroevo.model.parameters import USUAL_RATE, Role
+from neuroevo.model.parameters import USUAL_RATE
 from neuroevo.model.policy import Policy
 
 ROUNDS = 4  # in which one cut is made, so that it notices the neurons that it has cut off
@@ -57,12 +57,11 @@ def listed(policy: Policy) -> Synapses:
     network = policy.network
     starts = np.cumsum([0, len(policy.params["layer0.input"]), *network.hidden, policy.outputs])
     sources, targets, shapes = [], [], {}
-    for name, row in parameters.table(network, policy.inputs, policy.outputs).items():
-        if row.role is Role.WEIGHT:
-            feeder, places = effort.source_of(row, network), np.indices(row.shape, np.int32)
-            sources.append(places[0].ravel() + starts[0 if feeder is None else feeder + 1])
-            targets.append(places[-1].ravel() + starts[-2 if row.layer is None else row.layer + 1])
-            shapes[name] = row.shape
+    for row in parameters.weight_rows(network, policy.inputs, policy.outputs):
+        places = np.indices(row.shape, np.int32)
+        sources.append(places[0].ravel() + starts[0 if row.source is None else row.source + 1])
+        targets.append(places[-1].ravel() + starts[-2 if row.layer is None else row.layer + 1])
+        shapes[row.name] = row.shape
     weights = np.concatenate([policy.params[name].ravel() for name in shapes])
     return Synapses(np.concatenate(sources), np.concatenate(targets), weights, shapes, starts)
 

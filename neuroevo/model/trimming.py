@@ -28,8 +28,8 @@ def needed(policy: Policy) -> tuple[np.ndarray, ...]:
 def synapses(policy: Policy) -> int:
     """How many weights are not zero, into the needed neurons and the readout."""
     small = trimmed(policy)
-    rows = parameters.table(small.network, small.inputs, small.outputs).values()
-    return sum(int(np.count_nonzero(small.params[row.name])) for row in rows if row.role is Role.WEIGHT)
+    rows = parameters.weight_rows(small.network, small.inputs, small.outputs)
+    return sum(int(np.count_nonzero(small.params[row.name])) for row in rows)
 
 
 def trimmed(policy: Policy) -> Policy:
@@ -57,8 +57,6 @@ def trimmed(policy: Policy) -> Policy:
 
 
 def _weights(row: Parameter, values: np.ndarray, kept: list[np.ndarray], live: tuple[np.ndarray, ...]) -> np.ndarray:
-    if row.layer is None:
-        return values[kept[-1]]
-    values = np.where(live[row.layer], values, 0)[..., kept[row.layer]]
-    source = row.layer if row.part == "recurrent" else row.layer - 1
-    return values if values.ndim == 1 or source < 0 else values[kept[source]]
+    if row.layer is not None:
+        values = np.where(live[row.layer], values, 0)[..., kept[row.layer]]
+    return values if values.ndim == 1 or row.source is None else values[kept[row.source]]

@@ -13,6 +13,7 @@ from jax.extend.core import ClosedJaxpr
 from neuroevo.kernels import axons, episode, layer, scalar
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.outside import without_mesh
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.delays import InputLine
@@ -78,8 +79,7 @@ def planner(env: Environment) -> Callable[[Kind], Plan | str]:
     def plan(kind: Kind) -> Plan | str:
         try:
             episode.check(kind.backend)
-            # A jaxpr remembers its mesh, and these serve under any.
-            with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            with without_mesh():
                 return _plan(env, kind)
         except Unsupported as reason:
             return str(reason)
