@@ -1,4 +1,9 @@
-"""The CPU back end: native code, generated with LLVM, that reads only the weight rows of neurons that fired."""
+"""The CPU back end: native code, generated with LLVM, that reads only the weight rows of neurons that fired.
+
+`ffi` compiles a kernel and calls it, and `batch` loops it over a vmap's axes. All are written with `code` and `memory`.
+A layer is `loop`, made of `sparse` (products) and `update` (neurons); `backward` is its gradient. `episodes` runs whole
+episodes in `lanes`, with `narrow` or `wide` as their network.
+"""
 
 import functools
 import math

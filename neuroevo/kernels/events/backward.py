@@ -18,7 +18,7 @@ from neuroevo.kernels import events, surrogate, xla
 from neuroevo.kernels.events import ffi, loop, sparse, update
 from neuroevo.kernels.events.batch import Group, Traversal
 from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Value, machine
-from neuroevo.kernels.events.lanes import Layout, carve, typed, words
+from neuroevo.kernels.events.memory import Layout, carve, leaves, typed, words
 from neuroevo.kernels.layer import Inputs, Layer, Quantised, Spec, State, Trace, Unsupported, Weights, extent
 
 SHORTEST = 4  # ticks. With fewer, clearing and summing each example's own gradients costs more than it saves
@@ -119,7 +119,7 @@ def _emit(code: Code, static: tuple[Spec, ClosedJaxpr], group: Group) -> None:
         _record(code, example, memory)
 
         buffers = _Buffers(layer, transposed, trace, adjoint, gradient, drive, memory)
-        for buffer in jax.tree.leaves((gradient, drive), is_leaf=lambda leaf: isinstance(leaf, Buffer)):
+        for buffer in leaves((gradient, drive)):
             code.clear(buffer)
         with code.loop(example.length) as steps_done:
             step = code.sub(code.sub(example.length, steps_done), I64(1))

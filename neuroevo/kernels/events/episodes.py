@@ -12,22 +12,8 @@ from neuroevo.kernels import events
 from neuroevo.kernels.episode import Inputs, Spec, State
 from neuroevo.kernels.events import ffi, programs, sparse, update
 from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import (
-    SLACK,
-    Batch,
-    Lanes,
-    Layout,
-    Network,
-    Tree,
-    carve,
-    copy,
-    each_bit,
-    leaves,
-    on_cache_line,
-    repeat,
-    typed,
-    words,
-)
+from neuroevo.kernels.events.lanes import Batch, Lanes, Network, each_bit, repeat
+from neuroevo.kernels.events.memory import SLACK, Layout, Tree, carve, copy, leaves, on_cache_line, typed, words
 from neuroevo.kernels.events.narrow import Narrow
 from neuroevo.kernels.events.wide import Wide
 from neuroevo.kernels.layer import Layer, Unsupported

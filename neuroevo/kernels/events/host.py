@@ -14,7 +14,8 @@ from jax import Array
 from llvmlite import ir
 
 from neuroevo.kernels.events import ffi
-from neuroevo.kernels.events.code import F32, I64, POINTER, Buffer, Code, machine
+from neuroevo.kernels.events.code import F32, I64, POINTER, Buffer, Code
+from neuroevo.kernels.events.memory import copy, leaves
 
 
 class _Addresses(NamedTuple):
@@ -45,12 +46,8 @@ def _emit(code: Code, addresses: _Addresses, whole: ffi.Whole) -> None:
     def at(address: int, like: Buffer) -> Buffer:
         return Buffer(code.inttoptr(I64(address), POINTER), F32, like.shape)
 
-    def copy(source: Buffer, target: Buffer) -> None:
-        size = math.prod(source.shape)
-        code.blocks(size, machine().lanes, lambda i, width: code.write(target, i, code.read(source, i, width)))
-
-    sent, answers = whole.operands[0], jax.tree.leaves(whole.results, is_leaf=lambda x: isinstance(x, Buffer))
-    copy(sent, at(addresses.sent, sent))
+    sent = whole.operands[0]
+    copy(code, sent, at(addresses.sent, sent), math.prod(sent.shape))
     code.call(code.inttoptr(I64(addresses.function), ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
-    for address, answer in zip(addresses.answers, answers, strict=True):
-        copy(at(address, answer), answer)
+    for address, answer in zip(addresses.answers, leaves(whole.results), strict=True):
+        copy(code, at(address, answer), answer, math.prod(answer.shape))

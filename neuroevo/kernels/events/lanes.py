@@ -1,51 +1,18 @@
-"""What the episode kernel's parts share: the lanes of a vector, their memory, and the episode that each one has."""
+"""What the episode kernel's parts share: the lanes of a vector, loops over them, and the episode that each one has."""
 
 import contextlib
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
 import jax
-from llvmlite import ir
 
 from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import ffi
-from neuroevo.kernels.events.code import BIT, F32, I8, I64, Buffer, Code, Value, aligned, machine
+from neuroevo.kernels.events.code import BIT, I64, Buffer, Code, Value
+from neuroevo.kernels.events.memory import Tree, is_buffer, leaves
 
-SLACK = aligned(1)
-
-Layout = Mapping[Hashable, tuple[int, ...]]  # the shape of each array in a block of memory, in 4-byte words
-Block = dict[Hashable, Buffer]
-Tree = Any  # with a Buffer in place of each array
 Collect = Callable[[Value, Buffer], None]  # takes a lane and its readout
-
-
-def words(layout: Layout) -> int:
-    return sum(aligned(math.prod(shape)) for shape in layout.values())
-
-
-def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> Block:
-    """The float arrays of one of several blocks that lie end to end."""
-    start = code.row(Buffer(memory.pointer, F32, (0, words(layout))), block)
-    buffers, offset = {}, 0
-    for name, shape in layout.items():
-        buffers[name] = Buffer(code.address(start, offset), F32, shape)
-        offset += aligned(math.prod(shape))
-    return buffers
-
-
-def on_cache_line(code: Code, memory: Buffer) -> Buffer:
-    """The memory from its first whole cache line on, which skips fewer than SLACK words. XLA promises no such start."""
-    gap = code.and_(code.neg(code.ptrtoint(memory.pointer, I64)), I64(4 * SLACK - 1))
-    return Buffer(code.address(typed(memory, I8), gap), F32, ())
-
-
-def typed(buffer: Buffer, element: ir.Type) -> Buffer:
-    return buffer._replace(element=element)
-
-
-def copy(code: Code, source: Buffer, target: Buffer, size: int) -> None:
-    code.blocks(size, machine().lanes, lambda at, width: code.write(target, at, code.read(source, at, width)))
 
 
 @contextlib.contextmanager
@@ -88,7 +55,7 @@ class Batch:
             position[axis] = code.urem(episode, I64(self.shape[axis]))
             episode = code.udiv(episode, I64(self.shape[axis]))
         indices = [position.get(axis, 0) for axis in range(len(self.shape))]
-        return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=_is_buffer)
+        return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=is_buffer)
 
 
 class Lanes(NamedTuple):
@@ -119,11 +86,3 @@ class Network(Protocol):
 
     def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
         """One step of each lane in the mask, from the floats x `[H * I, lanes]`."""
-
-
-def leaves(tree: Tree) -> list[Buffer]:
-    return jax.tree.leaves(tree, is_leaf=_is_buffer)
-
-
-def _is_buffer(node: object) -> bool:
-    return isinstance(node, Buffer)

@@ -6,6 +6,7 @@ from typing import Any
 from neuroevo.kernels.events import sparse, update
 from neuroevo.kernels.events.batch import Group
 from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, machine
+from neuroevo.kernels.events.memory import copy
 from neuroevo.kernels.layer import Spec, extent
 
 FACTORS = 2  # up to this many analog inputs, such as a low-rank mutation's, stay in registers
@@ -84,12 +85,9 @@ class Example:
         sparse.multiply(self.code, sparse.Events(count, self.indices, self.output), self.products, self.state.counts)
 
     def read_out(self, step: Value) -> None:
-        code = self.code
         if self.trace.readout is not None:
-            row, source = code.row(self.trace.readout, step), self.state.readout
-            code.blocks(
-                row.shape[0], machine().lanes, lambda at, width: code.write(row, at, code.read(source, at, width))
-            )
+            row = self.code.row(self.trace.readout, step)
+            copy(self.code, self.state.readout, row, row.shape[0])
 
     def _complete(self, step: Value, tick: Value, offset: Value, projected: Value) -> Value:
         code, width = self.code, projected.type.count

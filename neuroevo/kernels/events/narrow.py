@@ -12,19 +12,8 @@ from llvmlite import ir
 from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import slots, update
 from neuroevo.kernels.events.code import BIT, F32, I32, I64, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import (
-    Block,
-    Collect,
-    Lanes,
-    Layout,
-    Tree,
-    carve,
-    copy,
-    each_bit,
-    repeat,
-    typed,
-    words,
-)
+from neuroevo.kernels.events.lanes import Collect, Lanes, each_bit, repeat
+from neuroevo.kernels.events.memory import Block, Layout, Tree, carve, copy, typed, words
 from neuroevo.kernels.events.slots import padded
 from neuroevo.kernels.layer import Quantised
 

@@ -14,7 +14,8 @@ from jax import Array
 from neuroevo.kernels import scalar
 from neuroevo.kernels.events import ffi, update
 from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Value, machine
-from neuroevo.kernels.events.lanes import Batch, Layout, carve, repeat, typed, words
+from neuroevo.kernels.events.lanes import Batch, repeat
+from neuroevo.kernels.events.memory import Layout, carve, typed, words
 from neuroevo.kernels.layer import Unsupported
 
 LONGEST = 4000  # instructions. XLA is quicker to compile more

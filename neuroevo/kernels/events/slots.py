@@ -12,7 +12,8 @@ from llvmlite import ir
 
 from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events.code import F32, I16, I32, I64, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import Block, Layout, Tree, copy, repeat
+from neuroevo.kernels.events.lanes import repeat
+from neuroevo.kernels.events.memory import Block, Layout, Tree, copy
 from neuroevo.kernels.layer import LowRank, Quantised
 
 Matrix = Any  # any kind of weights, with Buffers for arrays

@@ -8,7 +8,8 @@ from neuroevo.kernels import layer
 from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import loop
 from neuroevo.kernels.events.code import F32, I8, I32, Buffer, Code, Value
-from neuroevo.kernels.events.lanes import Collect, Lanes, Layout, Tree, carve, each_bit, repeat, typed, words
+from neuroevo.kernels.events.lanes import Collect, Lanes, each_bit, repeat
+from neuroevo.kernels.events.memory import Layout, Tree, carve, typed, words
 
 
 def _layout(spec: Spec) -> Layout:

@@ -7,26 +7,35 @@ become rows), `gpu` or `tpu` (block shapes and compiler settings), `layout` and 
 
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
-from neuroevo.kernels.pallas import batching, blocks, inspection, platforms
+from neuroevo.kernels.pallas import batching, blocks, platforms
 
 PLATFORMS = ("gpu", "tpu")
 INTERPRETS = True
 NEEDS_TRIAL = True
-LARGEST_FUSED_INPUT = 2**21  # weights
+LARGEST_FUSED_INPUT = 2**21  # weights. A larger matrix would crowd out the recurrent one, and a plain product suits it
 
 prepare, project = xla.prepare, xla.project
 
 
 def check(cell: Cell) -> None:
-    if not inspection.is_scalar(cell.jaxpr.jaxpr):
+    if not _is_scalar(cell.jaxpr.jaxpr):
         raise Unsupported("the neuron's step uses an array or has a side effect, and kernels take scalar steps only")
+
+
+def _is_scalar(jaxpr: Jaxpr) -> bool:
+    """Whether every value is a scalar, so that a block of neurons needs two dimensions and no more."""
+    values: list[Any] = [*jaxpr.constvars, *(value for equation in jaxpr.eqns for value in equation.outvars)]
+    inner = [inner for equation in jaxpr.eqns for inner in jaxprs_in_params(equation.params)]
+    return not jaxpr.effects and not any(value.aval.shape for value in values) and all(map(_is_scalar, inner))
 
 
 def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
@@ -37,9 +46,7 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
         return xla.run(spec, layer, state, inputs)
     if layer.input is not None and inputs.x is not None:
         matrix = layer.input.base if isinstance(layer.input, LowRank) else layer.input
-        if (
-            math.prod(matrix.shape) > LARGEST_FUSED_INPUT
-        ):  # it would crowd out the recurrent one; a plain product suits it
+        if math.prod(matrix.shape) > LARGEST_FUSED_INPUT:
             drive = xla.project(inputs.x, layer.input)
             drive = drive if inputs.drive is None else drive + inputs.drive
             layer, inputs = layer._replace(input=None), Inputs(None, drive, inputs.length)
