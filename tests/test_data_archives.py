@@ -10,7 +10,7 @@ from test_data import X, Y, assert_same, split, unpack
 
 import neuroevo as ne
 from neuroevo.base import machine
-from neuroevo.data import prepare_inputs, read_examples
+from neuroevo.data import Recipe, prepare_inputs, read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -69,8 +69,15 @@ def test_images_frames_and_series(saved, name, shape, layout, read_as):
     x = np.random.default_rng(0).integers(256, size=(5, *shape), dtype=np.uint8)
     examples = read_examples(saved("a.npz", **{name: x}), layout=layout)
     np.testing.assert_array_equal(examples.x, x.reshape(5, *read_as))
-    for given_as in (x, x.reshape(5, *read_as)):
+    for given_as in (x, list(x), x.tolist(), x.reshape(5, *read_as), list(x.reshape(5, *read_as))):
         np.testing.assert_array_equal(prepare_inputs(given_as, examples.recipe, examples.channels).x, examples.x)
+
+
+def test_a_list_of_unequal_series_takes_the_training_files_layout():
+    series = prepare_inputs([[1, 2, 3], [4, 5]], Recipe(layout="series"), 1)
+    assert (series.x[..., 0].tolist(), series.lengths.tolist()) == ([[1, 2, 3], [4, 5, 0]], [3, 2])
+    turned = prepare_inputs([X[0].T, X[1, :2].T], Recipe(layout="channels_first"), 3)
+    np.testing.assert_array_equal(turned.x[:, :2], X[:2, :2])
 
 
 def test_mat_files_as_matlab_users_have_them(saved):

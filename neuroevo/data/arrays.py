@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -36,12 +36,17 @@ class Blocks(NamedTuple):
         return cls(array.shape, array.dtype, lambda: (array[rows] for rows in row_blocks(array.shape)))
 
 
+def is_rows(x: object) -> TypeGuard[Sequence[object] | np.ndarray]:
+    """Whether x holds its examples one by one, so that their shapes may differ."""
+    return isinstance(x, list | tuple) or (isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1)
+
+
 def from_arrays(x: object, y: object, source: str, like: Recipe, lengths: object = None) -> Examples:
     """Checks and pads x: [N, C], [N, T, C] (of which `lengths` [N] steps count), or N rows of [T_i, C].
 
     `like.layout` says what other axes mean. `like.origin`, if there is one, is subtracted.
     """
-    if isinstance(x, list | tuple) or (isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1):
+    if is_rows(x):
         return _from_rows(x, y, source, like, lengths)
     if not hasattr(x, "__array__"):
         raise UsageError(f"{source}: x must be {SHAPES}, but is a {type(x).__name__}.")

@@ -8,7 +8,8 @@ from numbers import Real
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.data.examples import Examples, number_as_they_appear, row_blocks, warn, within
+from neuroevo.data.arrays import is_rows
+from neuroevo.data.examples import Examples, number_as_they_appear, numbers, row_blocks, warn, within
 from neuroevo.data.holdout import canonical_order, hold_out
 from neuroevo.data.labels import Label, listing
 from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps
@@ -67,15 +68,14 @@ def prepare_splits(
 def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
     """The inputs for a policy with this recipe and these channels, in their own order.
 
-    x is an array, a list of arrays, a tonic data set or an `Examples`. An array is arranged by the recipe's layout
-    only if its last axis does not hold the channels already.
+    x is an array, a list of arrays, a tonic data set or an `Examples`. Arrays are arranged by the recipe's layout
+    only if their last axis does not hold the channels already.
     """
     if isinstance(x, str | os.PathLike):
         raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
     like = recipe
     if isinstance(x, list | tuple) or hasattr(x, "__array__"):
-        shape = getattr(x, "shape", ())
-        if not shape or (len(shape) <= 3 and shape[-1] == channels):
+        if recipe.layout is not None and _ends_in_channels(x, channels):
             like = dataclasses.replace(recipe, layout=None)
         x = (x, None)
     examples = conform(as_examples(x, "x", like), recipe, channels, "the policy")
@@ -86,6 +86,15 @@ def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
         examples = dataclasses.replace(examples, x=examples.x.copy())
         fill_gaps(examples.x, recipe.fill)
     return examples
+
+
+def _ends_in_channels(x: object, channels: int) -> bool:
+    """Whether x is [N, C] or [N, T, C]. A list is judged by its first example."""
+    if is_rows(x):
+        shape = (len(x), *numbers(x[0], "x", "x of example 0").shape) if len(x) else ()
+    else:
+        shape = getattr(x, "shape", ())
+    return len(shape) < 2 or (len(shape) <= 3 and shape[-1] == channels)
 
 
 def prepare_test(examples: Examples, recipe: Recipe, channels: int, labels: Sequence[Label] | None) -> Examples:
