@@ -80,6 +80,18 @@ def test_stepping_equals_a_whole_sequence_and_padding_changes_nothing(encoder):
         np.testing.assert_allclose(activity.inputs.mean, x.mean(0), atol=1e-6)
 
 
+def test_an_inactive_step_leaves_the_delta_code_where_it_was():
+    network = ne.Network(hidden=1, ticks=4, recurrence="none", encoder="delta")
+    net = ne.Policy(network, {"layer0.input": [[2.0], [0.0]], "readout.weight": [[1.0]]}).net(backend="xla")
+
+    @jax.jit
+    def spikes(x):
+        state, _ = net.step(net.reset(), x, active=False)
+        return net.step(state, x)[0].activity.counts[0][0]
+
+    assert spikes(jnp.ones(1)) == 4  # a rise of 1 is four spikes of a quarter each
+
+
 def test_encoders():
     z = jnp.array([-1.0, 0.0, 9.0])
     assert inputs.encode("latency", 10, None, z)[1].argmax(0).tolist() == [8, 5, 0]
@@ -171,6 +183,11 @@ def test_auto_says_once_why_it_falls_back(recwarn):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(ne.UsageError, match=message):
         ne.Network(**settings)
+
+
+def test_a_setting_without_its_name_is_told_so():
+    with pytest.raises(TypeError, match=r"by name, as in Network\(hidden="):
+        ne.Network((64,))
 
 
 def test_importing_loads_no_jax_and_every_public_name_exists():

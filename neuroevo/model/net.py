@@ -112,8 +112,11 @@ class Net:
 
     def step(self, state: NetState, x: ArrayLike, *, active: ArrayLike = True) -> tuple[NetState, Array]:
         """One step, from x `[inputs]` to a readout `[outputs]`. It is skipped, and costs nothing, unless `active`."""
-        state, output = advance(self, state, self._check(x, 1)[None], active, False)
-        return state, output.readout[0]
+        after, output = advance(self, state, self._check(x, 1)[None], active, False)
+        if self._encoder == "delta":  # its level must not follow an input that no neuron has seen
+            assert after.encoder is not None and state.encoder is not None
+            after = after._replace(encoder=jnp.where(active, after.encoder, state.encoder))
+        return after, output.readout[0]
 
     def encode(self, x: ArrayLike, *, key: Array | None = None) -> Array:
         """What the encoder gives in each tick of the sequence x `[T, inputs]`, as `[T * ticks, channels]`."""
