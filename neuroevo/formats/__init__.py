@@ -1,1 +1,1 @@
-"""Files that leave the process: archives, the policy file and NIR."""
+"""Files that leave the process: archives, the policy file, NIR, C and a chip's arrays."""

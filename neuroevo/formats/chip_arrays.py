@@ -1,6 +1,5 @@
 """A chip's network as the integer arrays that its tools take."""
 
-import io
 from pathlib import Path
 
 import jax
@@ -37,8 +36,7 @@ def to_chip(policy: Policy, path: str | Path | None = None) -> dict[str, np.ndar
     arrays = dict((chip.arrays or _plain)(circuit, policy.network.dt))
     arrays |= {"output_scale": np.asarray(circuit.output_scale), "output_offset": policy.params["readout.offset"]}
     if path is not None:
-        np.savez(buffer := io.BytesIO(), **arrays)  # type: ignore[arg-type]
-        files.write(Path(path), buffer.getvalue())
+        files.write_npz(Path(path), arrays)
     return arrays
 
 

@@ -1,5 +1,6 @@
 """Writes that leave either the old file or the new one, and archives of named arrays with no pickle."""
 
+import contextlib
 import io
 import json
 import os
@@ -18,17 +19,22 @@ FORMAT = 2  # of every stored file
 
 def write(path: Path, content: bytes | str, *, keep_as: Path | None = None) -> None:
     """Replaces a file atomically. With `keep_as`, the old one moves there once the new one is safe on disk."""
-    partial = path.with_name(f".{path.name}.partial")
+    data = content.encode() if isinstance(content, str) else content
+    partial = path.parent / f".{path.name}.partial"
     try:
+        if path.is_char_device() or path.is_fifo():  # such as /dev/null, which must not give way to a plain file
+            path.write_bytes(data)
+            return
         with partial.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
+            file.write(data)
             file.flush()
             os.fsync(file.fileno())
         if keep_as and path.exists():
             path.replace(keep_as)
         partial.replace(path)
     except OSError as error:
-        partial.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            partial.unlink()
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
@@ -36,12 +42,20 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
     write(path, json.dumps({"format": FORMAT, **content}, indent=2, allow_nan=False) + "\n")
 
 
+def write_npz(path: Path, arrays: Mapping[str, Any]) -> None:
+    """A plain .npz file, as users and other programs write them. Ours with a format are an `archive`."""
+    buffer = io.BytesIO()
+    np.savez(buffer, **arrays)
+    write(path, buffer.getvalue())
+
+
 def read_json(path: Path) -> dict[str, Any]:
-    mend = "Restore it from a copy, or delete it: a resume writes it again."
     try:
-        return check_format(path, json.loads(path.read_bytes()))
+        content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise error if isinstance(error, UsageError) else UsageError(f"cannot read {path}: {error}. {mend}") from None
+        mend = "Restore it from a copy, or delete it: a resume writes it again."
+        raise UsageError(f"cannot read {path}: {error}. {mend}") from None
+    return check_format(path, content)
 
 
 class NewerFormat(UsageError):
