@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 from xml.etree import ElementTree
 
 import markdown
@@ -57,6 +58,35 @@ def test_seeds_share_a_row_and_only_differing_settings_show(tmp_path, capsys):
     assert (large["validation_score"], new["validation_score"], new["test_score"]) == ("6.0", "", "")
     printed = capsys.readouterr().out.splitlines()
     assert "-3 +- 2.6" in printed[1] and "2 (1 unfinished)" in printed[2]
+
+
+def test_settings_that_follow_the_strategy_get_no_columns(tmp_path, capsys):
+    def strategy(name, generations, **settings):
+        return {"format": 2, "generations": generations, "strategy": {"name": name, **settings}}
+
+    store(tmp_path / "a", 0, 1, top=strategy("open_es", 300, sigma=0.1, learning_rate=0.2), ticks=2)
+    store(tmp_path / "b", 0, 2, top=strategy("open_es", 300, sigma=0.1, learning_rate=0.2), ticks=4)
+    store(tmp_path / "c", 0, 3, top=strategy("gradient", 600, slope=5, learning_rate=0.01), ticks=2, hidden=[256])
+    assert {"strategy.slope", "strategy.sigma", "generations"} <= set(rows("a", "b", "c")[0])
+    table, others = capsys.readouterr().out.split("\n\n")
+    assert table.splitlines()[0].partition("seconds")[2].split() == ["network.ticks", "strategy"]
+    assert others.splitlines()[1:] == [
+        "  open_es: network.hidden=64, strategy.learning_rate=0.2, generations=300",
+        "  gradient: network.hidden=256, strategy.learning_rate=0.01, generations=600",
+    ]
+
+
+def test_a_setting_that_an_older_run_lacks_shows_only_if_it_is_used(tmp_path):
+    store(tmp_path / "old", 0, 1)
+    store(tmp_path / "new", 0, 1, top={"prune": 0.0, "fan_in": 8}, chip="none")
+    assert list(rows("old", "new")[0])[:3] == ["run", "fan_in", "seeds"]
+
+
+def test_a_table_goes_into_a_pipe_without_replacing_it(tmp_path):
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as reader:
+        assert cli.main(["compare", str(store(tmp_path / "a")), "--csv", "pipe"]) == 0
+        assert reader.read().startswith("run,seeds,") and (tmp_path / "pipe").is_fifo()
 
 
 def test_repeats_and_other_starting_points_are_no_further_seeds(tmp_path):

@@ -1,42 +1,21 @@
 """Runs side by side: tables, learning curves, and a score against a cost or setting."""
 
+import textwrap
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError, unknown
-from neuroevo.reports import console, plots, tables
+from neuroevo.reports import plots, tables, terminal
 from neuroevo.reports.tables import Column
-from neuroevo.runs import folder
+from neuroevo.runs import differences, figures, folder
 from neuroevo.runs import groups as grouping
+from neuroevo.runs.figures import FIGURES, Figure
 from neuroevo.runs.groups import Group
 
-
-class Figure(NamedTuple):
-    title: str  # in a table
-    axis: str  # in a plot
-    higher_is_better: bool = False
-
-
-FIGURES = {
-    "validation_score": Figure("validation", "Validation score", True),
-    "test_score": Figure("test score", "Test score", True),
-    "firing_rate": Figure("firing rate", "Firing rate (spikes per neuron per tick)"),
-    "synaptic_operations": Figure("synaptic operations", "Synaptic operations per step"),
-    "seconds": Figure("seconds", "Seconds in generations"),
-    "footprint": Figure("footprint (bytes)", "Footprint (bytes)"),
-    "connection_sparsity": Figure("connection sparsity", "Connection sparsity", True),
-    "activation_sparsity": Figure("activation sparsity", "Activation sparsity", True),
-    "effective_acs": Figure("ACs", "Accumulates per step"),
-    "effective_macs": Figure("MACs", "Multiply-accumulates per step"),
-    "dense_operations": Figure("dense", "Dense operations per step"),
-    "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy", True),
-    "parameters": Figure("parameters", "Parameters learnt"),
-    "evaluations": Figure("evaluations", "Evaluations"),
-}
 OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
@@ -75,25 +54,30 @@ class Comparison:
         self.marks = self._marks(self.against) if self.against else {}
 
     def text(self) -> str:
-        """For a terminal: scores and settings, and below them the costs and the task's metrics."""
-        first = [self._names(), self._seeds()]
+        """For a terminal: scores and settings, then the costs and the task's metrics, then any further settings."""
+        names, seeds = self._names(), self._seeds()
         if self.columns:
-            return tables.text([*first, *self._columns(self.columns), *self._front()])
-        scores = self._columns([*OVERVIEW, *grouping.differing(self.groups)])
-        costs = self._columns(self._present([*COSTS, "dense_operations", *self.own]))
-        parts = [[*first, *scores, *self._front()], *[[first[0], *costs]] * bool(costs)]
-        return "\n\n".join(map(tables.text, parts))
+            return tables.text([names, seeds, *self._columns(self.columns), *self._front()])
+        scores = self._columns([*OVERVIEW, *differences.varied(self.groups)])
+        parts = [tables.text([names, seeds, *scores, *self._front()])]
+        if costs := self._columns(self._present([*COSTS, "dense_operations", *self.own])):
+            parts.append(tables.text([names, *costs]))
+        if following := differences.following(self.groups):
+            parts.append(_listed(following))
+        return "\n\n".join(parts)
 
     def document(self) -> list[Column]:
         """For Markdown and LaTeX."""
-        settings = [] if self.labels else grouping.telling(self.groups)
-        usual = dict.fromkeys([self.score, *self._present(COSTS), *[self.against] * (self.against in self.figures)])
-        chosen = self.columns or list(filter(None, usual))
+        usual = [self.score, *self._present(COSTS)]
+        if self.against and self.against in self.figures:
+            usual.append(self.against)
+        chosen = self.columns or list(dict.fromkeys(usual))
+        settings = [] if self.labels else differences.telling(self.groups)
         first = self._columns([name for name in settings if name not in chosen]) if settings else [self._names()]
-        return [*first, self._seeds(), *self._columns(chosen, deviation=False), *self._front()]
+        return [*first, self._seeds(), *self._columns(chosen, with_deviation=False), *self._front()]
 
     def spreadsheet(self) -> str:
-        names, rows = grouping.differing(self.groups), []
+        names, rows = differences.differing(self.groups), []
         for i, g in enumerate(self.groups):
             row: dict[str, Any] = {"run": g.name, **{name: g.settings.get(name) for name in names}}
             row |= {"seeds": len(g.runs), "finished": sum(run.result is not None for run in g.runs.values())}
@@ -101,21 +85,29 @@ class Comparison:
             row |= {name: g.mean(name) for name in ("validation_score", "test_score")}
             row |= {"test_std": grouping.deviation(scores)} | {name: g.mean(name) for name in self.figures}
             row["test_low"], row["test_high"] = grouping.interval(scores) or (None, None)
-            row |= {"label": self.labels[i]} if self.labels else {}
-            rows.append(row | ({"pareto": i in self.marks and self.marks[i].on_front} if self.against else {}))
-        return tables.spreadsheet([rows[0], *(row.values() for row in rows)])
+            if self.labels:
+                row["label"] = self.labels[i]
+            if self.against:
+                row["pareto"] = self._is_on_front(i)
+            rows.append(row)
+        return tables.spreadsheet([rows[0].keys(), *(row.values() for row in rows)])
 
     def plot(self, suffix: str) -> bytes:
+        """The content of a picture file: learning curves, or the score against something."""
         if not self.against:
             panels = {title: [curve(g, metric) for g in self.groups] for metric, title in CURVES.items()}
-            seeds = [f" ({len(g.runs)} seeds)" * (len(g.runs) > 1) for g in self.groups]
-            return plots.curves(panels, [a + b for a, b in zip(self._legend(), seeds, strict=True)], suffix)
-        marks, x_title = list(self.marks.values()), self.against
+            legend = [
+                f"{label} ({len(g.runs)} seeds)" if len(g.runs) > 1 else label
+                for label, g in zip(self._legend(), self.groups, strict=True)
+            ]
+            return plots.curves(panels, legend, suffix)
+        marks, x_title, y_title = list(self.marks.values()), self.against, self.figures[self.score].axis
         if isinstance(marks[0].x, str):
             marks.sort(key=lambda mark: folder.natural(str(mark.x)))
         else:
             x_title = self.figures[x_title].axis if x_title in self.figures else AS_NUMBERS.get(x_title, x_title)
-        y_title = self.figures[self.score].axis + " (mean and 95% interval)" * any(mark.interval for mark in marks)
+        if any(mark.interval for mark in marks):
+            y_title += " (mean and 95% interval)"
         return plots.scatter(marks, x_title, y_title, suffix)
 
     def _present(self, names: Sequence[str]) -> list[str]:
@@ -125,26 +117,30 @@ class Comparison:
         return Column("run", self.labels or [g.name for g in self.groups])
 
     def _legend(self) -> Sequence[str]:
-        return self.labels or _described(self.groups)
+        return self.labels or differences.described(self.groups)
 
     def _seeds(self) -> Column:
-        return Column("seeds", [count_seeds([run.folder for run in g.runs.values()]) for g in self.groups], True)
+        cells = [figures.seeds_cell([run.folder for run in g.runs.values()]) for g in self.groups]
+        return Column("seeds", cells, numeric=True)
+
+    def _is_on_front(self, row: int) -> bool:
+        return row in self.marks and self.marks[row].on_front
 
     def _front(self) -> list[Column]:
-        cells = ["yes" if i in self.marks and self.marks[i].on_front else "" for i in range(len(self.groups))]
+        cells = ["yes" if self._is_on_front(i) else "" for i in range(len(self.groups))]
         return [Column("Pareto front", cells)] if any(cells) else []
 
-    def _columns(self, names: Sequence[str], deviation: bool = True) -> list[Column]:
+    def _columns(self, names: Sequence[str], *, with_deviation: bool = True) -> list[Column]:
         columns = []
         for name in names:
             if name not in self.figures:
                 columns.append(Column(name, [str(g.settings.get(name, "-")) for g in self.groups]))
                 continue
-            values = [g.values(name) for g in self.groups]
-            cells = [shown(name, each, deviation and name == "test_score") for each in values]
-            columns.append(Column(self.figures[name].title, cells, True))
+            values, spread = [g.values(name) for g in self.groups], with_deviation and name == "test_score"
+            cells = [figures.mean_cell(name, each, with_deviation=spread) for each in values]
+            columns.append(Column(self.figures[name].title, cells, numeric=True))
             if name == self.score and any(len(each) > 1 for each in values):
-                columns.append(Column("95% interval", list(map(shown_interval, values)), True))
+                columns.append(Column("95% interval", list(map(figures.interval_cell, values)), numeric=True))
         return columns
 
     def _marks(self, against: str) -> dict[int, plots.Mark]:
@@ -192,14 +188,17 @@ def _as_number(name: str, value: bool | float | str) -> float | None:
         return None
 
 
-def _described(groups: Sequence[Group]) -> list[str]:
-    """By the settings that tell them apart, or else by their folders."""
-    names = grouping.telling(groups)
-    texts = [", ".join(f"{name} = {g.settings[name]}" for name in names if name in g.settings) for g in groups]
-    return texts if all(texts) else [g.name for g in groups]
+def _listed(following: dict[str, dict[str, Any]]) -> str:
+    """A line for each task and strategy. As columns, these settings would crowd out the scores."""
+    lines = ["other settings that differ:"]
+    for title, settings in following.items():
+        line = f"{title}: " + ", ".join(f"{name}={value}" for name, value in settings.items())
+        lines += textwrap.wrap(terminal.printable(line), 120, initial_indent="  ", subsequent_indent="      ")
+    return "\n".join(lines)
 
 
 def _labels(groups: Sequence[Group], folders: Sequence[Path], given: Sequence[str]) -> list[str]:
+    """One for each row. Rows that share a folder's label also get the settings that tell them apart."""
     if len(given) == len(groups):
         return list(given)
     if len(given) != len(folders):
@@ -212,35 +211,15 @@ def _labels(groups: Sequence[Group], folders: Sequence[Path], given: Sequence[st
     labels = []
     for i, owner in enumerate(owners):
         fellows = [g for g, other in zip(groups, owners, strict=True) if other == owner]
-        detail = f": {_described(fellows)[owners[:i].count(owner)]}" if len(fellows) > 1 else ""
-        labels.append(given[owner] + detail)
+        if len(fellows) == 1:
+            labels.append(given[owner])
+        else:
+            labels.append(f"{given[owner]}: {differences.described(fellows)[owners[:i].count(owner)]}")
     return labels
 
 
-def count_seeds(places: Sequence[Path]) -> str:
-    open_ = [place for place in places if not (place / folder.RESULT).exists()]
-    failed = sum(folder.read_failure(place) is not None for place in open_)
-    notes = [f"{count} {word}" for count, word in ((failed, "failed"), (len(open_) - failed, "unfinished")) if count]
-    return str(len(places)) + f" ({', '.join(notes)})" * bool(notes)
-
-
-def shown(name: str, values: Sequence[float], deviation: bool = False) -> str:
-    """The mean of a figure."""
-    mean = grouping.mean(values)
-    if mean is None:
-        return "-"
-    if name.endswith("_score"):
-        spread = grouping.deviation(values) if deviation else None
-        return console.number(mean) + ("" if spread is None else f" +- {float(f'{spread:.2g}'):g}")
-    return f"{mean:,.0f}" if abs(mean) >= 100 else f"{mean:.3g}"
-
-
-def shown_interval(values: Sequence[float]) -> str:
-    bounds = grouping.interval(values)
-    return " to ".join(map(console.number, bounds)) if bounds else "-"
-
-
 def curve(group: Group, metric: str) -> plots.Curve:
+    """A metric by generation, over the seeds that have it there."""
     seen: dict[int, list[float]] = {}
     for run in group.runs.values():
         for line in run.history:

@@ -19,9 +19,12 @@ from neuroevo.model.policy import Policy
 from neuroevo.reports.logs import read_metrics
 from neuroevo.reports.terminal import quoted
 from neuroevo.runs import config as configs
+from neuroevo.runs import fingerprints
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
-SUMMARY = "summary.json"  # beside the folders of several seeds
+SEED = "seed-"  # and then its number: the folder of one of several seeds
+SUMMARY = "summary.json"  # beside those folders
+LOCK = ".lock"
 SWEEP = "sweep.json"  # beside the folders of a sweep's points
 FAILURE = "failure.txt"  # in a run that failed in a sweep: the reason in one line, and then the traceback
 
@@ -59,6 +62,11 @@ def load(folder: str | Path, *, neuron: Any = None, chip: Any = None) -> Run:
     )
 
 
+def read_settings(folder: Path) -> dict[str, Any]:
+    """config.toml in today's format. Its paths stay as they are written, and no code is loaded."""
+    return configs.upgraded(configs.read(folder / CONFIG))
+
+
 def read_result(folder: Path) -> dict[str, Any] | None:
     return files.read_json(folder / RESULT) if (folder / RESULT).exists() else None
 
@@ -82,10 +90,14 @@ def reopen(folder: Path) -> None:
     (folder / RESULT).replace(folder / "result.previous.json")
 
 
+def of_seed(folder: Path, seed: int) -> Path:
+    return folder / f"{SEED}{seed}"
+
+
 def seed_folders(folder: Path) -> list[Path]:
-    """The runs that --seeds put in this folder."""
-    found = [path.parent for path in folder.glob(f"seed-*/{CONFIG}") if path.parent.name[5:].isdigit()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    """The runs that --seeds put in this folder, in the order of their seeds."""
+    seeds = {path.parent: path.parent.name.removeprefix(SEED) for path in folder.glob(f"{SEED}*/{CONFIG}")}
+    return sorted((place for place, seed in seeds.items() if seed.isdecimal()), key=lambda place: int(seeds[place]))
 
 
 def read_failure(folder: Path) -> str | None:
@@ -102,7 +114,7 @@ def runs_under(folder: Path) -> list[Path]:
             if child.resolve() in seen:  # a link may lead back
                 continue
             seen.add(child.resolve())
-            is_run = (child / CONFIG).is_file() and any((child / x).exists() for x in (METRICS, "sources.json"))
+            is_run = (child / CONFIG).is_file() and any((child / x).exists() for x in (METRICS, fingerprints.NAME))
             yield from [child] if is_run else search(child)
 
     return [folder] if (folder / CONFIG).is_file() else list(search(folder))
@@ -149,7 +161,7 @@ def require_unused(folder: Path) -> None:
             f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"
         )
     # What comes before config.toml may be left from a start that was killed.
-    early = ("sources.json", configs.INIT, configs.MASK)
+    early = (fingerprints.NAME, configs.INIT, configs.MASK)
     others = [path.name for path in folder.glob("*") if path.name not in early and not path.name.startswith(".")]
     if any(name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in name for name in others):
         raise UsageError(f"{folder} already holds files that a run could overwrite. Choose another --out.")
@@ -159,7 +171,7 @@ def require_unused(folder: Path) -> None:
 def locked(folder: Path) -> Iterator[None]:
     """The operating system frees the lock when its process dies, however that happens."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / ".lock")
+    lock = filelock.FileLock(folder / LOCK)
     try:
         lock.acquire(blocking=False)
     except filelock.Timeout:

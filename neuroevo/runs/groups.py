@@ -7,7 +7,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from neuroevo.base.settings import SECTIONS
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
 
@@ -44,9 +43,11 @@ class Group(NamedTuple):
     @property
     def name(self) -> str:
         places = [run.folder for run in self.runs.values()]
-        if len(places) > 1 and set(places) == set(folder.seed_folders(places[0].parent)):
+        if len(places) == 1:
+            return str(places[0])
+        if set(places) == set(folder.seed_folders(places[0].parent)):
             return str(places[0].parent)
-        return str(places[0]) + f" and {len(places) - 1} more" * (len(places) > 1)
+        return f"{places[0]} and {len(places) - 1} more"
 
     def values(self, name: str) -> list[float]:
         """A figure, for each seed that has it."""
@@ -62,7 +63,7 @@ def group(folders: Iterable[Path]) -> list[Group]:
     groups: list[Group] = []
     for place in places.values():
         folder.require_run(place)
-        settings = configs.flatten(configs.upgraded(configs.read(place / folder.CONFIG)))
+        settings = configs.flatten(folder.read_settings(place))
         seed = settings.pop("seed", 0)
         for name, copy in (("init", configs.INIT), ("network.mask", configs.MASK)):  # every run calls its copy so
             if settings.get(name) == copy and (place / copy).is_file():
@@ -73,25 +74,6 @@ def group(folders: Iterable[Path]) -> list[Group]:
             groups.append(home := Group(settings, {}))
         home.runs[seed] = Seed(place, folder.read_history(place), folder.read_result(place))
     return groups
-
-
-def differing(groups: Sequence[Group]) -> list[str]:
-    names = dict.fromkeys(name for g in groups for name in g.settings)
-    return [name for name in names if len({g.settings.get(name) for g in groups}) > 1]
-
-
-def telling(groups: Sequence[Group]) -> list[str]:
-    """The fewest leading settings that tell the groups apart. There are none if no settings do."""
-    chosen: list[str] = []
-
-    def distinct(names: Sequence[str]) -> int:
-        return len({tuple(map(g.settings.get, names)) for g in groups})
-
-    # The horizon mostly follows from the generations.
-    for name in sorted(differing(groups), key=lambda name: (name not in SECTIONS, name == "strategy.horizon")):
-        if distinct([*chosen, name]) > distinct(chosen):
-            chosen.append(name)
-    return chosen if distinct(chosen) == len(groups) else []
 
 
 def mean(values: Sequence[float]) -> float | None:

@@ -9,7 +9,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.reports import tables
 from neuroevo.reports.tables import Column
-from neuroevo.runs import compare, folder, grid, groups
+from neuroevo.runs import figures, folder, grid, groups
 from neuroevo.runs.folder import SWEEP, Run
 
 TABLE = "ranking.csv"
@@ -22,7 +22,8 @@ class Plan(NamedTuple):
     seeds: list[int]
 
     def places(self, root: Path, point: str) -> dict[Path, int]:
-        return {root / point / f"seed-{seed}": seed for seed in self.seeds}
+        """The folders of a point's runs, with the seed of each."""
+        return {folder.of_seed(root / point, seed): seed for seed in self.seeds}
 
 
 def read_plan(root: Path) -> Plan:
@@ -64,19 +65,20 @@ class Point:
     @property
     def runs(self) -> list[Run]:
         """Those that have finished."""
-        return [folder.load(self.folder / f"seed-{seed}", **self._code) for seed in self.results]
+        return [folder.load(folder.of_seed(self.folder, seed), **self._code) for seed in self.results]
 
 
 def _values(point: Point, name: str) -> list[float]:
     return [result[name] for result in point.results.values() if result[name] is not None]
 
 
-def read_point(root: Path, plan: Plan, name: str, code: Mapping[str, Any] | None = None) -> Point:
+def read_point(root: Path, plan: Plan, name: str, code: Mapping[str, Any]) -> Point:
+    """`code` has the user's neuron and chip, for `ne.load`."""
     places = plan.places(root, name)
     results = {seed: result for place, seed in places.items() if (result := folder.read_result(place))}
     reasons = {seed: folder.read_failure(place) for place, seed in places.items() if seed not in results}
     failures = {seed: reason for seed, reason in reasons.items() if reason is not None}
-    return Point(plan.points[name], root / name, results, failures, code or {})
+    return Point(plan.points[name], root / name, results, failures, code)
 
 
 def ranked(points: Sequence[Point]) -> list[Point]:
@@ -86,14 +88,17 @@ def ranked(points: Sequence[Point]) -> list[Point]:
 
 def table(root: Path, plan: Plan, points: Sequence[Point]) -> str:
     """It holds no times, so it is the same however the sweep was interrupted or divided."""
-    validation, test = ([_values(point, name) for point in points] for name in ("validation_score", "test_score"))
+
+    def scores(name: str) -> list[str]:
+        return [figures.mean_cell(name, _values(point, name), with_deviation=True) for point in points]
+
     return tables.text(
         [
-            Column("rank", [str(i) if values else "-" for i, values in enumerate(validation, 1)]),
+            Column("rank", ["-" if x.validation_score is None else str(i) for i, x in enumerate(points, 1)]),
             *(Column(key, [grid.text(point.settings[key]) for point in points]) for key in points[0].settings),
-            Column("seeds", [compare.count_seeds(list(plan.places(root, x.folder.name))) for x in points]),
-            Column("validation", [compare.shown("validation_score", values, True) for values in validation]),
-            Column("test score", [compare.shown("test_score", values, True) for values in test]),
+            Column("seeds", [figures.seeds_cell(list(plan.places(root, x.folder.name))) for x in points]),
+            Column("validation", scores("validation_score")),
+            Column("test score", scores("test_score")),
         ]
     )
 
@@ -104,6 +109,6 @@ def spreadsheet(points: Sequence[Point]) -> str:
     ]
     for rank, point in enumerate(points, 1):
         values = [grid.text(x) if isinstance(x, list) else x for x in point.settings.values()]
-        figures = [len(point.results), len(point.failures), point.validation_score, point.test_score]
-        rows.append([None if point.validation_score is None else rank, *values, *figures, point.folder.name])
+        numbers = [len(point.results), len(point.failures), point.validation_score, point.test_score]
+        rows.append([None if point.validation_score is None else rank, *values, *numbers, point.folder.name])
     return tables.spreadsheet(rows)
