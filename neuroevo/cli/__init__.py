@@ -15,14 +15,14 @@ from neuroevo.base.version import VERSION
 from neuroevo.cli import failures, flags
 
 BEGAN = time.monotonic()
-# Each command is the function of its name in a module of this package.
+# Each command is the function NAME_command. By name: its module in this package, and its line of the help.
 COMMANDS = {
     "run": ("running", "evolve a network for a task"),
     "sweep": ("sweeping", "make a run for each point of a grid of settings, and rank them"),
     "resume": ("running", "go on with a run or a sweep where it stopped"),
     "eval": ("inspecting", "test a run's champion"),
     "compare": ("comparing", "tabulate and plot runs side by side"),
-    "export": ("exporting", "write a run's champion as a NIR graph"),
+    "export": ("exporting", "write a run's champion as a NIR graph, as C, or for a chip"),
     "bench": ("benchmarking", "measure speed on this machine"),
     "list": ("listing", "show the built-in tasks, strategies and neurons"),
 }

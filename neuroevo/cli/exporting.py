@@ -5,7 +5,6 @@ from pathlib import Path
 from neuroevo.base.errors import UsageError
 from neuroevo.formats import nir
 from neuroevo.formats.chip_arrays import to_chip
-from neuroevo.runs import config as configs
 from neuroevo.runs import folder, stored
 from neuroevo.runs.exporting import export_c
 
@@ -50,7 +49,7 @@ def export_command(
     elif suffix == ".npz":
         _write_arrays(Path(dir), Path(file))
     else:
-        _write_nir(dir, file, readout, dt, tool)
+        _write_nir(Path(dir), Path(file), readout, dt, tool)
 
 
 def _write_c(place: Path, file: Path, self_test: bool, board: bool, neuron: str | None) -> None:
@@ -67,17 +66,19 @@ def _write_arrays(place: Path, file: Path) -> None:
     folder.require_run(place)
     if file.resolve().parent == place.resolve() and file.name.partition(".")[0].lower() in RUN_FILES:
         raise UsageError(f"{file} would replace a file of the run. Choose another name.")
-    policy = folder.load(place, **stored.own_code(place)).policy
+    policy = stored.champion(place, {})
     to_chip(policy, file)
     print(f"wrote {file}. It takes the {policy.network.encoder} encoder's spikes, {policy.network.ticks} ticks a step.")
 
 
-def _write_nir(dir: str, file: str, readout: bool, dt: float | None, tool: str | None) -> None:
-    folder.require_run(Path(dir))
-    nir.check_neurons(configs.read(Path(dir) / folder.CONFIG)["network"].get("neuron", "lif"))
-    policy = folder.load(dir).policy
+def _write_nir(place: Path, file: Path, readout: bool, dt: float | None, tool: str | None) -> None:
+    folder.require_run(place)
+    network = folder.read_settings(place)["network"]
+    nir.check_model(network.get("neuron", "lif"), on_chip=network.get("chip", "none") != "none")
+    policy = folder.load(place).policy
     graph = nir.to_nir(policy, file, readout=readout, dt=dt, tool=tool)
     step, ticks = 1000 * graph.metadata["dt"], policy.network.ticks
-    print(f"wrote {file}. Run it in steps of {step:g} ms" + f", holding each input for {ticks}" * (ticks > 1) + ".")
+    holding = f", holding each input for {ticks}" if ticks > 1 else ""
+    print(f"wrote {file}. Run it in steps of {step:g} ms{holding}.")
     if tool is None:
         print("Norse, Rockpool, Sinabs, snnTorch and Spyx each depart from NIR's equations. Name yours with --tool.")

@@ -23,7 +23,8 @@ def call(name: str, command: Command, arguments: Sequence[str]) -> None:
     """Runs a command. One that has a flag `help` writes its own."""
     parameters = list(inspect.signature(command).parameters.values())
     kinds = {parameter.kind for parameter in parameters}
-    own = {p.name: settings.describe(command)[p.name] for p in parameters if p.kind is p.KEYWORD_ONLY}
+    takes_settings = Parameter.VAR_KEYWORD in kinds
+    own = flags_of(command)
     words, repeats = _split(["--help" if word == "-h" else word for word in arguments], own)
     given = {flag: each[-1] for flag, each in repeats.items()}
     if "help" in given and "help" not in own:
@@ -34,14 +35,22 @@ def call(name: str, command: Command, arguments: Sequence[str]) -> None:
         kind, default, _ = own[flag]
         last = given.pop(flag)
         values[flag] = repeats[flag] if kind == Repeated else settings.convert(f"--{flag}", last, kind, default)
-    if given and Parameter.VAR_KEYWORD not in kinds:
+    if given and not takes_settings:
         raise unknown_flag(next(iter(given)), own)
     expected = [p for p in parameters if p.kind is p.POSITIONAL_ONLY]
     if missing := [p.name.upper() for p in expected[len(words) :] if p.default is p.empty]:
         raise UsageError(f"{' and '.join(missing)} must be given. See: neuroevo {name} --help")
     if len(words) > len(expected) and Parameter.VAR_POSITIONAL not in kinds:
         raise UsageError(f"unexpected argument {words[len(expected)]!r}. See: neuroevo {name} --help")
-    command(*words, **values, **_as_config(given) if Parameter.VAR_KEYWORD in kinds else {})
+    config = _as_config(given) if takes_settings else {}
+    command(*words, **values, **config)
+
+
+def flags_of(command: Command) -> dict[str, Setting]:
+    """The command's own, by the names of its arguments."""
+    parameters = inspect.signature(command).parameters
+    described = settings.describe(command).items()
+    return {name: setting for name, setting in described if parameters[name].kind is Parameter.KEYWORD_ONLY}
 
 
 def unknown_flag(name: str, known: Collection[str]) -> UsageError:
@@ -65,7 +74,7 @@ def _split(arguments: Sequence[str], own: Mapping[str, Setting]) -> tuple[list[s
             spelling, *attached = word.lstrip("-").split("=", 1)
             flag = spelling.replace("-", "_")
             section, dot, name = flag.rpartition(".")
-            if spelling.rpartition(".")[2].startswith("no-") and not attached:
+            if spelling.rpartition(".")[2].startswith("no-") and not attached:  # --no-x stands for --x false
                 given[section + dot + name.removeprefix("no_")], flag = [["false"]], None
             else:
                 given.setdefault(flag, []).append(attached)
@@ -100,14 +109,16 @@ def _as_config(given: Mapping[str, Words]) -> dict[str, Any]:
 
 
 def _help(name: str, command: Command, own: Collection[str]) -> str:
-    words = [
-        p.name.upper() + "..." * (p.kind is p.VAR_POSITIONAL)
-        for p in inspect.signature(command).parameters.values()
-        if p.kind in (p.POSITIONAL_ONLY, p.VAR_POSITIONAL)
-    ]
-    usage = " ".join(["usage: neuroevo", name, *words, *["[flags]"] * bool(own)])
+    usage = f"usage: neuroevo {name}"
+    for parameter in inspect.signature(command).parameters.values():
+        if parameter.kind is Parameter.POSITIONAL_ONLY:
+            usage += f" {parameter.name.upper()}"
+        elif parameter.kind is Parameter.VAR_POSITIONAL:
+            usage += f" {parameter.name.upper()}..."
     description = (inspect.getdoc(command) or "").partition("Args:")[0].strip()
-    return "\n\n".join(filter(None, [usage, description, listing("", command, {}, only=own) if own else ""]))
+    if not own:
+        return f"{usage}\n\n{description}"
+    return f"{usage} [flags]\n\n{description}\n\n{listing('', command, {}, only=own)}"
 
 
 def listing(section: str, function: Callable[..., Any], values: Mapping[str, Any], only: Collection[str] = ()) -> str:

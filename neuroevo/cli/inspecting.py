@@ -9,6 +9,7 @@ from neuroevo.base.settings import SECTIONS
 from neuroevo.cli import flags
 from neuroevo.formats import files
 from neuroevo.reports import console, episode_files, recording
+from neuroevo.runs import config as configs
 from neuroevo.runs import result
 from neuroevo.runs.retesting import retest
 from neuroevo.runs.stored import CODE
@@ -29,7 +30,7 @@ def eval_command(
 ) -> None:
     """Tests a run's champion. --task.NAME VALUE changes a setting of the task.
 
-    A file that has moved is named again with --task FILE or --network.neuron FILE.
+    A file that has moved is named again with --task FILE, --network.neuron FILE or --network.chip FILE.
 
     Args:
         episodes: how many (as in the run's own test).
@@ -41,11 +42,10 @@ def eval_command(
         speed: the steps that the video plays in a second.
     """
     others = [name for name in given if name not in SECTIONS]
-    others += [f"{part}.{name}" for part in ("network", "strategy") for name in given[part] if name not in CODE]
+    others += [f"network.{name}" for name in given["network"] if name not in CODE]
+    others += [configs.flag("strategy", name) for name in given["strategy"]]
     if others:
-        raise flags.unknown_flag(
-            others[0], ["episodes", "seed", "backend", "json", "raster", "video", "speed", "task.NAME"]
-        )
+        raise flags.unknown_flag(others[0], [*flags.flags_of(eval_command), "task.NAME"])
     check_number("--speed", speed, low=0.1, high=10**4)
     test = retest(Path(dir), given, episodes=episodes, seed=seed)
     episode_files.check(raster, video, test.task)

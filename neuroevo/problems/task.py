@@ -10,6 +10,7 @@ from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice, check_count
 from neuroevo.base.settings import Origin
+from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
@@ -77,6 +78,11 @@ class Task:
                 raise UsageError("a Task's data must be a dict with the keys 'train', 'validation' and 'test'.")
             for name in self.data:
                 check_choice("split", name, SPLITS)
+
+
+def is_data_set(task: Task) -> bool:
+    """Whether its data are examples as `classification` and `regression` lay them out, and not a user's own pytrees."""
+    return task.data is not None and all(isinstance(split, Split | FilledSplit) for split in task.data.values())
 
 
 def has_levels(task: Task) -> bool:

@@ -14,7 +14,7 @@ from neuroevo.formats.c.footprint import Footprint
 from neuroevo.formats.c.selftest import Recording
 from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task
+from neuroevo.problems.task import Task, is_data_set
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder, stored
 
@@ -26,11 +26,7 @@ def export_c(place: Path, file: Path, *, self_test: bool, board: bool, neuron: s
     """`neuron` names the file of a user's neuron, if that has moved."""
     folder.require_run(place)
     c.check_name(file)
-    if neuron is None and configs.made_in_python(configs.read(place / folder.CONFIG)["network"].get("neuron")):
-        raise UsageError(
-            f"the neuron of {place} was built in Python: use ne.to_c(ne.load(folder, neuron=...).policy, file)."
-        )
-    policy = folder.load(place, **stored.own_code(place) | ({"neuron": neuron} if neuron else {})).policy
+    policy = stored.champion(place, {"neuron": neuron} if neuron else {})
     spikes = policy_file.scaled_for_spikes(policy) if policy.decoding.spikes is None else policy.decoding.spikes
     recording = _recording(place, policy, spikes) if self_test or board else None
     return c.to_c(policy, file, self_test=recording, board=board, spikes=spikes)
@@ -53,7 +49,7 @@ def _from_task(place: Path, policy: Policy) -> Recording:
     if configs.made_in_python(section):
         raise UsageError("the task was built in Python. ne.to_c takes an episode of it.")
     task = stored.task(place, section)
-    if task.data is not None and isinstance(task.data["validation"], Split | FilledSplit):
+    if is_data_set(task):
         return np.add(task.decoding.origin or 0.0, _examples(task.data["validation"], policy.inputs))
     with task.simulator.workers if task.simulator else contextlib.nullcontext():
         return _episodes(policy, task)

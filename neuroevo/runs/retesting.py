@@ -12,7 +12,7 @@ from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import Task
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints, folder, stored
+from neuroevo.runs import fingerprints, stored
 
 
 class Retest(NamedTuple):
@@ -29,18 +29,14 @@ class Retest(NamedTuple):
 
 
 def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
-    """`changes` has the user's settings of the task, and perhaps the neuron's file if that has moved."""
+    """`changes` has the user's settings of the task, and the file of a neuron or chip that has moved."""
     config = stored.config(place, changes)
     if configs.made_in_python(config["task"]):
         raise UsageError(
             f"the task of {place} was built in Python, so only Python can pass it again: "
             "ne.evaluate(ne.load(folder).policy, task)"
         )
-    code = stored.code_of(config["network"])
-    for name in code:
-        if configs.made_in_python(code[name]):
-            raise UsageError(f"the {name} of {place} was built in Python: use ne.load(folder, {name}=...).")
-    policy, section = folder.load(place, **code).policy, config["task"]
+    policy, section = stored.champion(place, changes["network"]), config["task"]
     if section["name"] == "dataset" and not _has_training_files(section):
         if not section.get("test"):
             raise UsageError(

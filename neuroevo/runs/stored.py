@@ -1,7 +1,7 @@
-"""A stored run's settings and task, found again after files have moved."""
+"""A stored run's settings, task and champion, found again after files have moved."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,8 @@ from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.engine import catalog
 from neuroevo.engine.resolution import Layer, make_task, merge
+from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
 from neuroevo.reports import terminal
 from neuroevo.runs import config as configs
@@ -66,12 +68,34 @@ def code_of(network: Mapping[str, Any]) -> dict[str, Any]:
 def own_code(place: Path) -> dict[str, Any]:
     """The run's settings of `neuron` and `chip`, where they name files."""
     network = configs.load(place / CONFIG, fingerprints.moved(place), configs.PYTHON)["network"]
+    found = code_of(network).items()
+    return {name: code for name, code in found if _names_a_file(code) and not configs.made_in_python(code)}
 
-    def names_files(code: Any) -> bool:
-        is_file = any(map(plugins.is_file, code if isinstance(code, list) else [code]))
-        return is_file and not configs.made_in_python(code)
 
-    return {name: network[name] for name in CODE if names_files(network.get(name))}
+def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
+    """With the user's neuron and chip from the files that the config names. `moved` names either again."""
+    moved = settings.check("network", Network, moved)
+    for name, code in code_of(folder.read_settings(place)["network"]).items():
+        if name not in moved and configs.made_in_python(code):
+            raise UsageError(f"the {name} of {place} was built in Python: use ne.load(folder, {name}=...).policy.")
+    policy = folder.load(place, **own_code(place) | moved).policy
+    for name, code in moved.items():
+        used = getattr(policy.network, name)
+        if not _names_a_file(used) and set(_each(used)) != set(_each(code)):
+            raise UsageError(
+                f"{place} has no {name} of your own to name again. For a network with another {name}, evolve on "
+                f"with --init {terminal.quoted(place)} and --network.{name}."
+            )
+    return policy
+
+
+def _each(code: Any) -> Sequence[Any]:
+    """A neuron is one for all layers, or one for each."""
+    return code if isinstance(code, list | tuple) else [code]
+
+
+def _names_a_file(code: Any) -> bool:
+    return any(map(plugins.is_file, _each(code)))
 
 
 def built_in_python(config: Mapping[str, Any]) -> list[str]:

@@ -21,8 +21,10 @@ def each_layer(network: Network, setting: str) -> list[str]:
     return np.broadcast_to(getattr(network, setting), len(network.hidden)).tolist()
 
 
-def check_neurons(neurons: str | Neuron | Sequence[str | Neuron]) -> None:
-    """Takes the setting as it stands, so that a run with a user's neuron is refused without loading its code."""
+def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool) -> None:
+    """Takes settings as they stand, so that a run with a user's neuron or chip is refused without loading its code."""
+    if on_chip:
+        raise UsageError("NIR cannot express a chip's integer arithmetic. Export its arrays to an .npz file, or C.")
     for neuron in neurons if isinstance(neurons, list | tuple) else [neurons]:
         if neuron not in list(NODE_OF):
             what = f"the {neuron} neuron" if neuron in list(MODELS["zero"]) else "your own neuron"
@@ -33,9 +35,7 @@ def check(policy: Policy, tool: Tool) -> None:
     if not isinstance(policy, Policy):
         raise UsageError(f"to_nir takes a policy, such as ne.load(folder).policy, not a {type(policy).__name__}.")
     network = policy.network
-    if network.chip is not None:
-        raise UsageError("NIR cannot express a chip's integer arithmetic. Export its arrays to an .npz file, or C.")
-    check_neurons(network.neuron)
+    check_model(network.neuron, on_chip=network.chip is not None)
     if network.encoder != "current":
         raise UsageError(f"NIR has no node for the {network.encoder} encoder. Evolve with --network.encoder current.")
     _check_nodes(network, tool)
