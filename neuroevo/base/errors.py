@@ -29,6 +29,12 @@ class Interrupted(KeyboardInterrupt):
         self.number = number
 
 
+def first_line(error: BaseException) -> str:
+    """The start of another's error, short enough to quote in a message. It is empty if the error says nothing."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:400] if lines else ""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> UsageError:
     """The error for a name that is not among `known`, with the nearest one suggested."""
     choices = list(known)

@@ -101,8 +101,12 @@ def bench_command(
 
 def _refuse_idle_flags(arguments: dict[str, object]) -> None:
     defaults = {"workloads": (), **(bench_command.__kwdefaults__ or {})}
-    for name in (name for name, value in arguments.items() if value != defaults[name]):
-        flag = "a workload" if name == "workloads" else f"--no-{name}" if defaults[name] is True else f"--{name}"
+    for name, value in arguments.items():
+        if value == defaults[name]:
+            continue
+        flag = f"--no-{name}" if defaults[name] is True else f"--{name}"
+        if name == "workloads":
+            flag = "a workload"
         if arguments["report"] and name not in REPORT_FLAGS:
             raise UsageError(f"the report has cases of its own, so it does not take {flag}. Choose with --only.")
         if not arguments["report"] and name in REPORT_FLAGS:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroevo.base import plugins
-from neuroevo.base.errors import RunError, UsageError
+from neuroevo.base.errors import RunError, UsageError, first_line
 from neuroevo.reports import terminal
 
 TRACED = (
@@ -69,7 +69,7 @@ def report(error: BaseException) -> int:
     elif isinstance(error, TypeError) and not place and re.search(SIGNATURE, str(error)):
         message = f"{error}. {CALLS}"
     elif place:
-        message = f"{name}: {(str(error).strip().splitlines() or [''])[0][:400]}"
+        message = f"{name}: {first_line(error)}"
     else:
         raise error  # ours, so the whole story is wanted
     terminal.say(f"error: {message}{place}", sys.stderr)

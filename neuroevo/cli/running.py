@@ -1,9 +1,7 @@
 """`neuroevo run` and `neuroevo resume`."""
 
 import contextlib
-import os
-import traceback
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +9,15 @@ from neuroevo import cli
 from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.cli import failures, flags
-from neuroevo.cluster import joining
+from neuroevo.cli import flags, peers
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Options
 from neuroevo.engine.resolution import Table, merge, resolve
 from neuroevo.model.network import Network
 from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder, resuming, start
+from neuroevo.runs.consistency import CHANGEABLE
 from neuroevo.runs.loop import Caller
-from neuroevo.runs.signals import Abandoned
 
 RUN_USAGE = """usage: neuroevo run TASK [flags]
 
@@ -31,6 +28,7 @@ RESUME_USAGE = """usage: neuroevo resume DIR [flags]
 
 Without a flag, a setting stays as the run has it. A file that has moved is named again by its flag, as in
 --task FILE, --strategy FILE, --network.neuron FILE or --task.train FILE."""
+RUN_FLAGS, RESUME_FLAGS = ("out", "seeds", "quiet"), ("allow_changes", "quiet")
 
 
 def run_command(
@@ -50,13 +48,14 @@ def run_command(
     """
     if "name" in given["task"] or (target is None and not help):
         raise UsageError("name a task first, as in: neuroevo run swingup. `neuroevo list` shows the built-in ones.")
-    peers = take_peers(given, ["out", "seeds", "quiet", *settings.describe(Options)])
+    require_known(given, RUN_FLAGS)
+    others = peers.take(given)
     if help:
         print(_run_help(merge(target_settings(target), given)))
         return
     if seeds and "seed" in given:
         raise UsageError("give --seed or --seeds, not both.")
-    with _among_peers(peers):  # before any user's file is loaded, which may start JAX
+    with peers.joined(others):  # before any user's file is loaded, which may start JAX
         config = merge(target_settings(target), given)
         if configs.made_in_python(config):
             raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Run it from Python.")
@@ -71,72 +70,33 @@ def resume_command(
     quiet: print nothing but warnings and errors.
     """
     if help:
-        own = flags.listing("", resume_command, {}, only=("allow_changes", "quiet"))
-        options = flags.listing("", Options, dict.fromkeys(resuming.CHANGEABLE), only=resuming.CHANGEABLE)
-        print(RESUME_USAGE, "", own, options, flags.listing("", _peer_flags, {}), sep="\n")
+        own = flags.listing("", resume_command, {}, only=RESUME_FLAGS)
+        options = flags.listing("", Options, dict.fromkeys(CHANGEABLE), only=CHANGEABLE)
+        print(RESUME_USAGE, "", own, options, flags.listing("", peers.flags, {}), sep="\n")
         return
     if place is None:
         raise UsageError("name the run's folder first, as in: neuroevo resume runs/NAME")
-    peers = take_peers(given, ["allow_changes", "quiet", *settings.describe(Options)])
+    require_known(given, RESUME_FLAGS)
+    others, caller = peers.take(given), Caller(cli.BEGAN, quiet)
     if (Path(place) / folder.SWEEP).is_file():
         from neuroevo.cli import sweeping  # which is built on this module
 
-        sweeping.resume(Path(place), given, peers, allow_changes, quiet)
+        sweeping.resume(Path(place), given, others, allow_changes, caller)
         return
-    with _among_peers(peers):
-        resuming.proceed(Path(place), given, allow_changes, Caller(cli.BEGAN, quiet))
+    with peers.joined(others):
+        resuming.proceed(Path(place), given, allow_changes, caller)
 
 
-def _peer_flags(*, coordinator: str | None = None, processes: int | None = None, rank: int | None = None) -> None:
-    """
-    coordinator: HOST:PORT where the process with rank 0 listens.
-    processes: how many there are; 1 to run alone inside a SLURM step.
-    rank: this one's number, from 0.
-    """
-
-
-def take_peers(given: Table, known: Collection[str]) -> dict[str, Any]:
-    """Removes the flags for several processes from `given`, after checking that the rest are `known`."""
-    peers = settings.describe(_peer_flags)
+def require_known(given: Table, own: Collection[str]) -> None:
+    """Refuses a flag without a section that is no option of a run. The command's `own` serve as suggestions."""
+    known = [*own, *settings.describe(Options), *settings.describe(peers.flags)]
     for name in given:
-        if name not in (*known, *peers, *SECTIONS):
-            raise configs.misplaced("flag", name, [*known, *peers, "strategy"], "--")
-    words = {name: given.pop(name) for name in peers if name in given}
-    return settings.resolved(_peer_flags, settings.check("", _peer_flags, words))
-
-
-@contextlib.contextmanager
-def _among_peers(peers: dict[str, Any]) -> Iterator[None]:
-    """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
-    membership = joining.find_membership(peers, os.environ)
-    if membership is None:
-        with not_waiting_for_devices():
-            yield
-        return
-    try:
-        joining.join(membership)
-        yield
-    except (Exception, KeyboardInterrupt) as error:
-        if joining.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
-            joining.leave(1, lost=True)
-        try:
-            status = failures.report(error)
-        except BaseException:
-            traceback.print_exc()
-            status = 1
-        joining.leave(status)
-
-
-@contextlib.contextmanager
-def not_waiting_for_devices() -> Iterator[None]:
-    """JAX's own exit would wait for the generation that a signal has given up on."""
-    try:
-        yield
-    except Abandoned as stop:
-        os._exit(failures.report(stop))
+        if name not in (*known, *SECTIONS):
+            raise configs.misplaced("flag", name, [*known, "strategy"], "--")
 
 
 def nearby(path: Path | None) -> Path | None:
+    """Relative to the working directory if it lies in there, so that messages name it as the user did."""
     return path.relative_to(Path.cwd()) if path and path.is_relative_to(Path.cwd()) else path
 
 
@@ -163,13 +123,13 @@ def _run_help(config: Table) -> str:
             tuned = configs.describe(resolve(config, {"backend": "xla", "init": None}))
             config = tuned | {"backend": config.get("backend", "auto")}
     search = config["strategy"].get("name", catalog.DEFAULT_STRATEGY)
-    own = flags.listing("", run_command, {}, only=("out", "seeds", "quiet"))
+    own = flags.listing("", run_command, {}, only=RUN_FLAGS)
     parts = {
         "run": own + "\n" + flags.listing("", Options, config),
         f"task {name}": factory and flags.listing("task", factory, config["task"]),
         "network": flags.listing("network", Network, config["network"]),
         f"--strategy {search}": flags.listing("strategy", catalog.strategy_factory(search), config["strategy"]),
-        "several processes (found by itself under srun and mpirun)": flags.listing("", _peer_flags, {}),
+        "several processes (found by itself under srun and mpirun)": flags.listing("", peers.flags, {}),
     }
     usage = RUN_USAGE.format(tasks=", ".join(plugins.builtin("tasks")))
     return "\n\n".join([usage, *(f"{title}:\n{text}" for title, text in parts.items() if text)])

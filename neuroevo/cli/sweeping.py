@@ -1,15 +1,14 @@
 """`neuroevo sweep`, and `neuroevo resume` of one."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from neuroevo import cli
-from neuroevo.base import settings
 from neuroevo.base.errors import RunError, UsageError
 from neuroevo.base.settings import Words
-from neuroevo.cli import flags, running
-from neuroevo.engine.experiment import Options
+from neuroevo.cli import flags, peers, running
+from neuroevo.cli.peers import Peers
 from neuroevo.engine.resolution import Table
 from neuroevo.runs import config as configs
 from neuroevo.runs import grid, sweeping
@@ -48,7 +47,8 @@ def sweep_command(
     if help:
         print(USAGE, flags.listing("", sweep_command, {}, only=OWN), sep="\n")
         return
-    _require_alone(running.take_peers(given, [*OWN, *settings.describe(Options)]))
+    running.require_known(given, OWN)
+    _require_alone(peers.take(given))
     if not all(vary):
         raise UsageError("--vary needs a setting without its dashes, and then values: --vary strategy.sigma 0.1 0.2")
     if "name" in given["task"]:
@@ -59,19 +59,19 @@ def sweep_command(
     config = running.target_settings(target)
     if configs.made_in_python(config):
         raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Sweep it from Python.")
-    with running.not_waiting_for_devices():
+    with peers.alone():
         resolver, caller = grid.Resolver(config, given), Caller(cli.BEGAN, quiet)
         _conclude(sweeping.begin(points, resolver, seeds, running.nearby(out), allow_changes, caller))
 
 
-def resume(root: Path, changes: Table, peers: Mapping[str, Any], allow_changes: bool, quiet: bool) -> None:
-    _require_alone(peers)
-    with running.not_waiting_for_devices():
-        _conclude(sweeping.proceed(root, changes, allow_changes, Caller(cli.BEGAN, quiet)))
+def resume(root: Path, changes: Table, others: Peers, allow_changes: bool, caller: Caller) -> None:
+    _require_alone(others)
+    with peers.alone():
+        _conclude(sweeping.proceed(root, changes, allow_changes, caller))
 
 
-def _require_alone(peers: Mapping[str, Any]) -> None:
-    if peers["coordinator"] is not None or peers["processes"] not in (None, 1):
+def _require_alone(others: Peers) -> None:
+    if others["coordinator"] is not None or others["processes"] not in (None, 1):
         raise UsageError("each run of a sweep has one process. To divide a sweep, start it in a SLURM array.")
 
 

@@ -20,6 +20,13 @@ class Launch(NamedTuple):
     gpu: int | None  # the one to use, where several processes see the same ones
 
 
+class ArrayTask(NamedTuple):
+    """One of the tasks of a SLURM job array."""
+
+    position: int  # from 0
+    tasks: int
+
+
 class _MpiVariables(NamedTuple):
     size: str
     rank: str
@@ -43,13 +50,13 @@ def detect(environment: Environment) -> Launch | None:
     return slurm if (slurm.processes, slurm.rank) == (mpi.processes, mpi.rank) else mpi
 
 
-def array_task(environment: Environment) -> tuple[int, int]:
-    """Which task of a SLURM job array this is, from 0, and of how many. Outside an array it is the only one."""
+def array_task(environment: Environment) -> ArrayTask:
+    """This process's. Outside an array it is the only task."""
     own, count, first, last, step = (
         _number(environment, f"SLURM_ARRAY_TASK_{name}") for name in ("ID", "COUNT", "MIN", "MAX", "STEP")
     )
     if own is None or count == 1:
-        return 0, 1
+        return ArrayTask(0, 1)
     first, step = first or 0, step or 1
     if last is None:
         last = first + step * ((count or 0) - 1)
@@ -58,7 +65,7 @@ def array_task(environment: Environment) -> tuple[int, int]:
         raise UsageError(
             f"task {own} of this SLURM array cannot tell its share. Number the tasks evenly, as in --array 0-7."
         )
-    return numbers.index(own), len(numbers)
+    return ArrayTask(numbers.index(own), len(numbers))
 
 
 def _number(environment: Environment, name: str) -> int | None:

@@ -39,6 +39,13 @@ class Checkpoint(NamedTuple):
     champion: dict[str, np.ndarray]  # a policy's arrays; empty before the first validation
 
 
+class Header(NamedTuple):
+    """A checkpoint without its arrays."""
+
+    counters: Counters
+    settings: dict[str, Any] | None  # what its state was made with. Format 1 has none
+
+
 def _is_key(leaf: Any) -> bool:
     return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
@@ -61,46 +68,50 @@ def save(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> None
 
 def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None:
     """The newest sound checkpoint, shaped `like` this. With `repair`, a damaged one is moved out of the way."""
-    damaged: list[Path] = []
-    for path in filter(Path.exists, (folder / NEWEST, folder / PREVIOUS)):
+    found = _read_sound(folder)
+    if found is None:
+        if _has_any(folder):
+            raise lost(folder)
+        return None
+    path, (counters, _), arrays = found
+    newest = folder / NEWEST
+    if path != newest and newest.exists():
+        warnings.warn(f"{newest} is damaged. Going back to generation {counters.generation}.", stacklevel=1)
+        if repair:  # or the next save would keep it in place of the sound one
+            newest.replace(folder / "checkpoint.damaged.npz")
+    champion = {name.removeprefix("champion/"): x for name, x in arrays.items() if name.startswith("champion/")}
+    return Checkpoint(counters, _restore(path, arrays, like), champion)
+
+
+def peek(folder: Path) -> Header | None:
+    """Of the newest sound checkpoint."""
+    found = _read_sound(folder)
+    return None if found is None else found[1]
+
+
+def lost(folder: Path) -> UsageError:
+    """The error for a run that has made progress, and has no sound checkpoint of it."""
+    fate = "damaged" if _has_any(folder) else "gone"
+    return UsageError(
+        f"every checkpoint in {folder} is {fate}, so the run cannot go on. Restore one from a copy, or start a new "
+        f"run from its champion with --init {quoted(folder)}."
+    )
+
+
+def _has_any(folder: Path) -> bool:
+    return (folder / NEWEST).exists() or (folder / PREVIOUS).exists()
+
+
+def _read_sound(folder: Path) -> tuple[Path, Header, dict[str, np.ndarray]] | None:
+    """The newest checkpoint that is not damaged."""
+    for path in (folder / NEWEST, folder / PREVIOUS):
         try:
             meta, arrays = files.read_archive(path, "checkpoint")
         except files.NewerFormat:
             raise
         except UsageError:
-            damaged.append(path)
             continue
-        counters = Counters(**meta["ledger"])
-        if damaged:
-            warnings.warn(f"{damaged[0]} is damaged. Going back to generation {counters.generation}.", stacklevel=1)
-            if repair:  # or the next save would keep it in place of the sound one
-                damaged[0].replace(folder / "checkpoint.damaged.npz")
-        champion = {name.removeprefix("champion/"): x for name, x in arrays.items() if name.startswith("champion/")}
-        return Checkpoint(counters, _restore(path, arrays, like), champion)
-    if damaged:
-        raise lost(folder)
-    return None
-
-
-def lost(folder: Path) -> UsageError:
-    """The error for a run that has made progress, and has no sound checkpoint of it."""
-    present = any((folder / name).exists() for name in (NEWEST, PREVIOUS))
-    return UsageError(
-        f"every checkpoint in {folder} is {'damaged' if present else 'gone'}, so the run cannot go on. Restore one "
-        f"from a copy, or start a new run from its champion with --init {quoted(folder)}."
-    )
-
-
-def peek(folder: Path) -> tuple[Counters, dict[str, Any] | None] | None:
-    """The counters and settings of the newest sound checkpoint. Format 1 has no settings."""
-    for name in (NEWEST, PREVIOUS):
-        try:
-            meta, _ = files.read_archive(folder / name, "checkpoint")
-        except files.NewerFormat:
-            raise
-        except UsageError:
-            continue
-        return Counters(**meta["ledger"]), meta.get("settings")
+        return path, Header(Counters(**meta["ledger"]), meta.get("settings")), arrays
     return None
 
 

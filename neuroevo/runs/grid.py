@@ -99,7 +99,8 @@ def text(shown: Any) -> str:
 def _harmless(value: str) -> str:
     """Letters, digits and a few signs. A value that has to lose any other is told from its like by a hash."""
     if len(value) <= LONGEST_VALUE and re.fullmatch(r"[\w.+-]+(,[\w.+-]+)*", value, re.ASCII):
-        return value.replace(",", "+") + "_" * value.endswith(".py")  # a folder is not to be taken for a file of code
+        name = value.replace(",", "+")
+        return f"{name}_" if name.endswith(".py") else name  # a folder is not to be taken for a file of code
     stem = re.sub(r"[^\w.+-]+", "_", os.path.basename(value), flags=re.ASCII)
     return f"{stem[: LONGEST_VALUE - 9]}-{_hash(value)}"
 
@@ -127,20 +128,8 @@ class Resolver:
         self.backends: dict[Hashable, str] = {}
 
     def __call__(self, choices: Choices, grid: Iterable[Choices] = ()) -> Experiment:
-        """A strategy is not given the settings that only the others of the `grid` have."""
-        names: Table = {key: _name(choices[key].value) for key in ("task", "strategy") if key in choices}
-        given = merge(self.below, names, self.above)
-        if "strategy" in names and isinstance(given["strategy"], dict):
-            foreign = _strategy_settings(grid) - _strategy_settings([choices])
-            given["strategy"] = {name: value for name, value in given["strategy"].items() if name not in foreign}
-        for key, choice in choices.items():
-            section, _, name = key.rpartition(".")
-            if section:
-                given[section] = _settings_of(given[section], section, key)
-                given[section][name] = _listed(choice.value, _function(section, given[section]), name)
-            elif key not in names:
-                given[key] = _listed(choice.value, Options, name)
-
+        """The experiment at the point `choices`, which is one of `grid`."""
+        given = self._settings(choices, grid)
         of_task = tuple(choice.name for key, choice in choices.items() if key.partition(".")[0] == "task")
         if of_task not in self.tasks:
             self.tasks[of_task] = make_task(given["task"])
@@ -154,6 +143,22 @@ class Resolver:
         experiment = start.resolve_new(given, {"task": self.tasks[of_task]}, known)
         self.backends[shaping] = experiment.options.backend
         return experiment
+
+    def _settings(self, choices: Choices, grid: Iterable[Choices]) -> Table:
+        """A strategy is not given the settings that only the others of the `grid` have."""
+        names: Table = {key: _name(choices[key].value) for key in ("task", "strategy") if key in choices}
+        given = merge(self.below, names, self.above)
+        if "strategy" in names and isinstance(given["strategy"], dict):
+            foreign = _strategy_settings(grid) - _strategy_settings([choices])
+            given["strategy"] = {name: value for name, value in given["strategy"].items() if name not in foreign}
+        for key, choice in choices.items():
+            section, _, name = key.rpartition(".")
+            if section:
+                given[section] = _settings_of(given[section], section, key)
+                given[section][name] = _listed(choice.value, _function(section, given[section]), name)
+            elif key not in names:
+                given[key] = _listed(choice.value, Options, name)
+        return given
 
 
 def _name(value: Any) -> Any:
@@ -198,4 +203,4 @@ def shown(choices: Choices) -> dict[str, Any]:
 
 def share(items: Sequence[Any], index: int, count: int) -> Sequence[Any]:
     """One of `count` stretches of nearly equal length. Neighbours have most to gain from one compilation."""
-    return items[-(-index * len(items) // count) : -(-(index + 1) * len(items) // count)]
+    return items[math.ceil(index * len(items) / count) : math.ceil((index + 1) * len(items) / count)]

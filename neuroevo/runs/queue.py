@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import filelock
 
-from neuroevo.base.errors import Interrupted, RunError, UsageError
+from neuroevo.base.errors import Interrupted, RunError, UsageError, first_line
+from neuroevo.cluster.launchers import ArrayTask
 from neuroevo.formats import files
 from neuroevo.reports import console, terminal
 from neuroevo.runs import config as configs
-from neuroevo.runs import folder, grid, prepared, ranking, result, resuming, start
+from neuroevo.runs import consistency, folder, grid, prepared, ranking, result, start
 from neuroevo.runs.callback import Report
 from neuroevo.runs.loop import Caller, Training
 from neuroevo.runs.ranking import Plan, Point
@@ -32,7 +33,7 @@ class Job(NamedTuple):
     directory: Path  # that its task was built in
 
     def place(self, root: Path) -> Path:
-        return root / self.point / f"seed-{self.seed}"
+        return folder.of_seed(root / self.point, self.seed)
 
     def seeded(self) -> prepared.Prepared:
         return self.ready._replace(experiment=self.ready.experiment.with_options(seed=self.seed))
@@ -48,27 +49,31 @@ def editing(root: Path) -> Iterator[None]:
 
 @dataclass
 class Queue:
+    """A sweep that has been checked and laid out.
+
+    Attributes:
+        jobs: `run` empties it, so that what a point has put on the devices is freed after its last run.
+        code: for each point, the user's neuron and chip, which `ne.load` needs.
+    """
+
     root: Path
     plan: Plan
+    jobs: list[Job]
+    code: Mapping[str, Mapping[str, Any]]
     caller: Caller
     allow_changes: bool
     resume_command: str
 
-    def run(self, jobs: list[Job], part: tuple[int, int], code: Mapping[str, Any]) -> list[Point]:
-        """Runs this process's share of `jobs`, and ranks all points.
-
-        Args:
-            jobs: it is emptied, so that what a point has put on the devices is freed after its last run.
-            part: this process's index, and among how many the sweep is divided.
-            code: for each point, what `ne.load` needs.
-        """
+    def run(self, part: ArrayTask) -> list[Point]:
+        """Runs this process's share of the jobs, and ranks all points."""
         runs = [(point, seed) for point in self.plan.points for seed in self.plan.seeds]
-        own = set(grid.share(runs, *part))
-        jobs[:] = [job for job in jobs if (job.point, job.seed) in own]
+        own = set(grid.share(runs, part.position, part.tasks))
+        self.jobs = jobs = [job for job in self.jobs if (job.point, job.seed) in own]
         # What was running when the sweep died may have killed it, so that point waits until the others are done.
-        cut_off = {job.point for job in jobs if (job.place(self.root) / ".lock").exists()}
+        cut_off = {job.point for job in jobs if (job.place(self.root) / folder.LOCK).exists()}
         jobs.sort(key=lambda job: job.point in cut_off)
-        total, where = len(jobs), f" in task {part[0] + 1} of {part[1]}" * (part[1] > 1)
+        total = len(jobs)
+        where = f" in task {part.position + 1} of {part.tasks}" if part.tasks > 1 else ""
         self.say(f"{len(self.plan.points)} x {len(self.plan.seeds)} runs (points x seeds), {total} to go{where}")
         with Signals() as signals:
             while jobs:
@@ -76,14 +81,14 @@ class Queue:
                     raise Interrupted(f"stopped between two runs. To go on: {self.resume_command}", number)
                 job = jobs.pop(0)
                 self.say(f"{total - len(jobs)}/{total}  {job.point}  seed {job.seed}: {self.attempt(job, signals)}")
-        return self.rank(code)
+        return self.rank()
 
     def say(self, line: str) -> None:
         if not self.caller.quiet:
             terminal.say(terminal.printable(line))
 
     def attempt(self, job: Job, signals: Signals) -> str:
-        """Says what came of it."""
+        """Runs a job, unless another process has it. Gives what came of it, in words."""
         place = job.place(self.root)
         with contextlib.ExitStack() as stack:
             try:
@@ -94,7 +99,7 @@ class Queue:
                 done = self.train(job, signals)
             except Exception as error:
                 kind = "" if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: "
-                reason = kind + (str(error).strip().splitlines() or [""])[0][:500]
+                reason = kind + first_line(error)
                 if (place / folder.RESULT).exists():  # it could not be extended, and stays as it was
                     warnings.warn(terminal.printable(reason), stacklevel=1)
                     return "left as it was"
@@ -107,7 +112,7 @@ class Queue:
         is_current = configs.text(configs.describe(ready.experiment)).encode() == (place / folder.CONFIG).read_bytes()
         if is_current and (done := folder.read_result(place)):  # by another process, since this one looked
             return done
-        first = resuming.require_fit(place, ready, self.allow_changes)
+        first = consistency.require_fit(place, ready, self.allow_changes)
         try:
             with signals.abandoning(True):
                 prepared.compiled(ready, quiet=True)
@@ -126,9 +131,10 @@ class Queue:
 
             return Training(ready, place, Caller(time.monotonic(), True, watch)).run(signals, self.resume_command)
 
-    def rank(self, code: Mapping[str, Any]) -> list[Point]:
+    def rank(self) -> list[Point]:
         with editing(self.root):
-            points = ranking.ranked([ranking.read_point(self.root, self.plan, name, code[name]) for name in code])
+            found = [ranking.read_point(self.root, self.plan, name, self.code[name]) for name in self.plan.points]
+            points = ranking.ranked(found)
             for point in points:
                 if len(point.results) == len(self.plan.seeds):
                     scores = [each["test_score"] for each in point.results.values()]

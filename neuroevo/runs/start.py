@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import io
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -76,7 +75,7 @@ def evolve(
     caller, options = python_caller(quiet, callback), options_given(options)
     if seeds is not None and "seed" in options:
         raise UsageError("give seed or seeds, not both.")
-    seeds = settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)  # type: ignore[arg-type]
+    seeds = seeds_given(seeds)
     experiment = resolve_new({"task": task, "network": network, "strategy": strategy, **options})
     places = begin(experiment, None if out is None else Path(out), seeds, caller)
     runs = [folder.load(place, neuron=experiment.network.neuron, chip=experiment.network.chip) for place in places]
@@ -95,6 +94,11 @@ def options_given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None or name not in required}
 
 
+def seeds_given(seeds: Any) -> Sequence[int] | None:
+    """From Python they may also come as a range or an array."""
+    return settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)
+
+
 def resolve_new(*layers: Layer) -> Experiment:
     """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
     given = merge(*layers)
@@ -109,13 +113,12 @@ def resolve_new(*layers: Layer) -> Experiment:
 
 def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller) -> list[Path]:
     """A new run, or with `seeds` one for each in a sub-folder. Nothing is written until all has been checked."""
-    check_seeds(seeds)
-    checked = [experiment.with_options(seed=seed).options.seed for seed in seeds or [experiment.options.seed]]
+    checked = seeds_to_run(experiment, seeds)
     collectives.require_same({"the list of seeds": checked}, prepared.SAME_COMMAND)
     collectives.first(lambda: folder.require_unused(out) if out else None)
-    ready, origin = prepared.prepare(experiment, caller.quiet), experiment.task._origin
-    root = Path(collectives.first(lambda: str(out or folder.new_name(origin.name if origin else "task"))))
-    places = {(root / f"seed-{seed}" if seeds else root): seed for seed in checked}
+    ready = prepared.prepare(experiment, caller.quiet)
+    root = Path(collectives.first(lambda: str(out or folder.new_name(task_name(experiment)))))
+    places = {(folder.of_seed(root, seed) if seeds else root): seed for seed in checked}
 
     def claim() -> None:
         for place, seed in places.items():
@@ -129,9 +132,21 @@ def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None,
     return list(places)
 
 
-def check_seeds(seeds: Sequence[int] | None) -> None:
-    if seeds is not None and (not seeds or len(set(seeds)) != len(seeds)):
+def seeds_to_run(experiment: Experiment, seeds: Sequence[int] | None) -> list[int]:
+    """`seeds`, checked, or else the experiment's own."""
+    if seeds is None:
+        return [experiment.options.seed]
+    if not seeds or len(set(seeds)) != len(seeds):
         raise UsageError(f"--seeds has {'a seed twice' if seeds else 'no seed'}: {list(seeds)}.")
+    for seed in seeds:
+        experiment.with_options(seed=seed)  # refuses one that is out of range
+    return list(seeds)
+
+
+def task_name(experiment: Experiment) -> str:
+    """For the name of a new folder."""
+    origin = experiment.task._origin
+    return origin.name if origin else "task"
 
 
 def write_settings(place: Path, experiment: Experiment, directory: Path) -> None:
@@ -140,8 +155,7 @@ def write_settings(place: Path, experiment: Experiment, directory: Path) -> None
     if experiment.start is not None:
         policy_file.save(experiment.start, place / configs.INIT)
     if isinstance(experiment.network.mask, Mapping):
-        np.savez(buffer := io.BytesIO(), **experiment.network.mask)  # type: ignore[arg-type]
-        files.write(place / configs.MASK, buffer.getvalue())
+        files.write_npz(place / configs.MASK, experiment.network.mask)
     fingerprints.record(place, config, experiment.task, directory)
     configs.write(place / CONFIG, config)
 

@@ -8,19 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import numpy as np
 
-from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.cluster import launchers
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.resolution import Layer, merge
-from neuroevo.formats import files, policy_file
+from neuroevo.formats import files
 from neuroevo.model.network import Network, as_dict
 from neuroevo.problems.task import Task
 from neuroevo.reports import terminal
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints, folder, grid, prepared, ranking, resuming, start, stored
+from neuroevo.runs import consistency, fingerprints, folder, grid, prepared, ranking, resuming, start, stored
 from neuroevo.runs.callback import Callback
 from neuroevo.runs.folder import CONFIG, RESULT, SWEEP
 from neuroevo.runs.loop import Caller
@@ -66,20 +64,22 @@ def sweep(
     caller, options = start.python_caller(quiet, callback), start.options_given(options)
     if not isinstance(vary, Mapping):
         raise UsageError("vary must be a dict of lists, such as {'strategy.sigma': [0.1, 0.2]}.")
-    seeds = settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)  # type: ignore[arg-type]
+    seeds = start.seeds_given(seeds)
     resolver = grid.Resolver({"task": task, "network": network, "strategy": strategy}, options)
     root = None if out is None else Path(out)
     return for_python(begin(grid.points(vary.items()), resolver, seeds, root, allow_changes, caller))
 
 
 def for_python(points: list[Point]) -> list[Point]:
+    """A program gets the points even if some runs failed, and then a warning too."""
     if message := failures(points):
         warnings.warn(message, stacklevel=3)
     return points
 
 
 def failures(points: Sequence[Point]) -> str | None:
-    failed = [(point.folder / f"seed-{seed}", why) for point in points for seed, why in point.failures.items()]
+    """What to tell the user of the runs that failed, if any did."""
+    failed = [(folder.of_seed(point.folder, seed), why) for point in points for seed, why in point.failures.items()]
     if not failed:
         return None
     place, reason = failed[0]
@@ -95,55 +95,70 @@ def begin(
     allow_changes: bool,
     caller: Caller,
 ) -> list[Point]:
-    """Nothing is written until every point has been checked."""
+    """Begins a sweep, or goes on with the one in `out`. Nothing is written until every point has been checked."""
     part = _own_part()
-    if part[1] > 1 and out is None:
+    if part.tasks > 1 and out is None:
         raise UsageError("the tasks of a SLURM array need one folder to share. Name it with --out.")
     if seeds is not None and "seed" in resolver.above:
         raise UsageError("give --seed or --seeds, not both.")
-    start.check_seeds(seeds)
     if not merge(resolver.below)["task"] and "task" not in next(iter(points.values())):
         raise UsageError("name a task first, as in: neuroevo sweep cartpole --vary strategy.sigma 0.1 0.2")
+    queue = _new_queue(points, resolver, seeds, out, allow_changes, caller)
+    resolver.tasks.clear()  # the jobs alone hold a task, so it goes when they are done
+    return queue.run(part)
+
+
+def _new_queue(
+    points: Mapping[str, grid.Choices],
+    resolver: grid.Resolver,
+    seeds: Sequence[int] | None,
+    out: Path | None,
+    allow_changes: bool,
+    caller: Caller,
+) -> Queue:
     experiments = {}
     for name, choices in points.items():
         with _naming(name):
             experiments[name] = resolver(choices, points.values())
     first = next(iter(experiments.values()))
-    seeds = [first.with_options(seed=seed).options.seed for seed in seeds or [first.options.seed]]
-    plan = Plan({name: grid.shown(choices) for name, choices in points.items()}, seeds)
+    plan = Plan({name: grid.shown(choices) for name, choices in points.items()}, start.seeds_to_run(first, seeds))
     if out is not None:
         _require_room(out, plan)
+    jobs = [job for name in points for job in _jobs_at(name, experiments[name], plan, out, allow_changes)]
 
-    jobs = []
-    for name in points:
-        places = plan.places(out or Path(), name)
-        begun = [place for place in places if out and (place / CONFIG).is_file()]
-        todo = [place for place in places if not (place in begun and (place / RESULT).exists())]
-        experiment, ready = experiments[name], None
-        if todo or any(_difference(place, experiment) for place in begun):  # checking may settle a setting
-            with _naming(name):
-                ready = prepared.checked(experiment)
-            experiments[name] = experiment = ready.experiment
-        for place in begun:
-            _require_as_begun(place, experiment, allow_changes)
-        jobs += [Job(name, places[place], ready, Path.cwd()) for place in todo if ready]
-
-    origin = first.task._origin
-    root = out or folder.new_name(f"{origin.name if origin else 'task'}-sweep")
+    root = out or folder.new_name(f"{start.task_name(first)}-sweep")
     with editing(root):
         _require_room(root, plan)
         files.write_json(root / SWEEP, plan._asdict())
         _lay_out(root, jobs)
-    queue = Queue(root, plan, caller, allow_changes, _command(root, configs.describe(first)))
     code = {name: stored.code_of(as_dict(experiment.network)) for name, experiment in experiments.items()}
-    del ready, experiment, first, experiments  # the jobs alone hold a task, so it goes when they are done
-    resolver.tasks.clear()
-    return queue.run(jobs, part, code)
+    return Queue(root, plan, jobs, code, caller, allow_changes, _command(root, configs.describe(first)))
+
+
+def _jobs_at(point: str, experiment: Experiment, plan: Plan, out: Path | None, allow_changes: bool) -> list[Job]:
+    """For the seeds that have no result. Those that have begun must have begun with this experiment."""
+    places = {} if out is None else plan.places(out, point)
+    begun = [place for place in places if (place / CONFIG).is_file()]
+    finished = [places[place] for place in begun if (place / RESULT).exists()]
+    todo, jobs = [seed for seed in plan.seeds if seed not in finished], []
+    # A finished point is traced only if it seems to differ, since checking may settle a setting.
+    if todo or any(consistency.difference(place, experiment, OF_THE_MACHINE) for place in begun):
+        with _naming(point):
+            ready = prepared.checked(experiment)
+        experiment, jobs = ready.experiment, [Job(point, seed, ready, Path.cwd()) for seed in todo]
+    for place in begun:
+        _require_as_begun(place, experiment, allow_changes)
+    return jobs
 
 
 def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> list[Point]:
     """Goes on with the runs that have not finished, or that `changes` give another rule to stop by."""
-    part, plan = _own_part(), ranking.read_plan(root)
+    part = _own_part()
+    return _stored_queue(root, changes, allow_changes, caller).run(part)
+
+
+def _stored_queue(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> Queue:
+    plan = ranking.read_plan(root)
     for section in ("task", "strategy"):
         given = merge(changes)[section]
         if section in next(iter(plan.points.values())) and (not isinstance(given, dict) or "name" in given):
@@ -161,8 +176,8 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
         if missing := [place for place in places if not (place / CONFIG).is_file()]:
             raise UsageError(f"{missing[0]} has no {CONFIG}. Give the command that began the sweep again.")
         first = next(iter(places))
-        rules = {k: x for k, x in resuming.changed_options(first, changes).items() if k not in OF_THE_MACHINE}
-        todo = [place for place in places if not (place / RESULT).exists() or _has_other(place, rules)]
+        options = consistency.changed_options(first, changes)
+        todo = [place for place in places if not (place / RESULT).exists() or _stops_otherwise(place, options)]
         code[name] = stored.code_of(merge({"network": stored.own_code(first)}, changes)["network"])
         if todo:
             with _naming(name):
@@ -170,13 +185,10 @@ def proceed(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> 
             for place in todo:
                 _require_resumable(place, ready.experiment)
             jobs += [Job(name, places[place], ready, fingerprints.directory(place)) for place in todo]
-            del ready
-    tasks.clear()
-    command = _command(root, configs.read(first / CONFIG))
-    return Queue(root, plan, caller, allow_changes, command).run(jobs, part, code)
+    return Queue(root, plan, jobs, code, caller, allow_changes, _command(root, configs.read(first / CONFIG)))
 
 
-def _own_part() -> tuple[int, int]:
+def _own_part() -> launchers.ArrayTask:
     part = launchers.array_task(os.environ)
     if jax.distributed.is_initialized():
         raise UsageError("each run of a sweep has one process. Divide it by a SLURM array, and join no processes.")
@@ -211,41 +223,27 @@ def _require_room(root: Path, plan: Plan) -> None:
             ) from None
 
 
-def _difference(place: Path, experiment: Experiment, free: Sequence[str] = OF_THE_MACHINE) -> str | None:
-    now = configs.comparable(configs.describe(experiment))
-    before = configs.comparable(configs.upgraded(configs.read(place / CONFIG)))
-    for name in now:
-        if name in before and name not in ("seed", *free) and str(now[name]) != str(before[name]):
-            return f"{name} is now {now[name]}, but {place} has {before[name]}"
-    if experiment.start is not None:
-        copy = policy_file.load_policy(place / configs.INIT, **stored.code_of(as_dict(experiment.network)))
-        ours, theirs = map(policy_file.arrays_of, (experiment.start, copy))
-        if not all(np.array_equal(x, theirs.get(name, ()), equal_nan=True) for name, x in ours.items()):
-            return f"the policy of init is not the one that {place} began with"
-    return None
-
-
 def _require_as_begun(place: Path, experiment: Experiment, allow_changes: bool) -> None:
     """One table must not mix two versions of a setting, a file or the data."""
-    if difference := _difference(place, experiment):
+    if difference := consistency.difference(place, experiment, OF_THE_MACHINE):
         raise UsageError(f"{difference}. Put it back, choose another --out, or go on with `neuroevo resume`.")
     if not allow_changes:
-        resuming.require_same_files(place, configs.describe(experiment))
-        resuming.require_same_data(place, experiment.task)
+        consistency.require_same_files(place, configs.describe(experiment))
+        consistency.require_same_data(place, experiment.task)
 
 
 def _require_resumable(place: Path, experiment: Experiment) -> None:
     """A run that has not begun has no checkpoint to hold it to its point."""
-    if difference := _difference(place, experiment, resuming.CHANGEABLE):
+    if difference := consistency.difference(place, experiment, consistency.CHANGEABLE):
         raise UsageError(f"{difference}. A sweep keeps its settings: put it back, or start another.")
-    reached = (folder.read_result(place) or {}).get("generations", 0)
-    if reached > experiment.options.generations:
-        raise UsageError(f"{place} is at generation {reached} already. --generations is the total to reach.")
+    consistency.require_not_beyond(place, experiment.options.generations)
 
 
-def _has_other(place: Path, rules: Mapping[str, Any]) -> bool:
-    content = configs.read(place / CONFIG)
-    return any(content.get(name) != ("none" if value is None else value) for name, value in rules.items())
+def _stops_otherwise(place: Path, options: Mapping[str, Any]) -> bool:
+    """Whether the `options` of a resume give the run another rule to stop by."""
+    before = folder.read_settings(place)
+    rules = {name: "none" if value is None else value for name, value in options.items() if name not in OF_THE_MACHINE}
+    return any(before.get(name) != value for name, value in rules.items())
 
 
 def _lay_out(root: Path, jobs: Iterable[Job]) -> None:
