@@ -7,7 +7,7 @@ from types import FrameType, ModuleType
 
 import jax
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, first_line
 
 NOT_THE_USERS = ("jax", "jaxlib", "numpy", "neuroevo", "contextlib")
 ADVICE = (
@@ -27,7 +27,7 @@ def pointing_to_simulators() -> Iterator[None]:
         is_plain = bool(used & {"numpy", "math", "random"}) and "jax" not in used
         if not (is_plain or isinstance(error, jax.errors.TracerArrayConversionError)):
             raise
-        reason = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
+        reason = first_line(error) or type(error).__name__
         raise UsageError(f"{ADVICE} ({reason})").with_traceback(error.__traceback__) from None
 
 

@@ -18,6 +18,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary, SummaryMetadata
 from tensorboardX.record_writer import masked_crc32c
 
+from neuroevo.base.errors import first_line
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
 from neuroevo.model import lowering
@@ -159,8 +160,7 @@ def _optional(panel: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [""])[0][:300]
-        warnings.warn(f"TensorBoard gets no {panel}. {type(error).__name__}: {reason}", stacklevel=1)
+        warnings.warn(f"TensorBoard gets no {panel}. {type(error).__name__}: {first_line(error)}", stacklevel=1)
 
 
 def _image(name: str, *frames: Image) -> Summary.Value:

@@ -41,9 +41,7 @@ def check(raster: Path | None, video: Path | None, task: Task) -> None:
 
 def raster(episode: Episode, dt: float, suffix: str) -> bytes:
     """The content of a picture file, with a panel for each layer. Any output that is not zero counts as a spike."""
-    matplotlib, figures = (require(f"matplotlib{part}", "view") for part in ("", ".figure"))
-    with matplotlib.rc_context(plots.STYLE):
-        figure = figures.Figure(figsize=(7, 0.5 + 1.7 * len(episode.spikes)), layout="constrained")
+    with plots.page_wide(0.5 + 1.7 * len(episode.spikes), suffix, file := io.BytesIO()) as figure:
         panels = figure.subplots(len(episode.spikes), sharex=True, squeeze=False)[:, 0]
         for index, (axes, spikes) in enumerate(zip(panels, episode.spikes, strict=True)):
             (length, size), (ticks, neurons) = spikes.shape, np.nonzero(np.asarray(spikes))
@@ -53,7 +51,6 @@ def raster(episode: Episode, dt: float, suffix: str) -> bytes:
             axes.set_title(f"Layer {index}: {len(ticks) / spikes.size:.3f} spikes per neuron per tick", size=8)
             axes.locator_params(axis="y", integer=True)
         panels[-1].set_xlabel("Time (ms)")
-        figure.savefig(file := io.BytesIO(), format=suffix.lower()[1:], dpi=300)
     return file.getvalue()
 
 

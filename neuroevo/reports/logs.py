@@ -26,7 +26,8 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     *lines, _unfinished = (path.read_bytes() if path.exists() else b"").split(b"\n")
     parsed = [_parse(line) for line in lines if line.strip()]
     if damaged := parsed.count(None):
-        warnings.warn(f"{path} has {damaged} damaged line{'s' * (damaged > 1)}, left out here.", stacklevel=1)
+        noun = "line" if damaged == 1 else "lines"
+        warnings.warn(f"{path} has {damaged} damaged {noun}, left out here.", stacklevel=1)
     return [line for line in parsed if line is not None]
 
 

@@ -6,10 +6,9 @@ from neuroevo.base import plugins
 from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
-from neuroevo.model.batches import FilledSplit, Split
 from neuroevo.model.decoding import Continuous
 from neuroevo.model.network import CHIPS, Network, layers, max_delays
-from neuroevo.problems.task import SPLITS, Task
+from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import printable
 from neuroevo.search.descent import Descent
 
@@ -54,7 +53,7 @@ def _count(number: int, noun: str, plural: str = "") -> str:
 
 def _task(task: Task) -> str:
     actions = task.decoding.actions
-    if task.data is not None and isinstance(task.data["train"], Split | FilledSplit):
+    if is_data_set(task):
         return _data_set(task)
     if actions is None:
         return f"{_count(task.inputs, 'input')}, {_count(task.outputs, 'output')}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -47,15 +48,23 @@ class Mark(NamedTuple):
 
 
 @contextlib.contextmanager
+def page_wide(height: float, suffix: str, file: io.BytesIO) -> Iterator[Any]:
+    """Gives a figure as wide as a paper's page and `height` inches high, and then saves it into `file`."""
+    matplotlib, figures = require("matplotlib", "view"), require("matplotlib.figure", "view")
+    with matplotlib.rc_context(STYLE):
+        figure = figures.Figure(figsize=(7, height), layout="constrained")
+        yield figure
+        figure.savefig(file, format=suffix.lower()[1:], dpi=300)
+
+
+@contextlib.contextmanager
 def _figure(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO) -> Iterator[tuple[Any, list[Any]]]:
-    """Gives a figure as wide as a paper's page, and a list for the legend's handles. Then saves it."""
+    """`page_wide` with a legend below. It also gives a list, which is to get a handle for each label."""
     if suffix.lower() not in FORMATS:
         raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
-    matplotlib, figures = (require(f"matplotlib{part}", "view") for part in ("", ".figure"))
     labels = [textwrap.fill(printable(label), 90) for label in labels]
     columns = min(len(labels), max(1, 105 // (max(map(len, labels)) + 8)))
-    with matplotlib.rc_context(STYLE):
-        figure = figures.Figure(figsize=(7, height + 0.17 * -(-len(labels) // columns)), layout="constrained")
+    with page_wide(height + 0.17 * math.ceil(len(labels) / columns), suffix, file) as figure:
         handles: list[Any] = []
         yield figure, handles
         stand_ins = ["x"] * len(labels)  # some releases drop a label that starts with an underscore
@@ -64,7 +73,6 @@ def _figure(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO)
             entry.set_text(label)
         for axes in figure.axes:
             axes.grid(alpha=0.25, lw=0.5)
-        figure.savefig(file, format=suffix.lower()[1:], dpi=300)
 
 
 def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str], suffix: str) -> bytes:
@@ -93,7 +101,11 @@ def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> b
     front = sorted((mark for mark in marks if mark.on_front), key=lambda mark: mark.y)
     named = list(marks) if len(marks) <= len(COLOURS) * len(MARKERS) else front[-len(COLOURS) * len(MARKERS) :]
     others = [mark for mark in marks if mark not in named]
-    labels = [mark.label for mark in named] + ["others"] * bool(others) + ["Pareto front"] * bool(front)
+    labels = [mark.label for mark in named]
+    if others:
+        labels.append("others")
+    if front:
+        labels.append("Pareto front")
     with _figure(labels, 3.4, suffix, file := io.BytesIO()) as (figure, handles):
         axes = figure.subplots()
         _scale(axes, [mark.x for mark in marks])

@@ -3,8 +3,7 @@
 import re
 from typing import NamedTuple
 
-from neuroevo.model.batches import FilledSplit, Split
-from neuroevo.problems.task import Task
+from neuroevo.problems.task import Task, is_data_set
 
 
 class Scalar(NamedTuple):
@@ -65,7 +64,7 @@ def describe(name: str, task: Task) -> Scalar:
 
 
 def _units(task: Task) -> dict[str, str]:
-    if task.data is not None and isinstance(task.data["train"], Split | FilledSplit):
+    if is_data_set(task):
         score = "accuracy, from 0 to 1" if task.decoding.labels else "R², which is 1 at best"
         return {"fitness": "minus the loss on a batch", "score": score, "metric": "It is measured on the batch."}
     if task.decoding.actions is not None:

@@ -43,7 +43,8 @@ def text(columns: Sequence[Column]) -> str:
 
 def markdown(columns: Sequence[Column]) -> str:
     head, *body = _rows([cell.translate(MARKDOWN) for cell in _texts(column)] for column in columns)
-    rule = ["-" * max(len(title) - 1, 2) + "-:"[column.numeric] for title, column in zip(head, columns, strict=True)]
+    ends = [":" if column.numeric else "-" for column in columns]  # a colon sets the column flush right
+    rule = [end.rjust(max(len(title), 3), "-") for title, end in zip(head, ends, strict=True)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
 
 
@@ -65,7 +66,8 @@ def spreadsheet(rows: Iterable[Iterable[object]]) -> str:
         """Spreadsheets run text that starts like a formula, unless an apostrophe comes first."""
         if not isinstance(value, str):
             return value
-        return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+        is_formula = value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{printable(value)}" if is_formula else printable(value)
 
     csv.writer(buffer := io.StringIO()).writerows(map(inert, row) for row in rows)
     return buffer.getvalue()

@@ -78,7 +78,10 @@ def _limits(source: Source, prefix: str, limits: Sequence[np.ndarray], size: int
 
 
 def _choice(readout: str, start: int, count: int, first: int = 0) -> str:
-    return f"largest({readout}{f' + {start}' * (start > 0)}, {count})" + f" + {first}" * (first != 0)
+    """The C of a choice among `count` entries of the array `readout` from `start` on. It counts from `first`."""
+    entries = f"{readout} + {start}" if start else readout
+    place = f"largest({entries}, {count})"
+    return f"{place} + {first}" if first else place
 
 
 def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines: Lines) -> Decoded:
@@ -116,8 +119,10 @@ def _mixed(source: Source, space: Space, size: int, readout: str) -> Decoded:
 def _values(source: Source, decoding: Decoding, size: int, readout: str) -> Decoded:
     value, regression = _units(source, decoding, size), is_regression(decoding)
     meaning = "`output` gets the readout"
-    if regression:
-        meaning += ", in the units of the targets" * (not decoding.needs_float64) + ". The result is 0."
+    if regression and decoding.needs_float64:
+        meaning += ". The result is 0."
+    elif regression:
+        meaning += ", in the units of the targets. The result is 0."
     elif decoding.readout == "steps":
         meaning += ". The result is the class: the place of its largest entry."
     else:

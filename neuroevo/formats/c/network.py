@@ -32,7 +32,11 @@ def advance(source: Source, policy: Policy, net: Net, encoding: Encoding) -> Lin
         if cell.accumulator is None:
             synapses.define(source, f"{name}_input", weights, signal, np.asarray(layer.bias))
             once.append(source.local("float", f"drive{index}", size))
-            (each_tick or once).append(f"{name}_input({signal.name}, drive{index});")  # a held input is projected once
+            projection = f"{name}_input({signal.name}, drive{index});"
+            if each_tick:
+                each_tick.append(projection)
+            else:  # the input is held through the step
+                once.append(projection)
             _layer(source, policy, index, cell, layer, outputs)
             each_tick.append(f"{name}_tick(state, drive{index});")
         else:

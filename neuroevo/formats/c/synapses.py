@@ -84,7 +84,8 @@ def define(source: Source, name: str, weights: Matrix, events: Signal, bias: np.
         result += f" + {source.table(f'{name}_bias', bias)('i')}"
     if result != "y[i]":
         body += text.loop("i", post, [f"y[i] = {result};"])
-    note = f"y = x W{' + bias' * (bias is not None)}, where W is {pre} by {post} and has {synapses} synapses."
+    formula = "x W" if bias is None else "x W + bias"
+    note = f"y = {formula}, where W is {pre} by {post} and has {synapses} synapses."
     source.function(note, f"static void {name}(const {events.kind} *x, float *y)", body)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
-from neuroevo.formats.nir import nesting, neurons, timing, tools, wiring
+from neuroevo.formats.nir import nesting, neurons, recognising, timing, tools, wiring
 from neuroevo.formats.nir.nesting import FlatGraph
 from neuroevo.formats.nir.neurons import Parts
 from neuroevo.formats.nir.nodes import STATEFUL, Graph, kind
@@ -33,42 +33,34 @@ def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | 
         tool: what wrote the graph: norse, rockpool, sinabs, snntorch or spyx. The neurons then act as that tool's do by
             default. With nir, or with none, they follow NIR's equations.
     """
-    nir, name, named = require("nir", "nir"), "the NIR graph", tools.find(tool)
+    nir, name, writer = require("nir", "nir"), "the NIR graph", tools.find(tool)
     if dt is not None:
         check_number("dt", dt, strict=True)
     if isinstance(graph, str | Path):
         name, graph = str(graph), read_graph(Path(graph))
     if not isinstance(graph, nir.NIRGraph):
         raise UsageError(f"from_nir takes a .nir file or a nir.NIRGraph, not a {type(graph).__name__}.")
-    doubt = ""
+    advice = None  # for a graph that looks like another tool's
     try:
         ours = "neuroevo" in graph.metadata
         own = files.check_format(Path(name), json.loads(graph.metadata["neuroevo"])) if ours else {}
-        flat, step = neurons.without_cuba_li(nesting.flatten(graph)), _stated_step(graph) if dt is None else dt
-        if tool is None and not ours:
-            doubt = _doubt(tools.suspects(flat, step))
+        flat = neurons.without_cuba_li(nesting.flatten(graph))
+        step = _stated_step(graph) if dt is None else dt
         if ours:  # it says itself for which tool it was written
-            named = tools.find(own.get("tool"))
-        elif named is tools.SPYX:
+            writer = tools.find(own.get("tool"))
+        elif tool is None:
+            advice = recognising.advice(flat, step)
+        elif writer is tools.SPYX:
             flat = tools.rewired_from_spyx(flat)
-        policy = _policy(flat, named, step, own)
+        policy = _policy(flat, writer, step, own)
     except UsageError as error:
-        raise UsageError(f"cannot import {name}: {error}{doubt and ' It'}{doubt}") from None
+        reason = f"{error} It {advice}" if advice else error
+        raise UsageError(f"cannot import {name}: {reason}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UsageError(f"cannot import {name}: its shapes, edges or metadata do not fit ({error!r}).") from None
-    if doubt:
-        warnings.warn(f"{name}{doubt} If it does follow the equations, name the tool nir.", stacklevel=1)
+    if advice:
+        warnings.warn(f"{name} {advice} If it does follow the equations, name the tool nir.", stacklevel=1)
     return policy
-
-
-def _doubt(suspects: list[Tool]) -> str:
-    if not suspects:
-        return ""
-    names, first = " or ".join(tool.name for tool in suspects), suspects[0].name.lower()
-    return (
-        f" looks like a file from {names}. Read by NIR's equations, such a network fires far too little. "
-        f"Name the tool: tool={first!r} in Python, or --init FILE.nir:{first}."
-    )
 
 
 def _stated_step(graph: Graph) -> float | None:

@@ -3,7 +3,6 @@
 `benchmarks/nir_tools.py` checks this against the tools themselves. Time steps are in ms, and a file's times in seconds.
 """
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -32,7 +31,8 @@ Reader = Callable[[Node, float], Tick]  # from a node and the time step
 Writer = Callable[[np.ndarray, np.ndarray | None, float], Fields]  # from our time constants in ticks, and the time step
 
 
-def _snap(ratio: np.ndarray) -> np.ndarray:
+def snap(ratio: np.ndarray) -> np.ndarray:
+    """Exactly 1, where only a file's rounding keeps it from that."""
     return np.where(np.abs(ratio - 1) < ROUNDING, 1.0, ratio)
 
 
@@ -45,9 +45,9 @@ def _taus(node: Node) -> tuple[np.ndarray, np.ndarray | None]:
 
 def _euler(tau: np.ndarray, dt: float) -> np.ndarray:
     """The share that one step of forward Euler loses."""
-    if (_snap(1000 * tau / dt) < 1).any():
+    if (snap(1000 * tau / dt) < 1).any():
         raise UsageError(f"a time constant of {1000 * tau.min():g} ms is shorter than dt = {dt:g} ms. Lower dt.")
-    return _snap(dt / (1000 * tau))
+    return snap(dt / (1000 * tau))
 
 
 def _exponential(ticks: np.ndarray) -> np.ndarray:
@@ -63,10 +63,10 @@ _INTEGRATES = Tick(np.zeros(1), np.ones(1))  # what every tool means by IF
 
 def _by_equations(node: Node, dt: float) -> Tick:
     if kind(node) == "IF":
-        return Tick(np.zeros(1), _snap(dt / 1000 * values(node, "r")))
+        return Tick(np.zeros(1), snap(dt / 1000 * values(node, "r")))
     tau, tau_syn = _taus(node)
     lost = _euler(tau, dt)
-    gain = _snap(lost * values(node, "r")) * values(node, "w_in", 1.0)
+    gain = snap(lost * values(node, "r")) * values(node, "w_in", 1.0)
     return Tick(lost, gain, None if tau_syn is None else _euler(tau_syn, dt))
 
 
@@ -88,7 +88,7 @@ def _from_norse(node: Node, dt: float) -> Tick:
     if kind(node) == "IF":
         return _INTEGRATES
     tau, tau_syn = _taus(node)
-    unit = 1000 / dt if (_snap(1000 * tau / dt) < 1).all() else 1.0
+    unit = 1000 / dt if (snap(1000 * tau / dt) < 1).all() else 1.0
     lost = _euler(unit * tau, dt)
     if tau_syn is None:
         return Tick(lost, lost)
@@ -203,35 +203,6 @@ def rockpools_step(graph: FlatGraph) -> float:
 
     node = next(node for node in graph.nodes.values() if kind(node) in STATEFUL)
     return float(f"{1000 * _taus(node)[0][0] * lambertw(1 / values(node, 'r')[0]).real:.5g}")
-
-
-def suspects(graph: FlatGraph, dt: float | None) -> list[Tool]:
-    """The tools whose files look like this graph, and mean something else than NIR's equations say."""
-    found = set[str]()
-    for name, node in graph.nodes.items():
-        if kind(node) in SPIKING:
-            found |= {tool.name for tool in _suspects(name, node, dt or 1.0)}
-    return [tool for tool in TOOLS.values() if tool.name in found]
-
-
-def _suspects(name: str, node: Node, dt: float) -> list[Tool]:
-    r = values(node, "r")
-    if kind(node) == "IF":
-        return [NORSE, SINABS, SPYX] if (r == 1).all() else []
-    tau = np.ravel(getattr(node, "tau_mem" if kind(node) == "CubaLIF" else "tau")).astype(float)
-    with np.errstate(all="ignore"):
-        ticks, step = 1000 * tau / dt, tau * (1 - r)
-        if re.search(r"LIF\w*Torch", name) or np.allclose(r, ticks * np.exp(-1 / ticks), rtol=1e-4, atol=0):
-            return [ROCKPOOL]
-    # Spyx counts time in steps unless it is told otherwise.
-    if any(np.allclose(step, usual, rtol=1e-3, atol=0) for usual in (1, dt, dt / 1000)):
-        return [SPYX]
-    if not (r == 1).all():
-        return []
-    if (tau >= 1).all():
-        return [SINABS]
-    without_w_in = kind(node) == "CubaLIF" and (values(node, "w_in", 1.0) == 1).all()
-    return [NORSE] if without_w_in or (_snap(ticks) < 1).all() else []
 
 
 def rewired_from_spyx(graph: FlatGraph) -> FlatGraph:

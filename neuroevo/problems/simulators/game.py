@@ -14,11 +14,10 @@ from neuroevo.model import spaces
 from neuroevo.model.spaces import Space, Value
 from neuroevo.problems.simulators import making
 from neuroevo.problems.simulators.making import Env
-from neuroevo.problems.simulators.messages import BEATS, MAKING, OURS, PHASE, STEPPING, Source, Survey
+from neuroevo.problems.simulators.messages import BEATS, MAKING, MOST_METRICS, OURS, PHASE, STEPPING, Source, Survey
 
 INTERFACE = ("reset", "step", "observation_space", "action_space")
 TRIAL_STEPS = 30  # of each episode of a survey
-MOST_METRICS = 32
 FRAME_PIXELS = 1000  # a larger frame is thinned before it is sent
 NUMBERS = (float, int, np.floating, np.integer, np.bool_)
 

@@ -10,7 +10,10 @@ from neuroevo.model.spaces import Space
 
 # A worker's pulse is two integers in shared memory: a count of its calls to the simulator, and what it is doing.
 BEATS, PHASE, PULSE_BYTES = 0, 1, 16
-OURS, MAKING, STEPPING = range(3)
+OURS, MAKING, STEPPING = range(3)  # the phases: in our own code, making the simulator, and in its reset or step
+
+Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder
+MOST_METRICS = 32  # numbers of a step's `info` that are kept
 
 
 def pulse(descriptor: int) -> memoryview:

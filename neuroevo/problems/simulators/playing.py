@@ -24,10 +24,9 @@ from neuroevo.model.inputs import EncoderState
 from neuroevo.model.net import NetState
 from neuroevo.problems.simulators import networks
 from neuroevo.problems.simulators.game import Game
-from neuroevo.problems.simulators.messages import OURS, PHASE, Played
+from neuroevo.problems.simulators.messages import OURS, PHASE, Played, Seeds
 from neuroevo.problems.simulators.networks import Form, Setup, Tree
 
-Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder
 HostCall = Callable[[Array, Array], Tree]  # as `kernels.events.host.Call`
 TRIAL_STEPS = 16
 

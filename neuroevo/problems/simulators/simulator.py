@@ -17,13 +17,11 @@ from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.spaces import Space, Value
 from neuroevo.problems.simulators import networks
-from neuroevo.problems.simulators.messages import Played, Request, Survey
+from neuroevo.problems.simulators.messages import MOST_METRICS, Played, Request, Seeds, Survey
 from neuroevo.problems.simulators.networks import Form, Setup, Weights
-from neuroevo.problems.simulators.playing import Seeds
 from neuroevo.problems.simulators.pool import Pool
 from neuroevo.problems.task import Episode
 
-MOST_METRICS = 65
 FRAMES = 80  # of a recorded episode
 
 
@@ -137,7 +135,8 @@ def seeds(key: np.ndarray, index: int) -> Seeds:
 def metrics_of(played: Sequence[Played]) -> dict[str, np.ndarray]:
     """For each episode. It is NaN where one had no such number."""
     names = sorted({name for episode in played for name in episode.metrics}, key=lambda x: (x != "episode_length", x))
-    return {name: np.array([episode.metrics.get(name, np.nan) for episode in played]) for name in names[:MOST_METRICS]}
+    kept = names[: 1 + 2 * MOST_METRICS]  # the length, and for each number its sum and its last value
+    return {name: np.array([episode.metrics.get(name, np.nan) for episode in played]) for name in kept}
 
 
 @functools.lru_cache(maxsize=8)

@@ -19,10 +19,10 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.problems.simulators import game, messages
-from neuroevo.problems.simulators.messages import MAKING, OURS, PHASE, Failure, Played, Source, Survey
+from neuroevo.problems.simulators.messages import MAKING, OURS, PHASE, Failure, Played, Seeds, Source, Survey
 
 if TYPE_CHECKING:
-    from neuroevo.problems.simulators.playing import Player, Recording, Seeds
+    from neuroevo.problems.simulators.playing import Player, Recording
 
 SHOW_STACK = signal.SIGQUIT
 KEPT = 4  # compiled networks
@@ -40,10 +40,10 @@ class Service:
     def survey(self) -> Survey:
         return game.survey(self._source(), self.pulse)
 
-    def play(self, setup: bytes, vector: np.ndarray, seeds: "Seeds", limit: int) -> Played:
+    def play(self, setup: bytes, vector: np.ndarray, seeds: Seeds, limit: int) -> Played:
         return self._player(setup, recording=False).play(vector, seeds, limit)
 
-    def record(self, setup: bytes, vector: np.ndarray, seeds: "Seeds", limit: int) -> "Recording":
+    def record(self, setup: bytes, vector: np.ndarray, seeds: Seeds, limit: int) -> "Recording":
         return self._player(setup, recording=True).record(vector, seeds, limit)
 
     def film(self, seed: int, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
