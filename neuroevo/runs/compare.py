@@ -1,5 +1,6 @@
 """Runs side by side: tables, learning curves, and a score against a cost or setting."""
 
+import itertools
 import textwrap
 import warnings
 from collections.abc import Sequence
@@ -145,28 +146,42 @@ class Comparison:
 
     def _marks(self, against: str) -> dict[int, plots.Mark]:
         """By row. A row that lacks the score, or what it is set against, has none."""
-        is_figure = against in self.figures
-        found = [(g.mean(against) if is_figure else g.settings.get(against), g.mean(self.score)) for g in self.groups]
-        points = {i: (x, y) for i, (x, y) in enumerate(found) if x is not None and y is not None}
+        points, legend = self._points(against), self._legend()
+        numbers = {i: (x, y) for i, (value, y) in points.items() if (x := _as_number(against, value)) is not None}
+        is_numeric = len(numbers) == len(points)
+        front = self._pareto(against, numbers) if is_numeric else set()  # words have no order, and so no front
+        marks = {}
+        for i, (value, y) in points.items():
+            group, x = self.groups[i], numbers[i][0] if is_numeric else str(value)
+            seeds = []
+            for run in group.runs.values():
+                own_x, own_y = run.figure(against) if against in self.figures else x, run.figure(self.score)
+                if own_x is not None and own_y is not None:
+                    seeds.append((own_x, own_y))
+            marks[i] = plots.Mark(legend[i], x, y, grouping.interval(group.values(self.score)), seeds, i in front)
+        return marks
+
+    def _points(self, against: str) -> dict[int, tuple[bool | float | str, float]]:
+        """For each row that has both: its figure or setting `against`, and its score."""
+        points = {}
+        for i, group in enumerate(self.groups):
+            x = group.mean(against) if against in self.figures else group.settings.get(against)
+            y = group.mean(self.score)
+            if x is not None and y is not None:
+                points[i] = x, y
         mend = "`neuroevo resume DIR` finishes a run, and gives the result of an older one its costs."
         if not points:
             raise UsageError(f"no run has both {self.score} and {against}. {mend}")
         if lacking := [g.name for i, g in enumerate(self.groups) if i not in points]:
             warnings.warn(f"left out, for lack of {self.score} or {against}: {lacking}. {mend}", stacklevel=1)
-        numbers = {i: number for i, (x, _) in points.items() if (number := _as_number(against, x)) is not None}
-        front = dict.fromkeys(points, False)
-        if len(numbers) == len(points):  # words have no order, and so no front
-            x_sign = -1 if is_figure and self.figures[against].higher_is_better else 1
-            y_sign = 1 if self.figures[self.score].higher_is_better else -1
-            oriented = [(x_sign * numbers[i], y_sign * y) for i, (_, y) in points.items()]
-            front = dict(zip(points, grouping.pareto(oriented), strict=True))
-        legend, marks = self._legend(), {}
-        for i, (x, y) in points.items():
-            g, position = self.groups[i], numbers[i] if len(numbers) == len(points) else str(x)
-            each = [(run.figure(against) if is_figure else position, run.figure(self.score)) for run in g.runs.values()]
-            seeds = [(x, y) for x, y in each if x is not None and y is not None]
-            marks[i] = plots.Mark(legend[i], position, y, grouping.interval(g.values(self.score)), seeds, front[i])
-        return marks
+        return points
+
+    def _pareto(self, against: str, points: dict[int, tuple[float, float]]) -> set[int]:
+        """The rows on the front. Of a setting, less counts as better."""
+        x_sign = -1 if against in self.figures and self.figures[against].higher_is_better else 1
+        y_sign = 1 if self.figures[self.score].higher_is_better else -1
+        on_front = grouping.pareto([(x_sign * x, y_sign * y) for x, y in points.values()])
+        return set(itertools.compress(points, on_front))
 
 
 def _known(kind: str, name: str, known: Sequence[str]) -> str:
@@ -178,6 +193,7 @@ def _known(kind: str, name: str, known: Sequence[str]) -> str:
 
 
 def _as_number(name: str, value: bool | float | str) -> float | None:
+    """A value's place on an axis: the neurons of all layers, the bits of a precision. A word has none."""
     if not isinstance(value, str):
         return None if isinstance(value, bool) else value
     if name == "network.precision":
