@@ -28,6 +28,38 @@ def warnings_of(action):
     return [str(warning.message).split(": ", 1)[1] for warning in caught]
 
 
+@pytest.mark.parametrize(
+    ("form", "channels"),
+    [
+        ("2026-03-{:02}", 1),
+        ("{}.3.26", 1),
+        ("3/{}/2026 14:30", 1),
+        ("{}-Mar-26", 1),
+        ("March {}, 2026", 1),
+        ("bed {}", 21),
+    ],
+)
+def test_dates_are_no_categories_even_if_they_repeat(read, form, channels):
+    rows = [[form.format(i % 20 + 1), i % 7, i % 2] for i in range(100)]
+    assert read(written([["when", "mass", "label"], *rows])).x.shape[-1] == channels
+
+
+def test_a_later_table_that_does_not_fit_has_its_column_named(read):
+    train = read("site,mass,kind\n" + "Bern,1,u\nUlm,3,v\nRome,2,v\n" * 4, label="kind")
+    task = ne.classification(train=train)
+    assert "4 channels from 2 columns" in opening._data_set(task)
+    with pytest.raises(UsageError, match="needs the column 'kind'"):
+        ne.classification(train=train, test=read("site,mass\nBern,1\n", like=train))
+
+    params = {"layer0.input": np.ones((4, 1)), "readout.weight": np.ones((1, 2))}
+    policy = ne.Policy(ne.Network(hidden=(1,), recurrence="none"), params, decoding=task.decoding)
+    with pytest.raises(UsageError, match="x is a dict"):
+        policy.predict({"site": ["Bern"], "mass": [1]})
+    fewer = ne.classification(train=read("site,mass,label\n" + "Bern,1,u\nUlm,3,v\n" * 6))
+    with pytest.raises(UsageError, match="Only the policy has the category 'Rome' in the column 'site'"):
+        ne.evolve(fewer, init=policy)
+
+
 def test_missing_cells_get_the_mean_of_the_training_rows_alone(read):
     rows = [[i, "" if i % 4 == 0 else i * i, "" if i == 7 else i % 2] for i in range(60)]
     splits, _ = prepare_splits(read(written([["i", "square", "label"], *rows])), None, None, classes=True)

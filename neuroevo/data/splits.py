@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 
 import numpy as np
@@ -73,6 +73,8 @@ def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
     """
     if isinstance(x, str | os.PathLike):
         raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
+    if isinstance(x, Mapping):
+        raise UsageError("x is a dict. Give an array with a row for each example, or read a table with like=policy.")
     like = recipe
     if isinstance(x, list | tuple) or hasattr(x, "__array__"):
         if recipe.layout is not None and _ends_in_channels(x, channels):
@@ -127,6 +129,8 @@ def _require_y(examples: Examples, classes: bool) -> None:
     lacking = f"{examples.source}: there are no {'labels' if classes else 'targets'}"
     if examples.recipe.columns is None:
         raise UsageError(f"{lacking} (y).")
+    if examples.recipe.label is not None:  # it was read like a file that has them
+        raise UsageError(f"{lacking}: it needs the column {examples.recipe.label!r}, as in the training file.")
     names = listing(column.name for column in examples.recipe.columns)
     raise UsageError(f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.")
 

@@ -50,7 +50,8 @@ def fit(start: Policy, task: Task, network: Network) -> Policy:
     if (start.inputs, start.outputs) != (task.inputs, task.outputs):
         raise UsageError(
             f"the policy of --init has {start.inputs} inputs and {start.outputs} outputs, but the task has "
-            f"{task.inputs} and {task.outputs}. Start from a policy of a task with the same sizes."
+            f"{task.inputs} and {task.outputs}.{_column_at_fault(start, task)} "
+            "Start from a policy of a task with the same sizes."
         )
     if network.tau_spread != start.network.tau_spread:
         raise UsageError(
@@ -66,6 +67,17 @@ def fit(start: Policy, task: Task, network: Network) -> Policy:
         return Policy(network, params, shift=shift, scale=start.scale, decoding=task.decoding)
     except UsageError as error:
         raise UsageError(f"the policy of --init does not fit: {error} Leave the network's shape as it was.") from None
+
+
+def _column_at_fault(start: Policy, task: Task) -> str:
+    """Of two tables, names a column or category that only one has."""
+    ours, theirs = (each.decoding.recipe.channel_names if each.decoding.recipe else [] for each in (start, task))
+    for owner, channels, others in (("policy", ours, theirs), ("task", theirs, ours)):
+        for name, category in channels:
+            if others and (name, category) not in others:
+                what = "the column" if category is None else f"the category {category!r} in the column"
+                return f" Only the {owner} has {what} {name!r}."
+    return ""
 
 
 def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:

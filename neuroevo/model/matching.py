@@ -91,7 +91,7 @@ def _check_columns(task: Decoding, own: Decoding) -> None:
             found, wanted = (name if category is None else f"{name}={category}" for name, category in (theirs, ours))
             raise UsageError(
                 f"the task has the column {found!r} where the policy has {wanted!r}. "
-                "Read the task's files with like=policy."
+                "Give the table the policy's columns and categories in their order, or read it with like=policy."
             )
 
 

@@ -69,6 +69,9 @@ def _data_set(task: Task) -> str:
     shortest, longest = int(train.lengths.min()), int(train.lengths.max())
     steps = _count(longest, "step") if shortest == longest else f"{shortest:,} to {longest:,} steps"
     channels = _count(task.inputs, "channel") + (" of spikes" if train.x.dtype == "uint8" else "")
+    columns = task.decoding.recipe and task.decoding.recipe.columns
+    if columns and len(columns) < task.inputs:  # a column of text has a channel for each category
+        channels += f" from {_count(len(columns), 'column')}"
     if task.decoding.bin_width is not None:
         channels += f" in bins of {1000 * task.decoding.bin_width:.4g} ms"
     answers = _count(task.outputs, "target") if labels is None else _count(len(labels), "class", "classes")

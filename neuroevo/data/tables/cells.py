@@ -23,6 +23,9 @@ _NUMBER = {
     mark: re.compile(rf"[+-]?(?=[{point}]?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)([{point}]\d*)?([eE][+-]?\d+)?")
     for mark, point, other in (("point", ".", ","), ("comma", ",", "."))
 }
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DAY = rf"\d{{1,4}}[-./]\d\d?[-./]\d{{1,4}}|\d\d?\.?[- ]{_MONTH}[- ]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}}"
+_DATE = re.compile(rf"({_DAY})([ t]\d\d?:\d\d.*)?", re.IGNORECASE)
 
 
 def tidy(text: str) -> str:
@@ -85,6 +88,11 @@ def is_number(text: str) -> bool:
 
 def is_word(text: str) -> bool:
     return number(text, "point") is None and number(text, "comma") is None
+
+
+def is_date(text: str) -> bool:
+    """Such as 2026-03-01, 1.3.26, 1 Mar 2026 or March 1, 2026, with or without a time of day."""
+    return _DATE.fullmatch(text) is not None
 
 
 def decimal_evidence(cells: Iterable[str]) -> tuple[set[Decimal], str | None]:

@@ -11,7 +11,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import as_float32, is_narrow, origin_between, row_blocks, warn
 from neuroevo.data.labels import as_label, listing, misspellings, natural_order
 from neuroevo.data.recipe import Column, Decimal
-from neuroevo.data.tables.cells import MISSING, blanked, number, plain_numbers, tidy
+from neuroevo.data.tables.cells import MISSING, blanked, is_date, number, plain_numbers, tidy
 
 MAX_CATEGORIES = 100
 FEW = 10  # values that may be categories however few the rows are
@@ -81,8 +81,10 @@ class Inputs:
         return self.missing == self.rows
 
     def is_free_text(self) -> bool:
-        """Names, dates or remarks, which seldom repeat."""
-        return self._mostly_words() and len(self.words) > min(MAX_CATEGORIES, max(FEW, self.wordy / 2))
+        """Names or remarks, which seldom repeat. Dates may repeat, but later rows will have others."""
+        if not self._mostly_words() or len(self.words) <= FEW:
+            return False
+        return len(self.words) > min(MAX_CATEGORIES, self.wordy / 2) or all(map(is_date, self.words))
 
     def numbers(self) -> np.ndarray:
         """All that it holds, without its words and gaps."""
