@@ -170,6 +170,13 @@ def test_a_folder_of_runs_against_a_cost_or_setting(study, against, front, capsy
     assert ("w64" in capsys.readouterr().err) == ("." not in against)
 
 
+@pytest.mark.parametrize("against", ["synapses", "prune"])
+def test_the_front_of_pruned_runs(tmp_path, against):
+    for prune, synapses, score in [(0.0, 100, 8), (0.5, 50, 9), (0.9, 10, 5)]:
+        store(tmp_path / "all" / str(prune), score=score, top={"prune": prune}, result={"synapses": synapses})
+    assert [row["pareto"] for row in rows("all", flags=["--against", against])] == ["False", "True", "True"]
+
+
 def test_labels_of_folders_name_the_rows_in_them(study, tmp_path):
     store(tmp_path / "other", 0, 1, ticks=9)
     labels = [row["label"] for row in rows("other", "all", flags=["--labels", "theirs", "ours"])]

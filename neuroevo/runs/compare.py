@@ -177,8 +177,9 @@ class Comparison:
         return points
 
     def _pareto(self, against: str, points: dict[int, tuple[float, float]]) -> set[int]:
-        """The rows on the front. Of a setting, less counts as better."""
-        x_sign = -1 if against in self.figures and self.figures[against].higher_is_better else 1
+        """The rows on the front. Of a setting, less counts as better, except that more pruning is a smaller network."""
+        more_is_better = self.figures[against].higher_is_better if against in self.figures else against == "prune"
+        x_sign = -1 if more_is_better else 1
         y_sign = 1 if self.figures[self.score].higher_is_better else -1
         on_front = grouping.pareto([(x_sign * x, y_sign * y) for x, y in points.values()])
         return set(itertools.compress(points, on_front))

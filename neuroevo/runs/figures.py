@@ -27,6 +27,7 @@ FIGURES = {
     "effective_macs": Figure("MACs", "Multiply-accumulates per step"),
     "dense_operations": Figure("dense", "Dense operations per step"),
     "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy", True),
+    "synapses": Figure("synapses", "Synapses"),
     "parameters": Figure("parameters", "Parameters learnt"),
     "evaluations": Figure("evaluations", "Evaluations"),
 }
