@@ -8,6 +8,7 @@ import pytest
 from run_helpers import TINY, compiling_once, neuroevo, outcome, result
 
 import neuroevo as ne
+from neuroevo.base import settings
 from neuroevo.engine.programs import Program
 from neuroevo.runs import start
 
@@ -19,6 +20,16 @@ def step(key, state, action):
     {}
 def mine():
     return ne.control(reset, step, actions=ne.Continuous(1))
+"""
+OLD_GYM = """from gymnasium import spaces
+class Tank:
+    observation_space = action_space = spaces.Discrete(2)
+    def reset(self):
+        return 0
+    def step(self, action):
+        return 0, 1.0, False, {}
+def make():
+    return Tank()
 """
 FREE = """import jax.numpy as jnp
 import neuroevo as ne
@@ -57,7 +68,9 @@ def refusal(capsys):
         ("run cartpol", "Did you mean 'cartpole'?"),
         ("run missing.py", "missing.py does not exist"),
         ("run missing.toml", "cannot read the config missing.toml"),
-        ("run dataset", "task.train is required"),
+        ("run LunarLander-v3", "gymnasium, with --task.env LunarLander-v3"),
+        ("run dataset", "task.train is required: the file to train on. Give it"),
+        ("run TINY --network.prune 0.5", "Did you mean '--prune'?"),
         ("run dataset --task.train missing.npz", "missing.npz"),
         ("run TINY --generation 5", "Did you mean '--generations'?"),
         ("run TINY --population 8", "Did you mean '--strategy.population'?"),
@@ -88,6 +101,36 @@ def refusal(capsys):
 )
 def test_a_mistake_in_the_command(refusal, command, expected):
     assert expected in refusal(*(word.replace("TINY", str(TINY)) for word in command.split()))
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("run flowers.csv", "dataset, with --task.train flowers.csv"),
+        ("run tank.py:make", "gymnasium, with --task.env tank.py:make"),
+        ("run gymnasium --task.env tank.py:make", "reset must take seed="),
+        ("eval all", "name one, such as all/first."),
+        ("run TINY --init all", "It holds runs: name one"),
+        ("export all/first/policy.npz policy.c", "name the folder, all/first."),
+    ],
+)
+def test_a_file_in_the_wrong_role_gets_the_way_to_use_it(refusal, command, expected):
+    Path("all/first").mkdir(parents=True)
+    for name in ("flowers.csv", "all/first/config.toml", "all/first/metrics.jsonl", "all/first/policy.npz"):
+        Path(name).touch()
+    Path("tank.py").write_text(OLD_GYM)
+    assert expected in refusal(*(word.replace("TINY", str(TINY)) for word in command.split()))
+
+
+def test_help_has_all_lines_of_a_setting_and_no_more():
+    def task(*, wind=1.0, steps=2):
+        """Args:
+        wind: its speed,
+            in knots.
+        steps: how many.
+        """
+
+    assert [each.help for each in settings.describe(task).values()] == ["its speed, in knots.", "how many."]
 
 
 @pytest.mark.parametrize(

@@ -54,9 +54,14 @@ def describe(function: Callable[..., Any]) -> dict[str, Setting]:
         kind = parameter.annotation
         if kind is parameter.empty or isinstance(kind, str):
             kind = _kind_of(parameter.default)
-        line = re.search(rf"^\s*{name}: (.+)", doc, re.MULTILINE)
-        found[name] = Setting(hints.get(name, kind), parameter.default, line[1] if line else "")
+        found[name] = Setting(hints.get(name, kind), parameter.default, _help_for(name, doc))
     return found
+
+
+def _help_for(name: str, doc: str) -> str:
+    """What follows `name: ` in a docstring, with the lines below it that are indented further."""
+    entry = re.search(rf"^( *){name}: (.+(?:\n\1 +\S.*)*)", doc, re.MULTILINE)
+    return " ".join(entry[2].split()) if entry else ""
 
 
 def _kind_of(default: Any) -> Any:
@@ -74,7 +79,8 @@ def check(section: str, function: Callable[..., Any], given: Mapping[str, Any]) 
             raise unknown("setting", prefix + name, [prefix + other for other in known])
     for name, setting in known.items():
         if setting.default is REQUIRED and name not in given:
-            raise UsageError(f"{prefix}{name} is required. Give it as --{prefix}{name} VALUE. {setting.help}".strip())
+            meaning = f": {setting.help.rstrip('.')}" if setting.help else ""
+            raise UsageError(f"{prefix}{name} is required{meaning}. Give it as --{prefix}{name} VALUE.")
     return {name: convert(prefix + name, value, known[name].kind, known[name].default) for name, value in given.items()}
 
 

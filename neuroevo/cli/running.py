@@ -93,6 +93,9 @@ def require_known(given: Table, own: Collection[str]) -> None:
     for name in given:
         if name not in (*known, *SECTIONS):
             raise configs.misplaced("flag", name, [*known, "strategy"], "--")
+    for name in given["network"]:
+        if name in known and name not in settings.describe(Network):
+            raise UsageError(f"unknown flag '--network.{name}'. Did you mean '--{name.replace('_', '-')}'?")
 
 
 def nearby(path: Path | None) -> Path | None:

@@ -4,6 +4,8 @@ import copy
 import dataclasses
 import importlib
 import inspect
+import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -37,9 +39,18 @@ def task_factory(name: str | Path) -> Callable[..., Any]:
     devices.claim_cores()  # the file may start JAX
     builtin = plugins.builtin("tasks")
     if not plugins.is_file(name) and name not in builtin:
-        raise unknown("task", str(name), builtin)
+        raise _unknown_task(str(name), list(builtin))
     found = plugins.find(builtin.get(str(name), name), "task", lambda x: inspect.isfunction(x) or isinstance(x, Task))
     return (lambda: found) if isinstance(found, Task) else found
+
+
+def _unknown_task(name: str, builtin: list[str]) -> UsageError:
+    """A data file or a simulator's id is no task, but a setting of one."""
+    if re.search(r"-v\d+$", name):
+        return UsageError(f"unknown task {name!r}. For a simulator, use the task gymnasium, with --task.env {name}.")
+    if Path(name).suffix and os.path.isfile(name):
+        return UsageError(f"unknown task {name!r}. For a data file, use the task dataset, with --task.train {name}.")
+    return unknown("task", name, builtin)
 
 
 def strategy_names() -> list[str]:
@@ -119,7 +130,10 @@ def _make(kind: str, record: type, name: str | Path, factory: Callable[..., Any]
     given = checked.check(kind, factory, given)
     made: Any = factory(**given)
     if not isinstance(made, record):
-        raise UsageError(f"the {kind} {name} must return a ne.{record.__name__}, but returns {type(made).__name__}.")
+        message = f"the {kind} {name} must return a ne.{record.__name__}, but returns {type(made).__name__}."
+        if record is Task and hasattr(made, "reset") and hasattr(made, "step"):
+            message += f" For a simulator, use the task gymnasium, with --task.env {name}."
+        raise UsageError(message)
     name = plugins.absolute(name) if plugins.is_file(name) else str(name)
     made = copy.copy(made)  # a file may give the same record every time
     object.__setattr__(made, "_origin", checked.Origin(name, given, checked.resolved(factory, given)))

@@ -127,9 +127,10 @@ def _costs(result: Mapping[str, Any]) -> list[str]:
 def summary(folder: Path, result: Mapping[str, Any]) -> str:
     reasons = {"minutes": "out of time", "target": "target reached", "patience": "no progress", "callback": "as asked"}
     early = f" ({reasons[result['stopped']]})" if result["stopped"] in reasons else ""
+    generations = "1 generation" if result["generations"] == 1 else f"{result['generations']} generations"
     return (
         f"{test(result)}\n"
-        f"{result['generations']} generations{early} in {result['seconds']:.1f} s on {result['backend']}; "
+        f"{generations}{early} in {result['seconds']:.1f} s on {result['backend']}; "
         f"the champion is from generation {result['champion_generation']}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"
     )

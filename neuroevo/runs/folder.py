@@ -130,11 +130,19 @@ def natural(text: str) -> list[str | float]:
 
 def require_run(folder: Path) -> None:
     if not (folder / CONFIG).is_file():
-        seeds = seed_folders(folder)
-        hint = f"It holds several seeds: name one, such as {seeds[0]}." if seeds else "Check the path."
-        if (folder / SWEEP).is_file():
-            hint = "It holds a sweep: name one of its runs, as in DIR/POINT/seed-0."
-        raise UsageError(f"{folder} is no run folder: it has no {CONFIG}. {hint}")
+        raise UsageError(f"{folder} is no run folder: it has no {CONFIG}. {_way_to_a_run(folder)}")
+
+
+def _way_to_a_run(path: Path) -> str:
+    if (path / SWEEP).is_file():
+        return "It holds a sweep: name one of its runs, as in DIR/POINT/seed-0."
+    if seeds := seed_folders(path):
+        return f"It holds several seeds: name one, such as {seeds[0]}."
+    if logs := sorted(path.glob(f"*/{METRICS}")):
+        return f"It holds runs: name one, such as {logs[0].parent}."
+    if path.is_file() and (path.parent / CONFIG).is_file():
+        return f"It is a file of a run: name the folder, {path.parent}."
+    return "Check the path."
 
 
 def new_name(task: str) -> Path:

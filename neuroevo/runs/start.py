@@ -108,6 +108,8 @@ def resolve_new(*layers: Layer) -> Experiment:
         place = settings.convert("init", given["init"], Path, None)
         if place is not None and (place / CONFIG).is_file():
             return resolve({"network": stored.own_code(place)}, given)
+        if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
+            folder.require_run(place)
     return resolve(given)
 
 

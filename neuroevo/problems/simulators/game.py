@@ -73,7 +73,14 @@ class Game:
         _seed_globals(seed)
         self.pulse[BEATS] += 1
         self.pulse[PHASE] = STEPPING
-        result = self.env.reset(seed=seed)
+        try:
+            result = self.env.reset(seed=seed)
+        except TypeError as error:
+            if "unexpected keyword argument 'seed'" not in str(error):
+                raise
+            raise UsageError(
+                f"the simulator's reset must take seed= and return (observation, info), as in Gymnasium: {error}."
+            ) from None
         if not (isinstance(result, tuple | list) and len(result) == 2 and isinstance(result[1], Mapping)):
             raise UsageError("the simulator's reset(seed=...) must return (observation, info), as in Gymnasium.")
         self._observe(result[0])
