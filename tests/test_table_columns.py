@@ -236,5 +236,5 @@ def test_a_first_try_at_predict_is_told_its_mend(read, x, mend):
 
 def test_a_table_with_missing_cells_is_reported_as_a_data_set(read):
     task = ne.classification(train=read(HEADER + "\n" + BODY * 5, label="species"))
-    assert opening._task(task).endswith("to test; 1 step, 5 channels, 3 classes")
+    assert opening._task(task).endswith("to test; 1 step, 5 channels from 3 columns, 3 classes")
     assert "accuracy" in scalars.describe("validation_score", task).description
