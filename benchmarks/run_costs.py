@@ -26,8 +26,8 @@ def run(*arguments: str) -> None:
 
 
 def shares(flags: list[str]) -> None:
-    from neuroevo.reports import board
     from neuroevo.runs.loop import Training
+    from neuroevo.runs.reporting import Reporter
 
     seconds, stack = Counter[str](), []
 
@@ -53,7 +53,7 @@ def shares(flags: list[str]) -> None:
     clock(Training, "save", "checkpoints")
     clock(Training, "score", "validation and test")
     clock(Training, "step", "generations")
-    clock(board, "champion", "TensorBoard's pictures")
+    clock(Reporter, "draw", "TensorBoard's pictures")
     run("swingup", *flags)
     total = time.monotonic() - cli.BEGAN
     for name, spent in [*seconds.most_common(), ("start-up", total - seconds.total())]:

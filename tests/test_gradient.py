@@ -142,7 +142,7 @@ def trained(task, network, strategy, updates, **options):
     learner = evolving.learner(resolve(settings, options))
     state, lines = learner.init(stream(0, 0)), []
     for generation in range(updates):
-        state, diagnostics = learner.step(stream(0, generation + 1), state)
+        state, diagnostics = learner.step(stream(0, generation + 1), state, None)
         lines.append(diagnostics.metrics)
     return lines
 

@@ -65,12 +65,14 @@ def _suggested(task: Task, options: Options) -> Curriculum | None:
     return "schedule" if options.curriculum_score is None else "score"
 
 
-def level(options: Options, stage: Stage) -> float:
+def level(options: Options, stage: Stage) -> float | None:
+    """None for a run without a curriculum."""
     rises = options.curriculum_generations or options.curriculum_steps
-    return FULL if rises is None else FULL * stage.rises / rises
+    return None if rises is None else FULL * stage.rises / rises
 
 
 def following(options: Options, stage: Stage, generation: int, score: float | None) -> Stage:
     """The stage after a generation. `score` is the validation score at its level, if it was validated."""
     passed = options.curriculum_score is None or (score is not None and score >= options.curriculum_score)
-    return Stage(stage.rises + 1, generation) if passed and level(options, stage) < FULL else stage
+    now = level(options, stage)
+    return Stage(stage.rises + 1, generation) if passed and now is not None and now < FULL else stage

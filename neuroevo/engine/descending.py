@@ -67,10 +67,10 @@ class Update(Generation):
         self._require_gradient(key, progress, data, level)
         shared = key, progress, data, level
         results, gradient = devices.spread(differentiate, shared, population, self.mesh, self.chunk)
-        results, gradient = self._in_order(results), jax.lax.with_sharding_constraint(gradient, self.everywhere)
+        results, gradient = self.in_order(results), jax.lax.with_sharding_constraint(gradient, self.everywhere)
         return Differentiated(results.values, results.inputs, results.metrics, gradient)
 
-    def _tell(
+    def tell(
         self, key: Array, progress: Progress, population: Population, results: Results
     ) -> tuple[Progress, Diagnostics]:
         assert isinstance(results, Differentiated)
@@ -78,7 +78,7 @@ class Update(Generation):
         pressure += jnp.clip(jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1), -FALL, RISE)
         steepening += jnp.where(jax.vmap(self._exploded)(results.gradient).any(), STEEPER, -GENTLER)
         steering = Steering(jnp.clip(pressure, *PRESSURES), jnp.clip(steepening, 0, STEEPEST))
-        after, diagnostics = super()._tell(key, progress, Gradients(results.gradient, steering), results)
+        after, diagnostics = super().tell(key, progress, Gradients(results.gradient, steering), results)
         metrics = diagnostics.metrics | {"slope": self._slope(progress)}
         return after, diagnostics._replace(metrics=metrics, tied=jnp.bool_(False))  # batches are not compared
 

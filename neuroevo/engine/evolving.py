@@ -47,13 +47,24 @@ def _generation(experiment: Experiment) -> Generation:
     )
 
 
-def _advance(generation: Generation, quickly: bool) -> "Program | Advance":
-    def advance(*arguments: Any) -> tuple[Progress, readback.Stacked]:
-        progress, diagnostics = generation.advance(*arguments)
-        return progress, readback.stack(diagnostics)
+class _Advance(Program):
+    """A generation as one program. Tracing it gives stacked diagnostics, and calling it gives Python numbers."""
 
+    def __init__(self, generation: Generation, quickly: bool) -> None:
+        def advance(*arguments: Any) -> tuple[Progress, readback.Stacked]:
+            progress, diagnostics = generation.advance(*arguments)
+            return progress, readback.stack(diagnostics)
+
+        super().__init__(advance, generation.mesh, quickly=quickly)
+
+    def __call__(self, *arguments: Any) -> tuple[Progress, Diagnostics]:
+        progress, diagnostics = super().__call__(*arguments)
+        return progress, readback.numbers(diagnostics)
+
+
+def _advance(generation: Generation, quickly: bool) -> "_Advance | Advance":
     if generation.task.simulator is None:
-        return Program(advance, generation.mesh, quickly=quickly)
+        return _Advance(generation, quickly)
     from neuroevo.engine.simulating import Advance
 
     return Advance(generation)
@@ -87,21 +98,20 @@ def learner(experiment: Experiment) -> Learner:
     def check_memory() -> None:
         require_memory(devices.planned_bytes(advance.compile(any_key, state_shapes, data_shapes, first_level).result()))
 
-    def step(key: KeyWords, state: Progress, level: ArrayLike | None = first_level) -> tuple[Progress, Diagnostics]:
-        state, diagnostics = advance(key, state, data(), None if level is None else np.asarray(level, np.float32))
-        return state, readback.numbers(diagnostics)
+    def step(key: KeyWords, state: Progress, level: ArrayLike | None) -> tuple[Progress, Diagnostics]:
+        return advance(key, state, data(), None if level is None else np.asarray(level, np.float32))
 
     def init(key: KeyWords) -> Progress:
         state, trial_key = start(key, no_shifts)
         if experiment.start is not None:
             return state
-        seen = step(trial_key, state)[0].inputs  # trial generations are thrown away, but for what they measure
+        seen = step(trial_key, state, first_level)[0].inputs  # a trial is thrown away, but for what it measures
 
         def shifted(shifts: np.ndarray) -> Progress:
             return start(key, shifts)[0]._replace(inputs=seen)
 
         def rates_with(shifts: np.ndarray) -> list[float]:
-            metrics = step(trial_key, shifted(shifts))[1].metrics
+            metrics = step(trial_key, shifted(shifts), first_level)[1].metrics
             return [metrics[f"layer{i}/firing_rate"] for i in range(len(shifts))]
 
         if target is None or not counts_spikes:
@@ -113,7 +123,6 @@ def learner(experiment: Experiment) -> Learner:
         check_memory=check_memory,
         init=init,
         step=step,
-        step_at=step,
         policy=lambda state: generation.policy(centre(state, data())),
         restore=lambda state: devices.replicate(state, generation.mesh),
         state_shapes=state_shapes,

@@ -93,6 +93,9 @@ class Options:
         check_number("prune", self.prune, high=1)
         object.__setattr__(self, "prune_until", self._last_cut())
 
+    def validates(self, generation: int) -> bool:
+        return generation % self.validate_every == 0
+
     def _last_cut(self) -> int | None:
         """None if nothing is pruned. It is stored with the run, which keeps it when it is made longer."""
         if not (self.prune or self.fan_in or self.fan_out):

@@ -58,7 +58,10 @@ class Results:
 
 
 class Generation:
-    """The pure functions of an evolution: `start`, `advance` and `centre`. Their keys are uint32[2]."""
+    """The pure functions of an evolution: `start`, `advance` and `centre`. Their keys are uint32[2].
+
+    Where a simulator evaluates the candidates, `ask`, `results_of`, `in_order` and `tell` are called one by one.
+    """
 
     def __init__(
         self,
@@ -102,9 +105,9 @@ class Generation:
     ) -> tuple[Progress, Diagnostics]:
         """One generation. The training split and a curriculum's level are arguments, so that no jit bakes them in."""
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
-        population, progress = self._ask(ask_key, progress)
+        population, progress = self.ask(ask_key, progress)
         results = self._evaluate(task_key, progress, population, data, level)
-        return self._tell(tell_key, progress, population, results)
+        return self.tell(tell_key, progress, population, results)
 
     def centre(self, progress: Progress, data: Data) -> Weights:
         """The centre of the search, with the task's calibration folded into its readout."""
@@ -129,7 +132,7 @@ class Generation:
 
     def population(self, progress: Progress) -> int:
         """How many candidates a generation has. `progress` may hold shapes alone."""
-        members = jax.eval_shape(lambda progress: self._ask(jax.random.key(0), progress)[0], progress)
+        members = jax.eval_shape(lambda progress: self.ask(jax.random.key(0), progress)[0], progress)
         return jax.tree.leaves(members)[0].shape[0] * (2 if self.strategy.mirrored else 1)
 
     def lower(self) -> Lowered:
@@ -159,7 +162,7 @@ class Generation:
             return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
         return inputs.normalisation(progress.inputs, self.network.input_scale)
 
-    def _ask(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
+    def ask(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
         population, search = self.strategy.ask(key, progress.search)
         sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(population)}
         if len(sizes) != 1 or () in sizes:
@@ -180,10 +183,10 @@ class Generation:
             return self.candidates(measure, progress, member)
 
         results = hardware.spread(evaluate_member, (key, progress, data, level), population, self.mesh, self.chunk)
-        return self._in_order(results)
+        return self.in_order(results)
 
-    def _in_order(self, results: Results) -> Results:
-        """From a row for each member to a row for each candidate, as `_tell` takes them."""
+    def in_order(self, results: Results) -> Results:
+        """From a row for each member to a row for each candidate, as `tell` takes them."""
         results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
         # Every device gets all results, so that what follows is the same on any number of them.
         results = jax.lax.with_sharding_constraint(results, self.everywhere)
@@ -192,9 +195,9 @@ class Generation:
         return results
 
     def _measure(self, candidate: net.Net, key: Array, data: Data) -> Results:
-        return self._results(judge(self.task, candidate, key, data))
+        return self.results_of(judge(self.task, candidate, key, data))
 
-    def _results(self, outcome: Outcome) -> Results:
+    def results_of(self, outcome: Outcome) -> Results:
         score, own, activity = outcome
         metrics = {f"task/{name}": value for name, value in own.items()}
         if activity is None:
@@ -207,7 +210,7 @@ class Generation:
         values = jnp.stack([score - tunable(self.spike_cost) * metrics["firing_rate"], *metrics.values()])
         return Results(values, ravel_pytree(seen)[0], tuple(metrics))
 
-    def _tell(
+    def tell(
         self, key: Array, progress: Progress, population: Population, results: Results
     ) -> tuple[Progress, Diagnostics]:
         finite = jnp.isfinite(results.values[:, 0])

@@ -39,8 +39,7 @@ class Learner:
         start_compiling: begins the slow preparation, in the background.
         check_memory: waits for that, and refuses what cannot fit.
         init: the first state, from a key.
-        step: one generation. Its diagnostics are Python numbers.
-        step_at: `step` at a level of the task's curriculum. None for a learner that cannot follow one.
+        step: one generation, at a level of the curriculum or with None. Its diagnostics are Python numbers.
         policy: the network that the learner would offer now.
         restore: a state from the NumPy arrays of a checkpoint.
         state_shapes: a state with a `ShapeDtypeStruct` for each array.
@@ -52,8 +51,7 @@ class Learner:
     start_compiling: Callable[[], None]
     check_memory: Callable[[], None]
     init: Callable[[KeyWords], LearnerState]
-    step: Callable[[KeyWords, LearnerState], tuple[LearnerState, Diagnostics]]
-    step_at: Callable[[KeyWords, LearnerState, float], tuple[LearnerState, Diagnostics]] | None = None
+    step: Callable[[KeyWords, LearnerState, float | None], tuple[LearnerState, Diagnostics]]
     policy: Callable[[LearnerState], Policy]
     restore: Callable[[LearnerState], LearnerState]
     state_shapes: LearnerState

@@ -18,10 +18,9 @@ from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
 
 Tree = Any  # a pytree of arrays, or of their shapes and types
-KEPT = 32  # compiled programs; the one that was used longest ago goes first
+KEPT = 32  # compiled programs; the oldest goes first
 
-_compiled: collections.OrderedDict[Hashable, Compiled] = collections.OrderedDict()
-# XLA compiles on this thread, one program after another, while Python lowers the next. Only it touches `_compiled`.
+# XLA compiles on this thread, one program after another, while Python lowers the next.
 _compiler = ThreadPoolExecutor(1, "neuroevo-compiler")
 # The devices of one program wait for each other, so two programs at once could each hold a device that the other needs.
 _running = threading.Lock()
@@ -35,15 +34,16 @@ class _Version(NamedTuple):
     results: Tree  # their shapes
 
 
-class _Lowering(NamedTuple):
-    """A trace that was sent to the compiler. An equal one need not even be lowered."""
+class _Known(NamedTuple):
+    """A program that was sent to the compiler. An equal jaxpr need not be lowered, nor an equal text compiled."""
 
-    context: tuple[Any, ...]  # all but the jaxpr that its program depends on
+    context: tuple[Any, ...]  # all but the code that it depends on
     jaxpr: ClosedJaxpr
+    digest: bytes | None  # of its lowered text; None if that does not say all
     executable: Future[Compiled]
 
 
-_lowerings: collections.deque[_Lowering] = collections.deque(maxlen=KEPT)
+_known: collections.deque[_Known] = collections.deque(maxlen=KEPT)
 
 
 def kernels_do_the_work(task: Task, network: Network, backend: str) -> bool:
@@ -92,13 +92,27 @@ class Program:
     def _lower(self, signature: Hashable) -> Future[Compiled]:
         traced, _, results = self._version(signature)
         context = self._mesh, self._quickly, signature, jax.tree.structure(results), dict(jax.config.values)
-        for earlier in list(_lowerings):
-            failed = earlier.executable.done() and earlier.executable.exception()
-            if not failed and earlier.context == context and jaxprs.same(earlier.jaxpr, traced.jaxpr):
+        usable = [x for x in list(_known) if x.context == context and not _failed(x.executable)]
+        for earlier in usable:
+            if jaxprs.same(earlier.jaxpr, traced.jaxpr):
                 return earlier.executable
-        executable = _compiler.submit(_compile, traced.lower(), self._mesh, self._quickly)
-        _lowerings.append(_Lowering(context, traced.jaxpr, executable))
+        lowered = traced.lower()
+        digest = _digest(lowered)
+        executable = next((x.executable for x in usable if digest and x.digest == digest), None)
+        executable = executable or _compiler.submit(devices.compile_for, lowered, self._mesh, self._quickly)
+        _known.append(_Known(context, traced.jaxpr, digest, executable))
         return executable
+
+
+def _failed(executable: Future[Compiled]) -> bool:
+    return executable.done() and executable.exception() is not None
+
+
+def _digest(lowered: Lowered) -> bytes | None:
+    text = lowered.as_text()
+    if "_callback" in text:  # the text does not say which Python function is called back
+        return None
+    return hashlib.sha256(text.encode()).digest()
 
 
 def _signature(arguments: Tree) -> Hashable:
@@ -122,16 +136,3 @@ def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
     constants = devices.replicate([np.asarray(closed.consts[i]) for i in lifted], mesh)
     traced = jax.jit(program, in_shardings=everywhere, out_shardings=everywhere).trace(constants, *shapes)
     return _Version(traced, constants, results)
-
-
-def _compile(lowered: Lowered, mesh: Mesh, quickly: bool) -> Compiled:
-    text = lowered.as_text()
-    if "_callback" in text:  # the text does not say which Python function is called back
-        return devices.compile_for(lowered, mesh, quickly)
-    key = hashlib.sha256(text.encode()).digest(), mesh, quickly, lowered.in_tree, lowered.out_tree
-    if key not in _compiled:
-        _compiled[key] = devices.compile_for(lowered, mesh, quickly)
-    _compiled.move_to_end(key)
-    if len(_compiled) > KEPT:
-        _compiled.popitem(last=False)
-    return _compiled[key]

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 
 import numpy as np
 
@@ -15,8 +14,6 @@ from neuroevo.model import parameters, synapses
 from neuroevo.model.parameters import Masks, Role
 from neuroevo.model.policy import Policy
 from neuroevo.model.synapses import Limits
-
-Step = Callable[..., tuple[LearnerState, Diagnostics]]
 
 CUTS = 30
 FIRST = 0.25  # the generation of the first cut, as a share of the last one's
@@ -83,17 +80,14 @@ def around(learner: Learner, experiment: Experiment, scorer: Scorer) -> Learner:
         present[collectives.first(choose)] = False
         return with_kept(state, found.unflatten(present))
 
-    def pruning(step: Step) -> Step:
-        def step_and_cut(key: KeyWords, state: LearnerState, *level: float) -> tuple[LearnerState, Diagnostics]:
-            state, diagnostics = step(key, state, *level)
-            seed, generation = map(int, key)
-            cuts = cuts_left(generation, last)
-            if cuts and not diagnostics.diverged:
-                state = cut(state, seed, cuts)
-            left = sum(int(np.count_nonzero(kept)) for kept in _kept(state).values())
-            return state, diagnostics._replace(metrics=diagnostics.metrics | {"synapses": left})
-
-        return step_and_cut
+    def step(key: KeyWords, state: LearnerState, level: float | None) -> tuple[LearnerState, Diagnostics]:
+        state, diagnostics = learner.step(key, state, level)
+        seed, generation = map(int, key)
+        cuts = cuts_left(generation, last)
+        if cuts and not diagnostics.diverged:
+            state = cut(state, seed, cuts)
+        left = sum(int(np.count_nonzero(kept)) for kept in _kept(state).values())
+        return state, diagnostics._replace(metrics=diagnostics.metrics | {"synapses": left})
 
     def init(key: KeyWords) -> LearnerState:
         """The zeros of a starting policy are gone from the start, unless a matrix has nothing else."""
@@ -104,5 +98,4 @@ def around(learner: Learner, experiment: Experiment, scorer: Scorer) -> Learner:
         used = {name: experiment.start.params[name] != 0 for name in kept}
         return with_kept(state, {name: kept[name] & x if x.any() else kept[name] for name, x in used.items()})
 
-    step_at = learner.step_at and pruning(learner.step_at)
-    return dataclasses.replace(learner, init=init, step=pruning(learner.step), step_at=step_at)
+    return dataclasses.replace(learner, init=init, step=step)

@@ -30,14 +30,12 @@ def stack(tree: Tree) -> Stacked:
     return Stacked(vectors, types, structure)
 
 
-def numbers(tree: Tree | Stacked) -> Tree:
+def numbers(stacked: Stacked) -> Tree:
     """The tree with Python numbers."""
-    if not isinstance(tree, Stacked):
-        return jax.tree.map(lambda x: x.item(), tree)
-    values = {name: iter(np.asarray(vector).tolist()) for name, vector in tree.vectors.items()}
-    return jax.tree.unflatten(tree.structure, [next(values[name]) for name in tree.types])
+    values = {name: iter(np.asarray(vector).tolist()) for name, vector in stacked.vectors.items()}
+    return jax.tree.unflatten(stacked.structure, [next(values[name]) for name in stacked.types])
 
 
-def outline(tree: Tree | Stacked) -> Tree:
-    """The tree with something in place of each scalar. It may hold shapes alone."""
-    return jax.tree.unflatten(tree.structure, tree.types) if isinstance(tree, Stacked) else tree
+def outline(stacked: Stacked) -> Tree:
+    """The tree with a type's name in place of each scalar. `stacked` may hold shapes alone."""
+    return jax.tree.unflatten(stacked.structure, stacked.types)

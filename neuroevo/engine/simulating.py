@@ -12,6 +12,7 @@ from jax import Array
 from jax.stages import Compiled
 
 from neuroevo.cluster import collectives
+from neuroevo.engine import readback
 from neuroevo.engine.generation import Generation, Progress, Weights
 from neuroevo.engine.learner import Diagnostics, KeyWords
 from neuroevo.engine.programs import Program
@@ -26,7 +27,7 @@ AT_ONCE = 2**24  # numbers of candidates' weights that exist at a time
 
 
 class Advance:
-    """Stands in for the `Program` of `Generation.advance`.
+    """Stands in for the one program of a JAX task's generation.
 
     The generation has one device, and every host does the same ask and tell. So neither the number of cores nor that
     of hosts enters a sum, and the result is the same for any.
@@ -43,7 +44,7 @@ class Advance:
             Program(function, generation.mesh, quickly=True) for function in (self._asked, self._weights, self._told)
         )
 
-    def trace(self, key: KeyWords, progress: Progress, *_: object) -> tuple[Progress, Diagnostics]:
+    def trace(self, key: KeyWords, progress: Progress, *_: object) -> tuple[Progress, readback.Stacked]:
         return [program.trace(*shapes) for program, shapes in self._stages(key, progress)][-1]
 
     def compile(self, key: KeyWords, progress: Progress, *_: object) -> Future[Compiled]:
@@ -56,9 +57,10 @@ class Advance:
         with np.errstate(all="ignore"):
             scores = np.reshape([episode.reward for episode in played], shape).mean(-1).astype(np.float32)
             finite = {name: x[np.isfinite(x)] for name, x in simulators.metrics_of(played).items()}
-            metrics = {f"task/{name}": x.mean() for name, x in finite.items() if x.size}
+            metrics = {f"task/{name}": float(x.mean()) for name, x in finite.items() if x.size}
         activity = np.array([episode.activity for episode in played], np.float32).reshape(*shape, -1)
-        progress, diagnostics = self._tell(key, progress, population, scores, activity)
+        progress, stacked = self._tell(key, progress, population, scores, activity)
+        diagnostics = readback.numbers(stacked)
         return progress, diagnostics._replace(metrics=diagnostics.metrics | metrics)
 
     def _stages(self, key: KeyWords, progress: Progress) -> list[tuple[Program, tuple[Any, ...]]]:
@@ -98,7 +100,7 @@ class Advance:
             first += len(vectors)
 
     def _asked(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
-        return self._generation._ask(_keys(key)[0], progress)
+        return self._generation.ask(_keys(key)[0], progress)
 
     def _weights(self, progress: Progress, population: Population, first: Array) -> Array:
         """Of some members from `first` on, as vectors: `[members, size]`, or `[members, 2, size]` if mirrored."""
@@ -118,12 +120,13 @@ class Advance:
 
     def _told(
         self, key: Array, progress: Progress, population: Population, scores: Array, activity: Array
-    ) -> tuple[Progress, Diagnostics]:
+    ) -> tuple[Progress, readback.Stacked]:
         generation = self._generation
-        results = jax.vmap(jax.vmap(generation._results))(Outcome(scores, {}, self._activity.tree(activity)))
+        results = jax.vmap(jax.vmap(generation.results_of))(Outcome(scores, {}, self._activity.tree(activity)))
         if not generation.strategy.mirrored:
             results = jax.tree.map(lambda x: x[:, 0], results)
-        return generation._tell(_keys(key)[1], progress, population, generation._in_order(results))
+        progress, diagnostics = generation.tell(_keys(key)[1], progress, population, generation.in_order(results))
+        return progress, readback.stack(diagnostics)
 
 
 def _keys(words: Array) -> Array:

@@ -4,10 +4,9 @@ import contextlib
 import functools
 import signal
 import time
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,28 +14,23 @@ from neuroevo.base.errors import Interrupted, RunError, SimulatorError
 from neuroevo.cluster import collectives
 from neuroevo.engine import curriculum
 from neuroevo.engine.curriculum import Stage
-from neuroevo.engine.learner import Diagnostics, LearnerState
+from neuroevo.engine.learner import LearnerState
 from neuroevo.engine.scoring import Score, stream
 from neuroevo.formats import files, policy_file
-from neuroevo.model import trimming
 from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
 from neuroevo.reports import console, terminal
 from neuroevo.reports.logs import Logs, plain
 from neuroevo.runs import callback as callbacks
 from neuroevo.runs import champion as champions
-from neuroevo.runs import checkpoint, folder, result
+from neuroevo.runs import checkpoint, folder, result, snapshot, stopping
 from neuroevo.runs import config as configs
-from neuroevo.runs.champion import Champion, Entry
+from neuroevo.runs.champion import Entry
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 from neuroevo.runs.prepared import Prepared
+from neuroevo.runs.reporting import Line, Reporter, line_of
 from neuroevo.runs.signals import Abandoned, Signals
-
-if TYPE_CHECKING:
-    from neuroevo.reports.board import Board
-
-PICTURE_SECONDS = 120.0  # between the champion's panels in TensorBoard
-Line = dict[str, Any]  # of metrics.jsonl
+from neuroevo.runs.snapshot import Snapshot
 
 
 class Caller(NamedTuple):
@@ -45,16 +39,6 @@ class Caller(NamedTuple):
     began: float  # by `time.monotonic`
     quiet: bool = False
     callback: callbacks.Callback | None = None
-
-
-class Finished(NamedTuple):
-    """The run after a whole generation. It is replaced in one go, so it can be saved whatever interrupts the next."""
-
-    generation: int
-    evaluations: int
-    state: LearnerState
-    champion: Champion | None  # None before the first validation, and in every process but the first
-    stage: Stage  # of the curriculum, for the next generation
 
 
 class Training:
@@ -68,12 +52,10 @@ class Training:
         self.place, self.caller, self.options = place, caller, self.experiment.options
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
-        self.finished = Finished(0, 0, None, None, Stage())
+        self.finished = Snapshot()
         self.centre: Policy | None = None  # the learner's, when it was last asked
         self.logs_are_open = self.asked_to_stop = False
-        self.earlier_seconds = 0.0
-        self.saved_at = self.pictured_at = time.monotonic()
-        self.pictured: Entry | None = None
+        self.earlier_seconds, self.saved_at = 0.0, time.monotonic()
 
     def run(self, signals: Signals, resume_command: str) -> dict[str, Any]:
         """Returns the result."""
@@ -127,38 +109,23 @@ class Training:
                 state = self.learner.init(stream(self.options.seed, 0))
         else:
             state = self.learner.restore(saved.state)
-        self.finished = Finished(counters.generation, counters.evaluations, state, None, Stage(*counters.stage))
+        self.finished = Snapshot(counters.generation, counters.evaluations, state, None, Stage(*counters.stage))
         self.earlier_seconds = counters.seconds
         if saved is not None or self.experiment.start is not None:
             self.centre = self.learner.policy(state)
         collectives.first(lambda: self.open(stack, saved))
 
     def open(self, stack: contextlib.ExitStack, saved: Checkpoint | None) -> None:
+        champion = None
         if saved is not None and saved.champion:
-            self.finished = self.finished._replace(champion=self.stored_champion(saved))
+            champion = snapshot.stored_champion(saved, self.experiment, self.score)
         elif self.experiment.start is not None:  # so that evolving it further cannot end in something worse
-            self.finished = self.finished._replace(champion=champions.choose(self.experiment, None, self.validate(0)))
+            champion = champions.choose(self.experiment, None, self.validate(0))
+        self.finished = self.finished._replace(champion=champion)
         folder.reopen(self.place)
         lengths = {} if saved is None else saved.counters.logs
-        self.logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
-        self.logs_are_open = True
-
-    @functools.cached_property
-    def board(self) -> "Board":
-        with self.progress.paused():  # it is slow to import, and the first generation need not wait for it
-            from neuroevo.reports.board import Board
-
-        return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
-
-    def stored_champion(self, saved: Checkpoint) -> Champion:
-        """Scored again, on the same episodes. If the task has changed in any way, its old scores mean nothing."""
-        counters = saved.counters
-        assert counters.champion_generation is not None
-        policy = policy_file.from_arrays(self.experiment.network, self.experiment.task.decoding, saved.champion)
-        entry = champions.enter(self.experiment, policy, counters.champion_generation, self.score(policy, "validation"))
-        if counters.best_validation is None or plain(entry.value) != counters.validation_score:
-            return Champion(entry, entry.value, counters.generation)
-        return Champion(entry, counters.best_validation, counters.best_generation or counters.champion_generation)
+        logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
+        self.reporter, self.logs_are_open = Reporter(self.experiment, self.config, logs), True
 
     def evolve(self, signals: Signals) -> str:
         """Runs generations until there is a reason to stop, and returns it."""
@@ -171,16 +138,11 @@ class Training:
                     self.finished = self.finished._replace(stage=stage)
         return next(filter(None, reasons))  # the first process's, or a signal to any
 
-    def step(self) -> tuple[Finished, Line, bool]:
+    def step(self) -> tuple[Snapshot, Line, bool]:
         """Runs a generation. Gives what follows it, its metrics, and whether all candidates were tied."""
         before, began = self.finished, time.monotonic()
-        generation = before.generation + 1
-        key, level = stream(self.options.seed, generation), curriculum.level(self.options, before.stage)
-        if self.options.curriculum and self.learner.step_at:
-            state, diagnostics = self.learner.step_at(key, before.state, level)
-            diagnostics.metrics["level"] = level
-        else:
-            state, diagnostics = self.learner.step(key, before.state)
+        generation, level = before.generation + 1, curriculum.level(self.options, before.stage)
+        state, diagnostics = self.learner.step(stream(self.options.seed, generation), before.state, level)
         if diagnostics.diverged:
             raise RunError(
                 f"the strategy's state turned non-finite in generation {generation}. The last checkpoint in "
@@ -189,14 +151,14 @@ class Training:
         after = before._replace(
             generation=generation, evaluations=before.evaluations + diagnostics.evaluations, state=state
         )
-        line = _line(after, diagnostics, time.monotonic() - began)
+        line = line_of(after, diagnostics, level, time.monotonic() - began)
         # It takes every process to compute the centre, so a callback in the first could not ask for it later.
         for_callback = self.caller.callback is not None and jax.process_count() > 1
-        if generation == 1 or self.validates(generation) or for_callback:
+        if generation == 1 or self.options.validates(generation) or for_callback:
             self.centre = self.learner.policy(state)
         return after, line, bool(diagnostics.tied)
 
-    def conclude(self, signals: Signals, after: Finished, line: Line, tied: bool) -> str | None:
+    def conclude(self, signals: Signals, after: Snapshot, line: Line, tied: bool) -> str | None:
         if self.writes:
             self.health.watch(line, tied)
             self.record(after, line)
@@ -204,33 +166,31 @@ class Training:
             self.finished = after
         return self.reason_to_stop(signals)
 
-    def record(self, after: Finished, line: Line) -> None:
+    def record(self, after: Snapshot, line: Line) -> None:
         generation = after.generation
-        if self.validates(generation):
+        if self.options.validates(generation):
             entry = self.validate(generation)
             after = after._replace(champion=champions.choose(self.experiment, after.champion, entry))
-            line["validation_score"] = plain(entry.value)
-            line["synaptic_operations"] = plain(entry.validation.synaptic_operations)
-            if self.options.curriculum:
-                at_level = (
-                    entry.validation if line["level"] == FULL else self.score(entry.policy, "validation", line["level"])
-                )
-                line["level_score"] = plain(float(at_level))
-        after = after._replace(
-            stage=curriculum.following(self.options, after.stage, generation, line.get("level_score"))
-        )
+            line |= self.validation_metrics(entry, line.get("level"))
+        stage = curriculum.following(self.options, after.stage, generation, line.get("level_score"))
+        after = after._replace(stage=stage)
         line["seconds"] = self.seconds()
         if self.caller.callback is not None:
             line |= self.call_back(self.caller.callback, after.state, line)
-        self.logs.line(line)
-        self.progress.update(line)
-        self.board.generation(line, self.centre, after.champion and plain(after.champion.entry.value))
+        self.reporter.generation(line, after, self.centre, self.progress)
         self.finished = after
-        if time.monotonic() - self.pictured_at > PICTURE_SECONDS:
-            self.draw()
+        self.reporter.draw_if_due(after)
         due = generation == 1 or time.monotonic() - self.saved_at >= self.options.checkpoint_seconds
         if due and not self.rule_to_stop():  # a stop saves anyway, and the checkpoint before should be an older one
             self.save()
+
+    def validation_metrics(self, entry: Entry, level: float | None) -> Line:
+        operations = entry.validation.synaptic_operations
+        metrics = {"validation_score": plain(entry.value), "synaptic_operations": plain(operations)}
+        if level is not None:
+            at_level = entry.validation if level == FULL else self.score(entry.policy, level=level)
+            metrics["level_score"] = plain(float(at_level))
+        return metrics
 
     def call_back(self, callback: callbacks.Callback, state: LearnerState, line: Line) -> Line:
         @functools.cache
@@ -245,104 +205,45 @@ class Training:
         return rule or ("signal" if signals.first() else None)
 
     def rule_to_stop(self) -> str | None:
-        options, (generation, _, _, champion, stage) = self.options, self.finished
-        if champion and not champion.entry.sparse_enough:  # it only stands in, and can reach no target
-            champion = None
-        if champion and options.target is not None and champion.entry.value >= options.target:
-            return "target"
-        if generation >= options.generations:
-            return "generations"
-        if self.asked_to_stop:
-            return "callback"
-        progressed = max(champion.best_generation if champion else generation, stage.generation)
-        stalled = options.patience and generation - progressed >= options.patience
-        if stalled and self.validates(generation):
-            return "patience"
-        if options.minutes and generation and time.monotonic() - self.caller.began >= 60 * options.minutes:
-            return "minutes"
-        return None
+        seconds = time.monotonic() - self.caller.began
+        return stopping.rule(self.options, self.finished, seconds=seconds, asked=self.asked_to_stop)
 
     def seconds(self) -> float:
         return self.earlier_seconds + time.monotonic() - self.caller.began
 
-    def validates(self, generation: int) -> bool:
-        return generation % self.options.validate_every == 0
-
     def validate(self, generation: int) -> Entry:
         assert self.centre is not None
-        return champions.enter(self.experiment, self.centre, generation, self.score(self.centre, "validation"))
+        return champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
 
-    def score(self, policy: Policy, split: str, level: float = FULL) -> Score:
+    def score(self, policy: Policy, split: str = "validation", level: float = FULL) -> Score:
         episodes = self.options.test_episodes if split == "test" else self.options.validation_episodes
         return self.scorer(policy, split, self.options.seed, episodes, level)
-
-    def draw(self) -> None:
-        """The champion's panels, unless TensorBoard has them."""
-        generation, _, _, champion, _ = self.finished
-        if champion and champion.entry is not self.pictured:
-            policy, _, validation, *_ = self.pictured = champion.entry
-            self.board.pictures(generation, policy, validation)
-            self.pictured_at = time.monotonic()
 
     def save(self) -> None:
         """Uses no device, since they may be busy with a generation that was abandoned."""
         if not self.logs_are_open or self.centre is None:
             return
-        generation, evaluations, state, champion, stage = self.finished
-        counters = Counters(generation, self.seconds(), evaluations, stage=stage, logs=self.logs.sync())
-        if champion:
-            counters.champion_generation, counters.best_generation = champion.entry.generation, champion.best_generation
-            counters.validation_score, counters.best_validation = map(
-                plain, (champion.entry.value, champion.best_value)
-            )
-        arrays = policy_file.arrays_of(champion.entry.policy) if champion else {}
-        checkpoint.save(self.place, Checkpoint(counters, state, arrays), configs.comparable(self.config))
+        content = snapshot.to_checkpoint(self.finished, self.seconds(), self.reporter.logs.sync())
+        checkpoint.save(self.place, content, configs.comparable(self.config))
+        champion = self.finished.champion
         policy_file.save(champion.entry.policy if champion else self.centre, self.place / folder.POLICY)
         self.saved_at = time.monotonic()
 
     def finish(self, stopped: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
-        generation, evaluations, _, champion, stage = self.finished
-        if champion is None or not self.validates(generation):
+        generation, champion = self.finished.generation, self.finished.champion
+        if champion is None or not self.options.validates(generation):
             champion = champions.choose(self.experiment, champion, self.validate(generation))
             self.finished = self.finished._replace(champion=champion)
-        if not champion.entry.sparse_enough:
-            message = f"pruning ends in generation {self.options.prune_until}, so the champion is not yet as sparse"
-            warnings.warn(f"{message} as was asked. Resume the run to finish it.", stacklevel=1)
+        result.warn_if_unfinished(self.options, self.finished)
         policy_file.save(champion.entry.policy, self.place / folder.POLICY)
         test = self.score(champion.entry.policy, "test")
-        self.draw()
-        content = {
-            **result.of_test(test),
-            "validation_score": plain(champion.entry.value),
-            "parameters": self.learner.parameters,
-            "synapses": trimming.synapses(champion.entry.policy),
-            "evaluations": evaluations,
-            "generations": generation,
-            "champion_generation": champion.entry.generation,
-            "stopped": stopped,
-            "seed": self.options.seed,
-            "seconds": self.seconds(),
-            "backend": self.options.backend,
-            **result.of_machine(),
-        }
-        if self.options.curriculum:
-            content["level"] = level = curriculum.level(self.options, stage)
-            if level < FULL:
-                message = f"the curriculum ended at level {level:.3g}, but the champion is chosen and tested at 1."
-                warnings.warn(message, stacklevel=1)
+        self.reporter.draw(self.finished)
+        run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
+        content = result.of_test(test) | run | result.of_machine()
         assert self.centre is not None
-        self.board.close(content, self.centre)
+        self.reporter.close(content, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
         return content
-
-
-def _line(after: Finished, diagnostics: Diagnostics, seconds: float) -> Line:
-    line = {"generation": after.generation, "seconds": 0.0, "evaluations": after.evaluations, "firing_rate": None}
-    line |= {name: plain(value) for name, value in diagnostics.metrics.items()}
-    line["generations_per_second"] = 1 / seconds
-    if steps := plain(diagnostics.steps):
-        line["steps_per_second"] = steps * diagnostics.evaluations / seconds
-    return line

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-from neuroevo.base.errors import UsageError
 from neuroevo.cluster import collectives
 from neuroevo.engine import evolving, pruning
 from neuroevo.engine.experiment import Experiment
@@ -31,8 +30,6 @@ def checked(experiment: Experiment) -> Prepared:
     """Refuses all that can be refused without compiling."""
     collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
     learner, scorer = trace(experiment)
-    if experiment.options.curriculum and learner.step_at is None:
-        raise UsageError("this strategy cannot follow a curriculum. Add --curriculum none, to learn at the full level.")
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
     return Prepared(experiment, learner, scorer)

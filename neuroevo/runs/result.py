@@ -3,14 +3,20 @@
 import importlib.metadata
 import platform
 import statistics
+import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
 from neuroevo.base.version import VERSION
+from neuroevo.engine import curriculum
+from neuroevo.engine.experiment import Options
 from neuroevo.engine.scoring import Score
+from neuroevo.model import trimming
+from neuroevo.problems.levels import FULL
 from neuroevo.reports.logs import plain
+from neuroevo.runs.snapshot import Snapshot
 
 PACKAGES = ("jax", "jaxlib", "evosax", "numpy", "llvmlite")
 
@@ -34,6 +40,35 @@ def _own_metrics(test: Score) -> dict[str, float | None]:
     skipped = () if test.balanced_accuracy is None else ("label", "prediction")
     known = {name: values[~np.isnan(values)] for name, values in test.metrics.items() if name not in skipped}
     return {name: plain(values.mean(dtype=float)) if values.size else None for name, values in known.items()}
+
+
+def of_run(options: Options, last: Snapshot, parameters: int, stopped: str, seconds: float) -> dict[str, Any]:
+    assert last.champion is not None
+    entry, level = last.champion.entry, curriculum.level(options, last.stage)
+    return {
+        "validation_score": plain(entry.value),
+        "parameters": parameters,
+        "synapses": trimming.synapses(entry.policy),
+        "evaluations": last.evaluations,
+        "generations": last.generation,
+        "champion_generation": entry.generation,
+        "stopped": stopped,
+        "seed": options.seed,
+        "seconds": seconds,
+        "backend": options.backend,
+        **({} if level is None else {"level": level}),
+    }
+
+
+def warn_if_unfinished(options: Options, last: Snapshot) -> None:
+    """For a run that stopped before the end of its pruning or its curriculum."""
+    if last.champion and not last.champion.entry.sparse_enough:
+        message = f"pruning ends in generation {options.prune_until}, so the champion is not yet as sparse"
+        warnings.warn(f"{message} as was asked. Resume the run to finish it.", stacklevel=1)
+    level = curriculum.level(options, last.stage)
+    if level is not None and level < FULL:
+        message = f"the curriculum ended at level {level:.3g}, but the champion is chosen and tested at 1."
+        warnings.warn(message, stacklevel=1)
 
 
 def of_machine() -> dict[str, Any]:
