@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,7 +11,22 @@ from scipy.stats import norm
 
 import neuroevo as ne
 from neuroevo.engine import firing
+from neuroevo.engine.summary import summarise
 from neuroevo.engine.resolution import resolve
+
+
+def penalty(fitness, rates, target):
+    return firing.penalty(rates, target, *summarise(fitness, rates))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("missing", [0, 0.3, 0.9, 1])
+def test_a_summary_skips_nans_as_numpy_does(missing):
+    rng = np.random.default_rng(0)
+    columns = np.where(rng.random((2, 13)) < missing, np.nan, rng.normal(5, 3, (2, 13))).astype(np.float32)
+    for found, x in zip(jax.jit(summarise)(*columns), columns, strict=True):
+        expected = [(~np.isnan(x)).sum(), np.nanmean(x), np.nanstd(x), *np.nanquantile(x, [0, 0.25, 0.5, 0.75, 1])]
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("scale", [1e-6, 1.0, 1e6])
@@ -18,12 +34,12 @@ def test_the_penalty_follows_the_rewards_scale_and_spares_those_under_the_target
     # Both are evenly spaced, so each step of rate over the target costs as many steps of fitness as the pressure is.
     fitness, rates = scale * jnp.array([0.0, 1, 2, 3, 4, jnp.nan]), jnp.array([0.06, 0.08, 0.1, 0.12, 0.14, jnp.nan])
     for target, expected in ((0.12, [0, 0, 0, 0, 0.7]), (0.1, [0, 0, 0, 0.7, 1.4]), (0.08, [0, 0, 2.5, 5, 7.5])):
-        np.testing.assert_allclose(firing.penalty(fitness, rates, target)[:5] / scale, expected, atol=1e-4)
+        np.testing.assert_allclose(penalty(fitness, rates, target)[:5] / scale, expected, atol=1e-4)
 
 
 def test_a_population_that_ties_is_still_steered():
     fitness = jnp.full(3, 500.0)
-    assert (np.diff(fitness - firing.penalty(fitness, jnp.array([0.2, 0.21, 0.22]), 0.1)) < 0).all()
+    assert (np.diff(fitness - penalty(fitness, jnp.array([0.2, 0.21, 0.22]), 0.1)) < 0).all()
 
 
 @pytest.mark.parametrize("slope", [0.05, 0.15, 0.6])

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from neuroevo.engine.summary import Summary
 from neuroevo.kernels import cell
 from neuroevo.model.network import Network, layers
 from neuroevo.search.strategy import tunable
@@ -37,27 +38,23 @@ def spiking_rate(network: Network, metrics: Mapping[str, Array]) -> Array:
     )
 
 
-def penalty(fitness: Array, rates: Array, target: float) -> Array:
-    """What each candidate loses for firing over the target. `fitness` and `rates` are `[P]`, and fitness may be NaN.
+def penalty(rates: Array, target: float, of_fitness: Summary, of_rates: Summary) -> Array:
+    """What each candidate loses for firing over the target. `rates` is `[P]`, and the summaries are the population's.
 
     It is measured in the population's own spread of fitness, so the reward's scale does not matter. A candidate under
     the target loses nothing, so nothing pushes a network on towards silence.
     """
     limit = tunable(target)
-    rise = jnp.clip((_quartiles(rates)[1] / limit - AT_RATES[0]) / (AT_RATES[1] - AT_RATES[0]), 0, 1)
+    rise = jnp.clip((of_rates.median / limit - AT_RATES[0]) / (AT_RATES[1] - AT_RATES[0]), 0, 1)
     pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0])
     excess = jnp.maximum(rates - limit, 0.0)
-    return pressure * _spread(fitness) * excess / jnp.maximum(_spread(rates), 1e-4)
+    return pressure * _spread(of_fitness) * excess / jnp.maximum(_spread(of_rates), 1e-4)
 
 
-def _quartiles(values: Array) -> Array:
-    return jnp.nanquantile(values, np.array([0.25, 0.5, 0.75], np.float32))
-
-
-def _spread(values: Array) -> Array:
+def _spread(values: Summary) -> Array:
     """A deviation that a few outliers do not set, and that is above zero even if all values are the same."""
-    low, _, high = _quartiles(values)
-    deviation = jnp.where(high > low, (high - low) / 1.35, jnp.nanstd(values))  # 1.35: as for a normal distribution
+    low, high = values.lower_quartile, values.upper_quartile
+    deviation = jnp.where(high > low, (high - low) / 1.35, values.std)  # 1.35: as for a normal distribution
     return jnp.maximum(deviation, 1e-5 * jnp.abs(high) + 1e-20)
 
 

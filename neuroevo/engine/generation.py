@@ -16,6 +16,7 @@ from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
 from neuroevo.engine import firing
 from neuroevo.engine.learner import Diagnostics
+from neuroevo.engine.summary import Summary, summarise
 from neuroevo.model import inputs, net
 from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
@@ -216,27 +217,30 @@ class Generation:
         finite = jnp.isfinite(results.values[:, 0])
         scores = jnp.where(finite, results.values[:, 0], jnp.nan)
         each = dict(zip(results.metrics, results.values[:, 1:].T, strict=True))
-        fitness = scores
         if self.firing_target is not None and "firing_rate" in each:
-            fitness -= firing.penalty(scores, firing.spiking_rate(self.network, each), self.firing_target)
+            rates = firing.spiking_rate(self.network, each)
+            summary, of_rates = summarise(scores, rates)
+            fitness = scores - firing.penalty(rates, self.firing_target, summary, of_rates)
+        else:
+            fitness, (summary,) = scores, summarise(scores)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness))
+            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness, summary))
         search = jax.tree.map(_strongly_typed, search)
 
         metrics = dict(zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True))
         steps = metrics.pop("steps", None)
         metrics |= {
-            "fitness_mean": jnp.nanmean(scores),
-            "fitness_max": jnp.nanmax(scores),
-            "fitness_std": jnp.nanstd(scores),
-            "non_finite": (~finite).sum(),
+            "fitness_mean": summary.mean,
+            "fitness_max": summary.highest,
+            "fitness_std": summary.std,
+            "non_finite": finite.size - summary.count.astype(jnp.int32),
         }
         metrics |= self.strategy.metrics(search) if self.strategy.metrics else {}
         diagnostics = Diagnostics(
             metrics,
             evaluations=jnp.int32(finite.size),
             steps=steps,
-            tied=jnp.nanmin(scores) == jnp.nanmax(scores),
+            tied=summary.lowest == summary.highest,
             diverged=_diverged(progress.search, search, self.strategy.mean(search)),
         )
         return Progress(search, progress.frame, _with_inputs(progress.inputs, results.inputs)), diagnostics
@@ -253,12 +257,12 @@ def _firing_metrics(activity: net.Activity, ticks_a_step: int) -> dict[str, Arra
     return metrics
 
 
-def _failures_last(scores: Array) -> Array:
+def _failures_last(fitness: Array, scores: Summary) -> Array:
     """Replaces what is not finite by a value a little below the worst. One NaN would ruin most strategies."""
-    scores = jnp.where(jnp.isfinite(scores), scores, jnp.nan)
-    low, high = jnp.nanmin(scores), jnp.nanmax(scores)
-    worst = jnp.nan_to_num(low - 0.01 * (high - low) - 1e-6 * jnp.abs(low) - 1e-30)
-    return jnp.where(jnp.isnan(scores), worst, scores)
+    finite = jnp.isfinite(fitness)
+    low = jnp.where(finite, fitness, scores.highest).min()
+    worst = jnp.nan_to_num(low - 0.01 * (scores.highest - low) - 1e-6 * jnp.abs(low) - 1e-30)
+    return jnp.where(finite, fitness, worst)
 
 
 def _with_inputs(moments: inputs.Moments, flattened: Array | None) -> inputs.Moments:
@@ -281,8 +285,8 @@ def _diverged(before: SearchState, after: SearchState, centre: Params) -> Array:
     """A centre that is not finite, or a new NaN anywhere. Some states hold NaN or infinity from the start."""
     if not same_structure(before, after):
         raise UsageError("a strategy's tell must return a state of the same structure as its init does.")
-    signs = [~jnp.isfinite(x).all() for x in jax.tree.leaves(centre)]
+    signs = [~jnp.isfinite(x) for x in jax.tree.leaves(centre)]
     for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
         if jnp.issubdtype(new.dtype, jnp.floating):
-            signs.append((jnp.isnan(new) & ~jnp.isnan(old)).any())
-    return jnp.stack(signs).any()
+            signs.append(jnp.isnan(new) & ~jnp.isnan(old))
+    return jnp.concatenate([x.ravel() for x in signs]).sum(dtype=jnp.float32) > 0  # one kernel, and not one a leaf
