@@ -1,19 +1,21 @@
-"""What delays cost: the CPU time of a generation without them, with fixed ones and with evolving ones.
+"""What delays cost: the time of a default run's generation without them, with fixed ones and with evolving ones.
 
 python benchmarks/delay_cost.py [CASE...]
 
-The three take turns, on the same weights and keys, and the median of each counts.
+The three runs take turns, a generation each. Episodes may end early, so a time is that for each step that was taken.
+The median of generations 20 to 200 counts.
 """
 
 import sys
 import time
 
-import jax
 import numpy as np
 
 import neuroevo as ne
+from neuroevo.engine import evolving, resolution
+from neuroevo.engine.scoring import stream
 
-ROUNDS, LONGEST = 15, 16
+FIRST, LAST, LONGEST = 20, 200, 16
 CASES = {
     "randman": (lambda: ne.task("randman"), {}),
     "yinyang": (lambda: ne.task("yinyang", bins=48), {"hidden": (30,), "recurrence": "none"}),
@@ -30,21 +32,20 @@ KINDS = {
 
 def measure(name: str) -> None:
     make, settings = CASES[name]
-    task, runs = make(), {}
-    for kind, own in KINDS.items():
-        init, step = ne.evolution(task, ne.Network(**settings, **own))
-        runs[kind] = step, init(jax.random.key(0))
-    seconds, infos = {kind: [] for kind in KINDS}, {}
-    for key in jax.random.split(jax.random.key(1), ROUNDS):
-        for kind, (step, state) in runs.items():
-            began = time.process_time()
-            infos[kind] = jax.block_until_ready(step(key, state))[1]
-            seconds[kind].append(time.process_time() - began)
-    # Episodes may end early, so the time is that for the steps which the network without delays took.
-    cost = {kind: np.median(seconds[kind]) * infos["none"]["steps"] / infos[kind]["steps"] for kind in KINDS}
+    task = make()
+    layers = {kind: {"task": task, "network": settings | own} for kind, own in KINDS.items()}
+    learners = {kind: evolving.learner(resolution.resolve(layer)) for kind, layer in layers.items()}
+    states = {kind: learner.init(stream(0, 0)) for kind, learner in learners.items()}
+    seconds, rates = {kind: [] for kind in KINDS}, {}
+    for generation in range(1, LAST + 1):
+        for kind, learner in learners.items():
+            began = time.perf_counter()
+            states[kind], found = learner.step(stream(0, generation), states[kind], None)
+            seconds[kind].append((time.perf_counter() - began) / found.steps)
+            rates[kind] = found.metrics["firing_rate"]
     for kind in KINDS:
-        ratio, rate = cost[kind] / cost["none"], infos[kind]["firing_rate"]
-        print(f"{name:<9}{kind:<10}{1000 * cost[kind]:7.1f} ms {ratio:5.2f}x   firing rate {rate:.3f}", flush=True)
+        ratio = np.median(np.divide(seconds[kind], seconds["none"])[FIRST:])
+        print(f"{name:<9}{kind:<10}{ratio:5.2f}x   firing rate {rates[kind]:.3f}", flush=True)
 
 
 if __name__ == "__main__":

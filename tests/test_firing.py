@@ -11,8 +11,8 @@ from scipy.stats import norm
 
 import neuroevo as ne
 from neuroevo.engine import firing
-from neuroevo.engine.summary import summarise
 from neuroevo.engine.resolution import resolve
+from neuroevo.engine.summary import summarise
 
 
 def penalty(fitness, rates, target):

@@ -1,4 +1,4 @@
-"""What candidates share: the noise stream, and the work on a batch that the cores divide."""
+"""What candidates share: the noise stream, their ranks, and the work on a batch that the cores divide."""
 
 import math
 
@@ -6,12 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.stats import rankdata
 
 import neuroevo as ne
 from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.noise import quick_normal
 from neuroevo.base.sharing import per_example
+from neuroevo.search import mirrored
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +40,13 @@ def test_quick_noise_continues_its_stream_from_start():
     draw = jax.jit(lambda key: (quick_normal(key, (9,)), quick_normal(key, (2, 3), start=3)))
     whole, rest = draw(jax.random.key(1))
     np.testing.assert_array_equal(rest.ravel(), whole[3:])
+
+
+@pytest.mark.parametrize("size", [6, mirrored.COMPARED_IN_PAIRS + 2])
+def test_ranks_are_scipys_with_ties_shared_and_nan_last(size):
+    losses = np.append(np.random.default_rng(0).integers(size // 2, size=size - 1), np.nan).astype(np.float32)
+    expected = (rankdata(np.nan_to_num(losses, nan=np.inf)) - 1) / (size - 1) - 0.5
+    np.testing.assert_allclose(jax.jit(mirrored._centred_ranks)(losses), expected, atol=1e-6)
 
 
 def test_an_unknown_noise_is_refused():

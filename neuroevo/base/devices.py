@@ -192,6 +192,8 @@ def population_sum(function: Callable[[Members, Weights], Result], members: Memb
     over = jax.sharding.get_abstract_mesh()
     if AXIS not in over.axis_names:
         return function(members, weights)
+    # Every device has all weights. Left to itself, XLA would split their computation and exchange the parts.
+    weights = jax.lax.with_sharding_constraint(weights, PartitionSpec())
     extra = -_count(members) % over.size
     weights = jax.tree.map(lambda x: jnp.pad(x, [(0, extra)] + [(0, 0)] * (x.ndim - 1)), weights)
     return jax.shard_map(

@@ -21,6 +21,7 @@ Sampler = Callable[..., Array]  # like `normal`
 
 NOISES: dict[str, Sampler] = {"quick": quick_normal, "exact": normal}
 MAX_RANK = 64
+COMPARED_IN_PAIRS = 1024  # candidates, up to which that ranks them as fast as sorting, and compiles far faster
 SUMMED_AT_ONCE = 2**18  # numbers of noise that a CPU draws and sums while they are in its cache
 
 
@@ -101,7 +102,7 @@ def mirrored_es(
     def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
         es, fitness = algorithm(state.layout), jnp.asarray(fitness, jnp.float32)
         with jax.enable_x64(False):
-            new = es._tell(key, keys, es.fitness_shaping_fn(None, -fitness, state.evosax, None), state.evosax, None)
+            new = es._tell(key, keys, _centred_ranks(-fitness), state.evosax, None)
         # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
         centre = jnp.where(fitness.min() == fitness.max(), state.evosax.mean, new.mean)
         return state._replace(evosax=new.replace(mean=centre, generation_counter=new.generation_counter + 1))
@@ -113,6 +114,17 @@ def mirrored_es(
         return {"sigma": state.evosax.std, "learning_rate": learning_rate(state.evosax.generation_counter - 1)}
 
     return Strategy(init, ask, tell, mean, decode=decode, mirrored=True, metrics=metrics)
+
+
+def _centred_ranks(losses: Array) -> Array:
+    """From -0.5 for the lowest to 0.5 for the highest. Ties share the mean of their ranks, and NaN is the highest."""
+    losses = jnp.where(jnp.isnan(losses), jnp.inf, losses)
+    if len(losses) <= COMPARED_IN_PAIRS:
+        others = losses[:, None]
+        ranks = (((others < losses) * 1.0 + (others <= losses)).sum(0) - 1) / 2
+    else:
+        ranks = jax.scipy.stats.rankdata(losses) - 1
+    return ranks / (len(losses) - 1) - 0.5
 
 
 def _noise(sample: Sampler, rank: int | None, layout: Layout, key: Array) -> Noise:
