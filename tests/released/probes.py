@@ -162,8 +162,9 @@ def evaluated(run):
 
 def resumed(run):
     """The metrics of the generations that follow, without those that a clock gives."""
-    neuroevo("resume", run, "--generations", STORED_GENERATIONS + RESUMED_GENERATIONS, "--quiet")
-    lines = ne.load(run).history[STORED_GENERATIONS:]
+    stored = len(ne.load(run).history)
+    neuroevo("resume", run, "--generations", stored + RESUMED_GENERATIONS, "--quiet")
+    lines = ne.load(run).history[stored:]
     return [{name: value for name, value in line.items() if "second" not in name} for line in lines]
 
 
