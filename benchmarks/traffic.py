@@ -24,7 +24,6 @@ import neuroevo as ne
 from neuroevo.cluster import collectives
 from neuroevo.engine.generation import Generation
 from neuroevo.engine.resolution import resolve
-from neuroevo.engine.scoring import stream
 
 BANDWIDTH, LATENCY = 1.25e9, 50e-6  # assumed: 10 Gbit/s, and seconds for one hop
 COLLECTIVE = re.compile(r" = (.+?) (all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -74,12 +73,12 @@ def worker(options: argparse.Namespace) -> dict[str, Any]:
         generation = Generation(task, experiment.network, experiment.strategy, backend=experiment.options.backend)
         return {"collectives": exchanges(generation.lower().compile().as_text()), "parameters": generation.coding.size}
     evolution = ne.evolution(task, network, strategy)
-    state = evolution.init(jax.random.key(0))
+    state, keys = evolution.init(jax.random.key(0)), list(jax.random.split(jax.random.key(1), GENERATIONS))
     collectives.everyone(lambda: None)
     # Processor time, so that other work on the machine does not flatter the estimate.
     before, began = tcp_bytes() if address else 0, time.process_time()
-    for generation in range(GENERATIONS):
-        state = jax.block_until_ready(evolution.step(stream(0, generation), state)[0])
+    for key in keys:
+        state = jax.block_until_ready(evolution.step(key, state)[0])
         collectives.everyone(lambda: None)
     seconds = (time.process_time() - began) / GENERATIONS
     return {"seconds": seconds, "bytes": (tcp_bytes() - before) / GENERATIONS if address else None}
