@@ -5,7 +5,7 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from run_helpers import TINY, compiling_once, neuroevo, outcome, result
+from run_helpers import TINY, Crash, after_generation, compiling_once, neuroevo, outcome, result
 
 import neuroevo as ne
 from neuroevo.base import settings
@@ -109,6 +109,7 @@ def test_a_mistake_in_the_command(refusal, command, expected):
         ("run flowers.csv", "dataset, with --task.train flowers.csv"),
         ("run tank.py:make", "gymnasium, with --task.env tank.py:make"),
         ("run gymnasium --task.env tank.py:make", "reset must take seed="),
+        ("run gymnasium --task.env tank.py:make --task.arguments leak=1", "unexpected keyword argument 'leak'."),
         ("eval all", "name one, such as all/first."),
         ("run TINY --init all", "It holds runs: name one"),
         ("export all/first/policy.npz policy.c", "name the folder, all/first."),
@@ -120,6 +121,23 @@ def test_a_file_in_the_wrong_role_gets_the_way_to_use_it(refusal, command, expec
         Path(name).touch()
     Path("tank.py").write_text(OLD_GYM)
     assert expected in refusal(*(word.replace("TINY", str(TINY)) for word in command.split()))
+
+
+def test_an_object_in_the_wrong_role_gets_the_way_to_use_it():
+    with pytest.raises(ne.UsageError, match=r"pass ne\.simulator\(env\)"):
+        ne.evolve(mock.Mock(["reset", "step"]))
+    for function in (ne.to_chip, ne.save_policy):
+        with pytest.raises(ne.UsageError, match=f"{function.__name__} takes a policy"):
+            function("runs/first", "out.npz")
+
+
+@pytest.mark.slow
+def test_pruning_is_named_at_the_start_and_by_the_export_of_an_unfinished_run(capsys):
+    with after_generation(5, mock.Mock(side_effect=Crash)), pytest.raises(Crash):
+        neuroevo("run", TINY, "--fan-in", 2, "--checkpoint-seconds", 0, "--out", "cut")
+    assert "pruning to a fan-in of 2, " in capsys.readouterr().out
+    assert neuroevo("export", "cut", "cut.nir") == 0
+    assert "may not be pruned in full" in capsys.readouterr().err
 
 
 def test_help_has_all_lines_of_a_setting_and_no_more():

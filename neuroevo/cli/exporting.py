@@ -75,7 +75,7 @@ def _write_nir(place: Path, file: Path, readout: bool, dt: float | None, tool: s
     folder.require_run(place)
     network = folder.read_settings(place)["network"]
     nir.check_model(network.get("neuron", "lif"), on_chip=network.get("chip", "none") != "none")
-    policy = folder.load(place).policy
+    policy = stored.champion(place, {})
     graph = nir.to_nir(policy, file, readout=readout, dt=dt, tool=tool)
     step, ticks = 1000 * graph.metadata["dt"], policy.network.ticks
     holding = f", holding each input for {ticks}" if ticks > 1 else ""

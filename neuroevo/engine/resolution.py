@@ -117,7 +117,10 @@ def _table(section: object, record: type) -> Any:
     if isinstance(section, Mapping | None):
         return dict(section or {})
     kind, found = record.__name__, type(section).__name__
-    raise UsageError(f"the {kind.lower()} must be a ne.{kind}, but is a {found}. If it makes one, call it.")
+    mend = "If it makes one, call it."
+    if record is Task and hasattr(section, "reset") and hasattr(section, "step"):
+        mend = "For a simulator, pass ne.simulator(env)."
+    raise UsageError(f"the {kind.lower()} must be a ne.{kind}, but is a {found}. {mend}")
 
 
 def _override(lower: Table, upper: Table) -> Table:

@@ -10,7 +10,7 @@ from neuroevo.formats import files
 from neuroevo.model import fit, lowering, synapses, trimming
 from neuroevo.model.chip import Circuit
 from neuroevo.model.network import chip_of
-from neuroevo.model.policy import Policy
+from neuroevo.model.policy import Policy, require_policy
 
 
 def to_chip(policy: Policy, path: str | Path | None = None) -> dict[str, np.ndarray]:
@@ -24,6 +24,7 @@ def to_chip(policy: Policy, path: str | Path | None = None) -> dict[str, np.ndar
         The chip's arrays by name, and for the host "output_scale" and "output_offset": the readout is the outputs'
         voltage after a step's last tick, times the one, plus the other.
     """
+    require_policy(policy, "to_chip")
     chip = chip_of(policy.network)
     if chip is None:
         raise UsageError("this network is not for a chip. Evolve on from it with --init and --network.chip xylo.")

@@ -14,7 +14,7 @@ from neuroevo.model.chip import Chip
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.network import CHIPS, Network, as_dict
 from neuroevo.model.parameters import read_masks
-from neuroevo.model.policy import Policy
+from neuroevo.model.policy import Policy, require_policy
 
 Neurons = str | Neuron | Sequence[str | Neuron]  # as `Network.neuron` takes them
 
@@ -52,6 +52,7 @@ def save(policy: Policy, path: Path) -> None:
 
 def save_policy(policy: Policy, path: str | Path) -> None:
     """Writes a file that `load_policy` reads."""
+    require_policy(policy, "save_policy")
     save(policy, Path(path))
 
 

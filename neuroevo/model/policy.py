@@ -125,6 +125,12 @@ class Policy:
         return [zlib.crc32(np.ascontiguousarray(x).data) for x in (*self.params.values(), self.shift, self.scale)]
 
 
+def require_policy(given: object, function: str) -> None:
+    """For a public `function`, which is easily handed the run in place of its policy."""
+    if not isinstance(given, Policy):
+        raise UsageError(f"{function} takes a policy, such as ne.load(folder).policy, not a {type(given).__name__}.")
+
+
 def _check_decoding(decoding: Decoding, inputs: int, outputs: int) -> None:
     if not isinstance(decoding, Decoding):
         raise UsageError(f"a policy's decoding must be a task's or another policy's .decoding, not {decoding!r}.")

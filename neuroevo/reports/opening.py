@@ -22,7 +22,7 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     if options.firing_target is not None:
         search += f", firing under {100 * options.firing_target:.3g}%"
     if options.prune_until is not None:
-        search += f", pruning to {pruning.final_limits(experiment).total:,} synapses or fewer"
+        search += f", pruning to {_limits(experiment)}"
     lines = [
         f"task: {_task(task)}",
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
@@ -49,6 +49,17 @@ def describe(experiment: Experiment, learner: Learner) -> str:
 
 def _count(number: int, noun: str, plural: str = "") -> str:
     return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def _limits(experiment: Experiment) -> str:
+    options, limits = experiment.options, []
+    if options.prune:
+        limits.append(f"{pruning.final_limits(experiment).total:,} synapses or fewer")
+    if options.fan_in:
+        limits.append(f"a fan-in of {options.fan_in:,}")
+    if options.fan_out:
+        limits.append(f"a fan-out of {options.fan_out:,}")
+    return " and ".join(limits)
 
 
 def _task(task: Task) -> str:

@@ -1,6 +1,7 @@
 """A stored run's settings, task and champion, found again after files have moved."""
 
 import contextlib
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -75,7 +76,8 @@ def own_code(place: Path) -> dict[str, Any]:
 def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
     """With the user's neuron and chip from the files that the config names. `moved` names either again."""
     moved = settings.check("network", Network, moved)
-    for name, code in code_of(folder.read_settings(place)["network"]).items():
+    stated = folder.read_settings(place)
+    for name, code in code_of(stated["network"]).items():
         if name not in moved and configs.made_in_python(code):
             raise UsageError(f"the {name} of {place} was built in Python: use ne.load(folder, {name}=...).policy.")
     policy = folder.load(place, **own_code(place) | moved).policy
@@ -86,6 +88,8 @@ def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
                 f"{place} has no {name} of your own to name again. For a network with another {name}, evolve on "
                 f"with --init {terminal.quoted(place)} and --network.{name}."
             )
+    if isinstance(stated.get("prune_until"), int) and not (place / folder.RESULT).exists():
+        warnings.warn(f"{place} has not finished, so its champion may not be pruned in full yet.", stacklevel=1)
     return policy
 
 

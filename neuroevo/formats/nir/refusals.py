@@ -11,7 +11,7 @@ from neuroevo.formats.nir.tools import NIR, Tool
 from neuroevo.kernels.neurons import MODELS, Neuron
 from neuroevo.model import parameters
 from neuroevo.model.network import Network, layers, max_delays
-from neuroevo.model.policy import Policy
+from neuroevo.model.policy import Policy, require_policy
 
 # The parameters that a graph holds. A policy with any other is refused, since it would act otherwise without it.
 PARTS = ("input", "recurrent", "weight", "bias", "tau", "tau_synapse", "threshold", "offset", "delay", "input_delay")
@@ -32,8 +32,7 @@ def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool
 
 
 def check(policy: Policy, tool: Tool) -> None:
-    if not isinstance(policy, Policy):
-        raise UsageError(f"to_nir takes a policy, such as ne.load(folder).policy, not a {type(policy).__name__}.")
+    require_policy(policy, "to_nir")
     network = policy.network
     check_model(network.neuron, on_chip=network.chip is not None)
     if network.encoder != "current":

@@ -1,6 +1,7 @@
 """From what the user named to a simulator, inside a worker."""
 
 import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from neuroevo.base import plugins
@@ -26,11 +27,23 @@ def make(source: Source, rendering: bool) -> Env:
     else:
         if rendering and "render_mode" in inspect.signature(env).parameters:
             arguments["render_mode"] = "rgb_array"
+        _check_arguments(env, arguments)
         made = env(**arguments)
     inner = getattr(made, "unwrapped", made)
     if rendering and getattr(inner, "render_mode", None) != "rgb_array":
         inner.render_mode = "rgb_array"
     return made
+
+
+def _check_arguments(maker: Callable[..., Env], arguments: Mapping[str, object]) -> None:
+    try:
+        signature = inspect.signature(maker)
+    except (TypeError, ValueError):  # compiled code may have none
+        return
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise UsageError(f"task.arguments do not fit the simulator's {signature}: {error}.") from None
 
 
 def bare(env: Env, source: Source) -> Env:
