@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,8 @@ from neuroevo.engine import firing
 from neuroevo.engine.generation import Generation, Progress, Results, Weights
 from neuroevo.engine.learner import Diagnostics
 from neuroevo.kernels import cell, surrogate
-from neuroevo.model import net
-from neuroevo.model.decoding import Discrete
+from neuroevo.model import building, net
+from neuroevo.model.actions import Discrete
 from neuroevo.model.network import layers
 from neuroevo.problems import levels
 from neuroevo.problems.task import Data, judge
@@ -96,11 +96,8 @@ class Update(Generation):
         """The net of this genome, with the strategy's surrogate."""
 
         def build(weights: Weights) -> net.Net:
-            plain = net.differentiable(levels.at(net.build(self.network, *weights, backend=backend), level))
-            slope = self._slope(progress)
-            sloped = [x._replace(coefficients=(jnp.full_like(x.bias, slope), *x.coefficients)) for x in plain._layers]
-            cells = [surrogate.for_training(x, self.strategy.truncation) for x in plain._cells]
-            return replace(plain, _layers=tuple(sloped), _cells=tuple(cells))
+            plain = levels.at(building.build(self.network, *weights, backend=backend), level)
+            return net.for_training(plain, self._slope(progress), self.strategy.truncation)
 
         return self.candidates(build, progress._replace(search=progress.search._replace(mean=genome)), 0)
 

@@ -18,6 +18,7 @@ from neuroevo.engine import firing
 from neuroevo.engine.learner import Diagnostics
 from neuroevo.engine.summary import Summary, summarise
 from neuroevo.model import inputs, net
+from neuroevo.model.building import build
 from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
@@ -117,7 +118,7 @@ class Generation:
         if calibrate is None:
             return weights
         factor, offset = jax.shard_map(  # every device does the same, since a kernel cannot be split for it
-            lambda weights, data: calibrate(net.build(self.network, *weights, backend=self.backend), data),
+            lambda weights, data: calibrate(build(self.network, *weights, backend=self.backend), data),
             mesh=self.mesh,
             in_specs=PartitionSpec(),
             out_specs=PartitionSpec(),
@@ -177,9 +178,7 @@ class Generation:
             key, progress, data, level = shared
 
             def measure(weights: Weights) -> Results:
-                return self._measure(
-                    levels.at(net.build(self.network, *weights, backend=self.backend), level), key, data
-                )
+                return self._measure(levels.at(build(self.network, *weights, backend=self.backend), level), key, data)
 
             return self.candidates(measure, progress, member)
 

@@ -44,18 +44,16 @@ class Continuous:
         """The size of the readout."""
         return self.size
 
-    def _act(self, readout: Array, exact: bool = False) -> Array:
-        return (scalar.exactly(squash) if exact else squash)(readout, *self._limits())
 
-    def _limits(self) -> tuple[np.ndarray, ...]:
-        """The arguments of `squash` after the readout, in float32."""
-        exact_low, exact_high = (np.clip(np.asarray(x), FLOAT32.min, FLOAT32.max) for x in (self.low, self.high))
-        low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
-        centre, reach = high / 2 + low / 2, high / 2 - low / 2  # halved first, so that no sum overflows
-        # Rounding may overshoot. Where no float32 lies between the bounds, the nearest one has to do.
-        least, most = _round_up(exact_low), np.float32(0) - _round_up(-exact_high)
-        least, most = np.where(least <= most, least, low), np.where(least <= most, most, low)
-        return centre, reach, least, most
+def squash_limits(actions: Continuous) -> tuple[np.ndarray, ...]:
+    """The arguments of `squash` after the readout, in float32."""
+    exact_low, exact_high = (np.clip(np.asarray(x), FLOAT32.min, FLOAT32.max) for x in (actions.low, actions.high))
+    low, high = exact_low.astype(np.float32), exact_high.astype(np.float32)
+    centre, reach = high / 2 + low / 2, high / 2 - low / 2  # halved first, so that no sum overflows
+    # Rounding may overshoot. Where no float32 lies between the bounds, the nearest one has to do.
+    least, most = _round_up(exact_low), np.float32(0) - _round_up(-exact_high)
+    least, most = np.where(least <= most, least, low), np.where(least <= most, most, low)
+    return centre, reach, least, most
 
 
 def squash(readout: Array, centre: ArrayLike, reach: ArrayLike, least: ArrayLike, most: ArrayLike) -> Array:
@@ -91,11 +89,15 @@ class Discrete:
         """The size of the readout."""
         return self.count if isinstance(self.count, int) else sum(self.count)
 
-    def _act(self, readout: Array, exact: bool = False) -> Array:
-        if isinstance(self.count, int):
-            return _largest(readout)
-        edges = [0, *itertools.accumulate(self.count)]
-        return jnp.stack([_largest(readout[..., start:end]) for start, end in itertools.pairwise(edges)], -1)
+
+def action_for(actions: Continuous | Discrete, readout: Array, *, exact: bool = False) -> Array:
+    """The action for a readout `[..., outputs]`. If `exact`, no rounding is left to the compiler."""
+    if isinstance(actions, Continuous):
+        return (scalar.exactly(squash) if exact else squash)(readout, *squash_limits(actions))
+    if isinstance(actions.count, int):
+        return _largest(readout)
+    edges = [0, *itertools.accumulate(actions.count)]
+    return jnp.stack([_largest(readout[..., start:end]) for start, end in itertools.pairwise(edges)], -1)
 
 
 def _largest(readout: Array) -> Array:

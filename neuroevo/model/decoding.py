@@ -15,7 +15,7 @@ from neuroevo.data import Recipe
 from neuroevo.data.labels import Label
 from neuroevo.kernels.cell import rounded
 from neuroevo.model import space_coding
-from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.actions import Continuous, Discrete, action_for
 from neuroevo.model.observations import Layout, Leaf, Observation, arrange, flatten, layout
 from neuroevo.model.spaces import Space
 
@@ -126,7 +126,7 @@ class Decoding:
         if self.action_space is not None:
             return space_coding.act(self.action_space, readout, exact)
         if self.actions is not None:
-            return self.actions._act(readout, exact)
+            return action_for(self.actions, readout, exact=exact)
         if exact:
             return np.asarray(self.offset, np.float32) + rounded(np.asarray(self.spread, np.float32) * readout)
         return self.value(readout)

@@ -1,7 +1,6 @@
-"""The network that a task sees: parameters made ready for the kernels."""
+"""The network that a task sees and calls. `building.py` makes one from parameters."""
 
 import itertools
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -14,12 +13,9 @@ from neuroevo import kernels
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import axons, cell, layer, surrogate
 from neuroevo.kernels.layer import Layer, LowRank, Weights
-from neuroevo.model import chip as chips
-from neuroevo.model import delays, fit, lowering, precision
+from neuroevo.model import delays, fit
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network, chip_of, layers, max_delays
-from neuroevo.model.parameters import INPUT_DELAY, name_of
 
 MANY_CHANNELS = 32  # from here on, it pays to share the projection of a single step
 
@@ -80,20 +76,21 @@ class Output(NamedTuple):
 class Net:
     """One network, as a pytree. Use `jax.vmap` for several examples or episodes."""
 
+    # Users are handed this record, so the underscores hide its fields from them. The package itself reads them.
     _layers: tuple[Layer, ...]
     _spike_input: Weights | None  # in an integer network, the first layer's weights for an input that is boolean
-    _shift: Array
+    _shift: Array  # [inputs]; the net sees `(x - shift) * scale`
     _scale: Array
-    _offset: Array | None
-    _cells: tuple[cell.Cell, ...] = field(metadata={"static": True})
+    _offset: Array | None  # [outputs], added to the readout
+    _cells: tuple[cell.Cell, ...] = field(metadata={"static": True})  # one for each of `_layers`
     _ticks: int = field(metadata={"static": True})
     _encoder: str = field(metadata={"static": True})
     _backend: str = field(metadata={"static": True})
     # Set where a policy is scored on a task whose own decoding differs. The task then reads the net by this one.
     _decoding: Decoding | None = field(default=None, metadata={"static": True})
     _level: Array | None = None  # of a curriculum, at which the task is to judge this net. None is the full level
-    _line: delays.InputLine | None = None
-    _joined: Joined | None = None
+    _line: delays.InputLine | None = None  # where the inputs have delays
+    _joined: Joined | None = None  # on a chip
 
     def __call__(
         self, x: ArrayLike, *, length: ArrayLike | None = None, key: Array | None = None, record: bool = False
@@ -190,12 +187,10 @@ def advance(
     steps_so_far = state.steps + valid.sum(dtype=jnp.float32)
     seen, events = front.merge(state.inputs, seen), state.input_events + events
     state = NetState(tuple(states), encoder, steps_so_far, seen, events, past, net._joined)
-    spikes, voltage = (
-        by_layer(net._joined, tuple(getattr(trace, name).reshape(steps * net._ticks, -1) for trace in traces))
-        if record
-        else None
-        for name in ("spikes", "voltage")
-    )
+    spikes = voltage = None
+    if record:
+        spikes = _by_tick(net, [trace.spikes for trace in traces])
+        voltage = _by_tick(net, [trace.voltage for trace in traces])
     readout = traces[-1].readout
     assert readout is not None
     if net._offset is not None:
@@ -203,19 +198,9 @@ def advance(
     return state, Output(readout, state.activity.counts, state.activity, spikes, voltage)
 
 
-def cells_of(network: Network) -> tuple[cell.Cell, ...]:
-    """What the kernels run for each layer."""
-    if chip := chip_of(network):
-        return (chips.traced(chip, network.dt),)
-    cells = [cell.trace(settings.neuron, network.dt) for settings in layers(network)]
-    if precision.is_integer(network.precision):
-        cells = [traced.unfused for traced in cells]
-    return tuple(map(axons.delayed, cells, max_delays(network)[1:]))
-
-
-def sizes_of(network: Network, outputs: int) -> tuple[int, ...]:
-    """The size of each layer that the kernels run."""
-    return tuple(network.hidden) if network.chip is None else (sum(network.hidden) + outputs,)
+def _by_tick(net: Net, recorded: list[Array | None]) -> tuple[Array, ...]:
+    """From the kernels' `[T, K, N]` to `[T * K, N]` for each hidden layer."""
+    return by_layer(net._joined, tuple(x.reshape(-1, x.shape[-1]) for x in recorded if x is not None))
 
 
 def differentiable(net: Net) -> Net:
@@ -223,55 +208,8 @@ def differentiable(net: Net) -> Net:
     return replace(net, _cells=tuple(map(axons.unpacked, net._cells)))
 
 
-def build(
-    network: Network, params: Mapping[str, ArrayLike | LowRank], shift: ArrayLike, scale: ArrayLike, *, backend: str
-) -> Net:
-    """A net from parameters in physical units. For a gradient with respect to them, see `differentiable`.
-
-    Args:
-        network: the architecture.
-        params: all that the parameter table lists. "readout.offset" may be left out where it is zero.
-        shift: `[inputs]`; the net sees `(x - shift) * scale`.
-        scale: `[inputs]`.
-        backend: a back end's name, and not "auto".
-    """
-    values = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), dict(params))
-    shift, scale = jnp.asarray(shift, jnp.float32), jnp.asarray(scale, jnp.float32)
-
-    cells, longest = cells_of(network), max_delays(network)
-    offset = values.get("readout.offset")
-    if chip := chip_of(network):
-        one = lowering.as_layer(chip, lowering.circuit(network, values, scale), network.dt)
-        net = Net((one,), None, shift, scale, offset, cells, network.ticks, network.encoder, backend)
-        return replace(net, _joined=Joined(tuple(network.hidden)))
-    integer = precision.is_integer(network.precision)
-
-    def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
-        peak = values.get(name + precision.PEAK)
-        return precision.for_kernels(values[name], network.precision, spikes=spikes, rows=rows, peak=peak)
-
-    tau = values["readout.tau"]
-    decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)
-    readout = layer.Readout(matrix("readout.weight", spikes=cells[-1].binary), values["readout.bias"], decay)
-    # The scale goes into the weights, so that spikes stay boolean.
-    rows = scale if network.encoder == "current" else None
-    first, built = matrix("layer0.input", spikes=False, rows=rows), []
-    for i, settings in enumerate(layers(network)):
-        own = {name: values[name_of(i, name)] for name in settings.params}
-        if longest[i + 1]:
-            own[axons.DELAY] = delays.whole(values[name_of(i, axons.DELAY)], longest[i + 1])
-        built.append(
-            Layer(
-                matrix(f"layer{i}.input", spikes=cells[i - 1].binary) if i else first,
-                None if settings.recurrence == "none" else matrix(f"layer{i}.recurrent", spikes=cells[i].binary),
-                values[f"layer{i}.bias"],
-                cells[i].coefficients(own, settings.size),
-                readout if i == len(cells) - 1 else None,
-            )
-        )
-    spike_input = matrix("layer0.input", spikes=True, rows=rows) if integer else None
-    net = Net(tuple(built), spike_input, shift, scale, offset, cells, network.ticks, network.encoder, backend)
-    if not longest[0]:
-        return net
-    late = delays.whole(values[INPUT_DELAY], longest[0])
-    return replace(net, _line=delays.InputLine(late, longest[0], network.ticks, network.encoder))
+def for_training(net: Net, slope: Array, truncation: int | None) -> Net:
+    """The `differentiable` net, with this slope of the surrogate gradient, and cut after every `truncation` steps."""
+    cells = tuple(surrogate.for_training(each, truncation) for each in differentiable(net)._cells)
+    layers = tuple(x._replace(coefficients=(jnp.full_like(x.bias, slope), *x.coefficients)) for x in net._layers)
+    return replace(net, _layers=layers, _cells=cells)

@@ -9,7 +9,7 @@ from jax import Array
 
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import scalar
-from neuroevo.model.actions import Continuous, Discrete, squash
+from neuroevo.model.actions import Continuous, Discrete, action_for, squash, squash_limits
 from neuroevo.model.spaces import Space, Value
 
 UNBOUNDED = 1e18  # a bound this far out is a way to say that there is none
@@ -58,21 +58,17 @@ def act(space: Space, readout: Array, exact: bool = False) -> Value:
         if leaf.kind == "box":
             action = (scalar.exactly(in_box) if exact else in_box)(piece, *map(jnp.asarray, box_limits(leaf)))
         else:
-            action = _chosen(leaf, piece)
+            action = action_for(Discrete(leaf.counts), piece) + np.array(leaf.low, np.int32)
         return action.reshape(*piece.shape[:-1], *leaf.shape).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
 
     return space.cut(readout, outputs, one)
-
-
-def _chosen(leaf: Space, readout: Array) -> Array:
-    return Discrete(leaf.counts)._act(readout) + np.array(leaf.low, np.int32)
 
 
 def box_limits(leaf: Space) -> tuple[np.ndarray, ...]:
     """The arguments of `in_box` after the readout, in float32."""
     low, high, whole = np.array(leaf.low), np.array(leaf.high), _is_whole(leaf)
     margin = 0.5 if whole else 0.0  # so that each whole number has an equal share
-    between = Continuous(leaf.size, tuple(low - margin), tuple(high + margin))._limits()
+    between = squash_limits(Continuous(leaf.size, tuple(low - margin), tuple(high + margin)))
     return *between, *(np.asarray(x, np.float32) for x in (low, high, whole))
 
 

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.base.errors import UsageError
-from neuroevo.model.decoding import Continuous, Decoding, Discrete
+from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
 from neuroevo.problems import levels, plain_python
 from neuroevo.problems.task import number, same_structure

@@ -11,7 +11,7 @@ from neuroevo.formats.c import expressions, text
 from neuroevo.formats.c.source import Source
 from neuroevo.formats.c.text import Lines
 from neuroevo.model import space_coding
-from neuroevo.model.actions import Continuous, Discrete, squash
+from neuroevo.model.actions import Continuous, Discrete, squash, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
 from neuroevo.model.spaces import Space
@@ -59,7 +59,7 @@ def decode(source: Source, policy: Policy) -> Decoded:
         return _values(source, decoding, size, readout)
     if isinstance(actions, Continuous):
         expressions.define(source, "squash", "An action: the readout's tanh, between its bounds.", squash)
-        limits = _limits(source, "action", actions._limits(), size)
+        limits = _limits(source, "action", squash_limits(actions), size)
         lines = text.loop("i", size, [f"output[i] = squash({readout}, {limits});"])
         return Decoded([*lines, "return 0;"], "`output` gets the action. The result is 0.")
     lines, firsts = text.loop("i", size, [f"output[i] = {readout};"]), first_choices(decoding)

@@ -7,7 +7,7 @@ from neuroevo.formats.c import decoder, text
 from neuroevo.formats.c.decoder import Decoded
 from neuroevo.formats.c.source import Source
 from neuroevo.formats.c.text import Lines, quoted
-from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.actions import Continuous, Discrete, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
 from neuroevo.model.spaces import Space
@@ -105,7 +105,7 @@ def _outputs(prefix: str, decoding: Decoding, size: int) -> Lines:
             start += leaf.size
         return _places("Where each part of the action stands.", f"{prefix}_OUT", entries)
     if isinstance(decoding.actions, Continuous):
-        *_, least, most = (x.repeat(size) if x.ndim == 0 else x for x in decoding.actions._limits())
+        *_, least, most = (x.repeat(size) if x.ndim == 0 else x for x in squash_limits(decoding.actions))
         entries = [(f"action {i}", i, f": from {least[i]!s} to {most[i]!s}") for i in range(size)]
         return _places("Where each output stands.", f"{prefix}_OUT", entries)
     if decoding.recipe and decoding.recipe.label and size == 1:
