@@ -6,7 +6,7 @@ from neuroevo.base import plugins
 from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
-from neuroevo.model.decoding import Continuous
+from neuroevo.model.actions import Continuous
 from neuroevo.model.network import CHIPS, Network, layers, max_delays
 from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import printable
