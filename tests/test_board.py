@@ -25,7 +25,7 @@ from neuroevo.engine.scoring import Score
 from neuroevo.model import parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems.task import Episode
-from neuroevo.reports import board, histograms, pictures, recording
+from neuroevo.reports import board, histograms, pictures, recording, scalars
 
 
 def render(position):
@@ -222,3 +222,7 @@ def test_a_run_starts_without_tensorboardx():
     check = "import sys, neuroevo.cli.running, neuroevo.cli.inspecting; sys.exit('tensorboardX' in sys.modules)"
     with python("-c", check) as child:
         assert ended(child) == (0, "")
+
+
+def test_the_synapses_left_by_pruning_belong_to_the_network():
+    assert scalars.describe("synapses", ne.task(TINY)).tag == "network/synapses"

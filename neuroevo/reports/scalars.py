@@ -24,6 +24,7 @@ KNOWN = {
     "synaptic_operations": Scalar(
         "network/synaptic_operations", "Nonzero weights that a spike or an input meets, per step of validation."
     ),
+    "synapses": Scalar("network/synapses", "The synapses that pruning has left."),
     "non_finite": Scalar("population/non_finite", "The number of candidates whose fitness is NaN or infinite."),
     "sigma": Scalar("strategy/sigma", "The size of mutations, in units of each parameter's scale."),
     "learning_rate": Scalar("strategy/learning_rate", "The step size, in units of each parameter's scale."),
