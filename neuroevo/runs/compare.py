@@ -147,7 +147,7 @@ class Comparison:
     def _marks(self, against: str) -> dict[int, plots.Mark]:
         """By row. A row that lacks the score, or what it is set against, has none."""
         points, legend = self._points(against), self._legend()
-        numbers = {i: (x, y) for i, (value, y) in points.items() if (x := _as_number(against, value)) is not None}
+        numbers = {i: (n, y) for i, (value, y) in points.items() if (n := _as_number(against, value)) is not None}
         is_numeric = len(numbers) == len(points)
         front = self._pareto(against, numbers) if is_numeric else set()  # words have no order, and so no front
         marks = {}
