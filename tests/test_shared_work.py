@@ -71,6 +71,20 @@ def test_the_cores_divide_what_no_member_changes(examples):
     np.testing.assert_array_equal(own[..., 1], [[0] * examples, [1] * examples])
 
 
+@pytest.mark.parametrize("count, cores", [(1, [0]), (5, [0, 0, 0, 1, 1])])
+def test_the_cores_divide_a_map_only_where_they_run_alike(count, cores):
+    def mapped(rows):
+        (axis,) = jax.sharding.get_abstract_mesh().manual_axes
+        return devices.divided_map(lambda row: (2 * row, jax.lax.axis_index(axis)), rows)
+
+    rows, mesh = jnp.arange(3 * count).reshape(count, 3), devices.mesh(jax.devices()[:2])
+    doubled, where = jax.jit(devices.alike(mapped, mesh))(rows)
+    assert doubled.tolist() == (2 * rows).tolist() and where.tolist() == cores
+    members = jnp.stack([rows, 10 * rows])
+    doubled, where = jax.jit(lambda x: devices.spread(lambda _, rows: mapped(rows), None, x, mesh))(members)
+    assert doubled.tolist() == (2 * members).tolist() and where.tolist() == [[0] * count, [1] * count]
+
+
 def test_a_divided_projection_of_spikes_is_their_matrix_product():
     rng = np.random.default_rng(0)
     x, base, lefts = rng.random((3, 4, 1, 70)) < 0.2, rng.integers(9, size=(70, 5)), rng.integers(9, size=(6, 70, 2))

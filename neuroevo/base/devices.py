@@ -18,6 +18,7 @@ from jax.stages import Compiled, Lowered
 from neuroevo.base import hoisting, machine
 
 AXIS = "population"
+ALIKE = "alike"  # the axis of cores that all run one function on the same arguments
 CPU_CHUNK_BYTES = 2**23  # about what a core's cache holds
 ASSUMED_BYTES = 2**34  # of an accelerator that does not tell
 
@@ -151,6 +152,27 @@ def _chunk_bytes(over: Mesh) -> int:
     return min(share, CPU_CHUNK_BYTES) if over.devices.flat[0].platform == "cpu" else share
 
 
+def _are_cores(over: Mesh) -> bool:
+    """Only the cores of one machine pass results to each other faster than they compute them."""
+    return over.size > 1 and over.devices.flat[0].platform == "cpu" and not over.is_multi_process
+
+
+def alike(function: Callable[..., Result], over: Mesh) -> Callable[..., Result]:
+    """`function` on every device, since a kernel cannot be split for it. Cores divide any `divided_map` in it."""
+    over = Mesh(over.devices, (ALIKE,)) if _are_cores(over) else over
+    return jax.shard_map(function, mesh=over, in_specs=PartitionSpec(), out_specs=PartitionSpec(), check_vma=False)
+
+
+def divided_map(function: Callable[[Array], Result], rows: Array) -> Result:
+    """`jax.lax.map(function, rows)`. Under `alike`, each core takes a share of the rows, and all get the results."""
+    if ALIKE not in jax.sharding.get_abstract_mesh().manual_axes or len(rows) == 1:
+        return jax.lax.map(function, rows)
+    cores = jax.lax.axis_size(ALIKE)
+    own = _pad(rows, cores).reshape(cores, -1, *rows.shape[1:])[jax.lax.axis_index(ALIKE)]
+    results = jax.lax.all_gather(jax.lax.map(function, own), ALIKE, tiled=True)
+    return jax.tree.map(lambda x: x[: len(rows)], results)
+
+
 def spread(
     function: Callable[[Fixed, Members], Result], fixed: Fixed, members: Members, over: Mesh, chunk: int | None = None
 ) -> Result:
@@ -167,8 +189,7 @@ def spread(
         The results, with every leaf [members, ...].
     """
     budget = _chunk_bytes(over)
-    # Only the cores of one machine pass results to each other faster than they compute them.
-    cores = over.size > 1 and over.devices.flat[0].platform == "cpu" and not over.is_multi_process
+    cores = _are_cores(over)
 
     def share(fixed: Fixed, members: Members) -> Result:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members)

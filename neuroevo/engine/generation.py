@@ -117,13 +117,11 @@ class Generation:
         weights, calibrate = Weights(params, *self._normalisation(progress)), self.task.calibrate
         if calibrate is None:
             return weights
-        factor, offset = jax.shard_map(  # every device does the same, since a kernel cannot be split for it
-            lambda weights, data: calibrate(build(self.network, *weights, backend=self.backend), data),
-            mesh=self.mesh,
-            in_specs=PartitionSpec(),
-            out_specs=PartitionSpec(),
-            check_vma=False,
-        )(weights, data)
+
+        def calibrated(weights: Weights, data: Data) -> tuple[Array, Array]:
+            return calibrate(build(self.network, *weights, backend=self.backend), data)
+
+        factor, offset = hardware.alike(calibrated, self.mesh)(weights, data)
         readout = {name: factor * params[name] for name in ("readout.weight", "readout.bias", "readout.offset")}
         readout["readout.offset"] += offset
         return weights._replace(params=params | readout)
@@ -232,7 +230,7 @@ class Generation:
             "fitness_mean": summary.mean,
             "fitness_max": summary.highest,
             "fitness_std": summary.std,
-            "non_finite": finite.size - summary.count.astype(jnp.int32),
+            "non_finite": finite.size - summary.known.astype(jnp.int32),
         }
         metrics |= self.strategy.metrics(search) if self.strategy.metrics else {}
         diagnostics = Diagnostics(

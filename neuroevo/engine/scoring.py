@@ -135,7 +135,7 @@ class Scorer:
     def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
         one = functools.partial(self._one, final=True)
         if self.task.data is not None and self.task.score is not None:
-            whole = one((operands, data), jax.random.wrap_key_data(words))
+            whole = devices.alike(one, self.mesh)((operands, data), jax.random.wrap_key_data(words))
             if whole.scores.ndim:  # a score for each example: the split is the sample, and one key is enough
                 return {"examples": whole}
         return {"keys": devices.spread(one, (operands, data), _keys(words, first), self.mesh)}

@@ -11,9 +11,9 @@ QUANTILES = np.array([0, 0.25, 0.5, 0.75, 1], np.float32)
 
 
 class Summary(NamedTuple):
-    """Of the values that are not NaN. If there are none, all but `count` are NaN."""
+    """Of the values that are not NaN. If there are none, all but `known` are NaN."""
 
-    count: Array
+    known: Array  # how many
     mean: Array
     std: Array
     lowest: Array

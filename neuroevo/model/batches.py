@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from neuroevo.base import devices
 from neuroevo.data import Examples
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Net, Output
@@ -88,5 +89,5 @@ def map_examples(function: Callable[[Split], Result], split: Split) -> Result:
     size = -(-count // rounds)
     # Whole batches only: a smaller last one would be compiled separately.
     rows = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1).reshape(-1, size)
-    results = jax.lax.map(lambda chosen: jax.vmap(function)(jax.tree.map(lambda x: x[chosen], split)), rows)
+    results = devices.divided_map(lambda chosen: jax.vmap(function)(jax.tree.map(lambda x: x[chosen], split)), rows)
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
