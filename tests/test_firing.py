@@ -91,4 +91,6 @@ def test_the_default_target_on_spikes_falls_with_the_widest_layer_and_yields_to_
     assert target((128,), kind=float) == 0.1
     assert target((128,), firing_target=0.2) == 0.2
     assert target((128,), firing_target=None) is None
+    assert [target((8,), strategy=name) for name in ("low_rank_es", "gradient", "snes")] == [0.1, 0.1, None]
+    assert target((8,), strategy="snes", firing_target=0.2) == 0.2
     assert target((128,), {"firing_target": 0.15}) == 0.15

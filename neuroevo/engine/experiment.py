@@ -25,8 +25,8 @@ class Options:
         seed: all randomness follows from it.
         backend: auto, xla, pallas or events.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
-        firing_target: steer the firing rate to stay under this many spikes per neuron per tick; down to 0.05
-            by default for wide layers on spike data.
+        firing_target: steer the firing rate to stay under this many spikes per neuron per tick. By default it is down
+            to 0.05 for wide layers on spike data, and none for strategies but open_es, low_rank_es and gradient.
         curriculum: for a task that takes a `level`, what raises it: schedule, score or none.
         curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
         curriculum_score: by score, the level rises whenever the validation score at that level reaches this.

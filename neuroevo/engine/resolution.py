@@ -48,6 +48,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     network = _network(task, tuning["network"], start, own_network)
     if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
         options["firing_target"] = None
+    target_was_chosen = "firing_target" in options
     options.setdefault("firing_target", firing.default_target(network, spike_inputs=bool(task.decoding.spikes)))
     chosen = Options(**settings.check("", Options, options))
     chosen = dataclasses.replace(chosen, **curriculum.settle(task, chosen, given, fresh=start is None))
@@ -61,6 +62,8 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     require_memory(4 * GENOME_COPIES * parameters)
     scale = scaling.Scale(parameters, chosen.generations, task._hints if tuned else scaling.UNSCALED)
     strategy = _strategy(tuning["strategy"], given["strategy"], scale)
+    if not target_was_chosen and not firing.suits(strategy):
+        chosen = dataclasses.replace(chosen, firing_target=None)
     if isinstance(strategy, Descent) and task.simulator is not None:
         raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descending.EVOLVE_INSTEAD}")
     if network.chip is not None and isinstance(strategy, Descent):
