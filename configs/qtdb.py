@@ -28,5 +28,11 @@ def qtdb(*, train: Path, test: Path, batch: int = 8) -> ne.Task:
         batch: traces in a batch.
     """
     return ne.classification(
-        train=read(train), test=read(test), validation=0.1, batch=batch, noise=0.0, calibrate=False
+        train=read(train),
+        test=read(test),
+        validation=0.1,
+        batch=batch,
+        loss="cross_entropy",
+        noise=0.0,
+        calibrate=False,
     )

@@ -70,6 +70,14 @@ def test_many_examples_decay_less_under_any_strategy():
     assert search(task)[3] == search(task, strategy="pgpe")[3] == 0.005
 
 
+@pytest.mark.parametrize(("rows", "columns", "decay"), [(60, 10, 0.3), (600, 10, 0.1), (600, 1, 0.03)])
+def test_a_small_table_decays_by_its_columns_for_each_row(rows, columns, decay):
+    task = data(RNG.normal(size=(rows, columns)), np.arange(rows) % 2)
+    assert search(task)[3] == decay
+    assert search(task, 256, generations=50)[3] == decay
+    assert search(task, strategy="snes")[3] == 0
+
+
 def test_a_wide_row_needs_no_recurrence_and_counts_as_large_sooner():
     task = data(RNG.normal(size=(60, 200)))
     assert settings(task)["network"]["recurrence"] == "none"
@@ -110,6 +118,12 @@ def test_time_constants_follow_how_long_a_class_lasts(lasts, readout_tau):
         network = settings(data(RNG.normal(size=(3, steps, 2)), y[..., None]))["network"]
         assert network["readout_tau"] == readout_tau
         assert "tau" in network["evolve"]
+
+
+@pytest.mark.parametrize(("series", "generations", "validate_every"), [(20, 700, 10), (60, 1400, 50), (300, 3500, 50)])
+def test_more_stretches_of_a_class_earn_a_longer_run(series, generations, validate_every):
+    found = settings(data(np.zeros((series, 1400, 1)), np.tile(np.arange(1400) // 14 % 3, (series, 1))))
+    assert (found["generations"], found["validate_every"]) == (generations, validate_every)
 
 
 @pytest.mark.parametrize(("given", "used"), [(None, 8), (5, 5)])

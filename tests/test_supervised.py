@@ -168,7 +168,10 @@ def test_a_class_for_each_step():
     assert (score, score.balanced_accuracy, score.count) == pytest.approx((5 / 7, (1 + 2 / 4) / 2, 3))
     pairs = sorted(zip(score.metrics["label"], score.metrics["prediction"], strict=True))
     assert pairs == [(0, 0)] * 3 + [(1, 0)] * 2 + [(1, 1)] * 2
-    assert score.metrics["loss"].mean() == pytest.approx(math.log(1 + math.e) - 5 / 7)
+    right, wrong = math.e / (1 + math.e), 1 / (1 + math.e)  # the label's probability
+    assert score.metrics["loss"].mean() == pytest.approx(2 - 2 * (5 * right**0.5 + 2 * wrong**0.5) / 7)
+    entropy = ne.evaluate(policy, whole(ne.classification, x, y, loss="cross_entropy"), backend="xla").metrics["loss"]
+    assert entropy.mean() == pytest.approx(math.log(1 + math.e) - 5 / 7)
     residuals = np.array([2, 1, 2]) - 5 / 7 * np.array([3, 1, 3])  # correct steps, less those expected
     assert score.stderr == pytest.approx(math.sqrt((residuals**2).sum() / 2 / 3) / (7 / 3))
 

@@ -39,8 +39,9 @@ class Objective(NamedTuple):
 def for_classes(loss: str | Loss, decoding: Decoding, calibrate: bool) -> Objective:
     """`y` indexes `decoding.labels`."""
     unrolled = decoding.readout == "steps" and len(decoding.labels or ()) <= FEW_CLASSES
-    chosen = _choose(loss, {"cross_entropy": _unrolled_cross_entropy if unrolled else _cross_entropy, "error": _error})
-    measure = functools.partial(_measure_classes, chosen, decoding)
+    entropy, error = (_unrolled_cross_entropy, _unrolled_error) if unrolled else (_cross_entropy, _error)
+    chosen = _choose(loss, {"cross_entropy": entropy, "bounded": functools.partial(_bounded, entropy), "error": error})
+    measure = functools.partial(_measure_classes, chosen, error, decoding)
     return Objective("accuracy", measure, fit_logits if calibrate else None)
 
 
@@ -78,8 +79,20 @@ def _unrolled_cross_entropy(logits: Array, label: Array) -> Array:
     return largest + jnp.log(total) - own
 
 
+def _bounded(cross_entropy: Loss, logits: Array, label: Array) -> Array:
+    """2 (1 - √p), for the right class's probability p. Steps that no network gets right cannot outweigh the others."""
+    return 2 - 2 * jnp.exp(-cross_entropy(logits, label) / 2)
+
+
 def _error(logits: Array, label: Array) -> Array:
     return (jnp.argmax(logits) != label).astype(jnp.float32)
+
+
+def _unrolled_error(logits: Array, label: Array) -> Array:
+    largest, chosen = logits[0], jnp.int32(0)
+    for i in range(1, logits.size):
+        largest, chosen = jnp.maximum(largest, logits[i]), jnp.where(logits[i] > largest, i, chosen)
+    return (chosen != label).astype(jnp.float32)
 
 
 def _squared_error(prediction: Array, target: Array) -> Array:
@@ -90,7 +103,7 @@ def _absolute_error(prediction: Array, target: Array) -> Array:
     return jnp.abs(prediction - target).mean()
 
 
-def _measure_classes(loss: Loss, task: Decoding, logits: Array, split: Split, used: Decoding) -> Measured:
+def _measure_classes(loss: Loss, error: Loss, task: Decoding, logits: Array, split: Split, used: Decoding) -> Measured:
     """The metrics "label" and "prediction" index `used.labels`. An unlabelled step has the label -1."""
     assert task.labels and used.labels
     labels = split.y
@@ -99,12 +112,12 @@ def _measure_classes(loss: Loss, task: Decoding, logits: Array, split: Split, us
         labels = jnp.where(labels < 0, -1, places[labels])
     metrics = {"label": labels.ravel(), "prediction": jnp.argmax(logits, -1).ravel()}
     if labels.ndim == 1:
-        return Measured(jax.vmap(loss)(logits, labels), 1 - jax.vmap(_error)(logits, labels), metrics)
+        return Measured(jax.vmap(loss)(logits, labels), 1 - jax.vmap(error)(logits, labels), metrics)
 
     def over_steps(function: Loss) -> Array:
         return _pool_steps(jax.vmap(jax.vmap(function))(logits, jnp.maximum(labels, 0)), labels >= 0)
 
-    return Measured(over_steps(loss), 1 - over_steps(_error), metrics)
+    return Measured(over_steps(loss), 1 - over_steps(error), metrics)
 
 
 def _pool_steps(values: Array, counted: Array) -> Array:

@@ -16,6 +16,7 @@ class Hints(NamedTuple):
     weight_decay: float | None = None  # for a small network, under any strategy that has one
     shrinkage: float = 0.006  # for a large one: the weight decay times the step size
     step: float = 1.0  # the share of the usual sigma and step size that suits it
+    least_decay: float = 0.0  # under the two `SCALED` strategies alone: times another's step size, it may be huge
 
 
 UNSCALED = Hints(small=math.inf)
@@ -50,6 +51,8 @@ def settings_for(strategy: str, scale: Scale) -> dict[str, float]:
         return settings
     usual = hints.step * LEARNING_RATE
     settings |= {"sigma": hints.step * SIGMA, "learning_rate": usual}
+    if hints.least_decay:
+        settings["weight_decay"] = hints.least_decay
     if scale.size <= 1:
         return settings
     doublings = min(int(math.log(scale.size, 4)), MOST_DOUBLINGS)
@@ -58,5 +61,5 @@ def settings_for(strategy: str, scale: Scale) -> dict[str, float]:
     return settings | {
         "population": POPULATION * 2**doublings,
         "learning_rate": float(f"{learning_rate:.2g}"),
-        "weight_decay": float(f"{weight_decay:.2g}"),
+        "weight_decay": max(float(f"{weight_decay:.2g}"), hints.least_decay),
     }

@@ -34,7 +34,7 @@ def classification(
     validation: Source = None,
     batch: int | None = None,
     readout: str = "mean",
-    loss: str | Loss = "cross_entropy",
+    loss: str | Loss | None = None,
     noise: float | None = None,
     calibrate: bool = True,
     defaults: Mapping[str, Any] | None = None,
@@ -48,7 +48,8 @@ def classification(
         validation: likewise (0.15).
         batch: examples in each generation: by default 32, or from 8 to 64 where that suits the data.
         readout: how a sequence's readouts pool: mean, max or last. With a label for each step they do not.
-        loss: cross_entropy, error, or a function of one example's `(logits, class index)`.
+        loss: cross_entropy, bounded, error, or a function of one example's `(logits, class index)`. By default
+            cross_entropy, or bounded with a label for each step.
         noise: the deviation of noise added to analog training inputs, as a share of each channel's own
             (by default, more for fewer examples).
         calibrate: fit the level and scale of the outputs to each batch before the loss, and those of a policy to the
@@ -61,6 +62,8 @@ def classification(
     if np.asarray(splits["train"].y).ndim == 2:
         readout = "steps"
     decoding = Decoding(labels=tuple(labels), readout=readout)
+    if loss is None:
+        loss = "bounded" if readout == "steps" else "cross_entropy"
     objective = objectives.for_classes(loss, decoding, calibrate)
     return _task(splits, len(labels), decoding, objective, batch, noise, defaults)
 

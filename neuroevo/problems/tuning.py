@@ -12,13 +12,14 @@ import numpy as np
 from neuroevo.data import Examples
 from neuroevo.model.network import Network, layers
 from neuroevo.problems.scaling import Hints
-from neuroevo.problems.traits import Traits
+from neuroevo.problems.traits import MANY_CHANNELS, Traits
 
 CONTROL: dict[str, Any] = {"generations": 300, "network": {"tau": 4.0, "gain": 2.0, "readout_gain": 2.0}}
 WORK = 8e6  # ticks that a run on a data set spends for each member of its population
 BATCH, SMALLEST_BATCH = 32, 8  # examples; fewer than the smallest cannot calibrate a candidate
 BATCH_STEPS = 8192  # with a class for each step, a batch needs no more than this many
 FEW = 1000  # labels or targets, below which a network is kept small and decays more
+MANY_STRETCHES, MOST_EFFORT = 3000, 5.0  # each so many stretches of a class earn WORK, up to this many times
 WIDE = 128  # neurons; from here on, 8-bit rows are faster
 
 
@@ -37,11 +38,11 @@ def batch_for(train: Examples, traits: Traits) -> int:
 
 
 def for_data(train: Examples, traits: Traits, outputs: int, batch: int, readout: str) -> dict[str, Any]:
-    steps, few, ticks = float(train.lengths.mean()), traits.labels < FEW, _ticks(train, traits)
+    steps, ticks = float(train.lengths.mean()), _ticks(train, traits)
     span = steps * ticks
     memory = {"mean": ticks / 2, "steps": ticks, "max": span / 8, "last": span / 4}[readout]
     network: dict[str, Any] = {
-        "hidden": (32 if (few or traits.rich_rows) and outputs <= 16 else 64,),
+        "hidden": (_neurons(traits, outputs),),
         "ticks": ticks,
         "gain": 2.0,
         "readout_gain": 2.0,
@@ -59,16 +60,24 @@ def for_data(train: Examples, traits: Traits, outputs: int, batch: int, readout:
     if traits.lasts is not None:
         network |= _for_step_classes(traits.lasts * ticks, adapts=network.get("neuron") == "alif")
     work = min(batch, len(train)) * steps * (ticks + train.channels / (400 if train.spikes else 40))
-    generations = int(np.clip(round(WORK / work, -2), 300, 3000 if _many_rich_rows(traits) else 2000))
-    return {"network": network, "strategy": {}, "generations": generations}
+    effort = _effort(traits)
+    most = 3000 if _many_rich_rows(traits) else round(2000 * min(effort, 2), -2)
+    generations = int(np.clip(round(effort * WORK / work, -2), 300, most))
+    settings = {"network": network, "strategy": {}, "generations": generations}
+    if effort > 1:  # each validation calibrates on the training set, which can cost as much as a generation
+        settings["validate_every"] = 50
+    return settings
 
 
 def hints_for(train: Examples, traits: Traits) -> Hints:
     hints = Hints() if traits.labels < FEW else Hints(weight_decay=0.005, shrinkage=0.002)
     if traits.lasts is not None:
-        hints = hints._replace(step=0.5)
+        hints = hints._replace(step=0.75)
     if traits.rich_rows:  # most of a recurrent matrix may stay as it was drawn, but here every weight must learn
         return hints._replace(small=512)
+    if train.x.shape[1] == 1 and train.channels < MANY_CHANNELS and traits.labels < FEW:
+        # A small table is soon learnt by heart, and the sooner the fewer rows it has for each column.
+        hints = hints._replace(least_decay=round(float(np.clip(6 * train.channels / traits.labels, 0.03, 0.3)), 2))
     if train.x.shape[1] == 1:  # channels that move together, as in a spectrum, leave no more to learn than a few
         return hints._replace(small=hints.small + 64 * train.channels)
     return hints
@@ -77,6 +86,19 @@ def hints_for(train: Examples, traits: Traits) -> Hints:
 def _many_rich_rows(traits: Traits) -> bool:
     """Whether there is much to learn, from examples that cost little."""
     return traits.rich_rows and traits.labels >= FEW
+
+
+def _neurons(traits: Traits, outputs: int) -> int:
+    if outputs > 16:
+        return 64
+    if traits.labels < FEW or traits.rich_rows:
+        return 32
+    return 64 if traits.lasts is None else 48
+
+
+def _effort(traits: Traits) -> float:
+    """A multiple of WORK. With very many stretches of a class, a longer run goes on learning and does not overfit."""
+    return 1.0 if traits.lasts is None else float(np.clip(traits.labels / MANY_STRETCHES, 1, MOST_EFFORT))
 
 
 def _ticks(train: Examples, traits: Traits) -> int:
@@ -95,8 +117,8 @@ def _for_step_classes(lasts: float, *, adapts: bool) -> dict[str, Any]:
         "evolve": ("weights", "bias", "tau", "tau_adapt", "adaptation", "readout.tau"),
     }
     if adapts:
-        network["tau_adapt"] = 5 * max(memory, 10.0)
-        network["adaptation"] = round(4 / network["tau_adapt"], 4)
+        tau_adapt = 10 * max(memory, 10.0)
+        network |= {"tau_adapt": tau_adapt, "adaptation": round(20 / tau_adapt, 4), "reset": "subtract", "gain": 4.0}
     return network
 
 
