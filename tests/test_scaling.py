@@ -132,3 +132,9 @@ def test_a_batch_has_fewer_long_series_with_a_class_for_each_step(given, used):
     net = ne.Policy(ne.Network(hidden=2, recurrence="none"), {"layer0.input": [[1, 1]], "readout.weight": np.eye(2, 3)})
     _, metrics = jax.eval_shape(task.fitness, net.net(backend="xla"), jax.random.key(0), task.data["train"])
     assert metrics["activity"].steps.shape == (used,)
+
+
+def test_many_labels_lower_a_weight_decay_and_never_turn_one_on():
+    task = ne.classification(train=(np.random.default_rng(0).normal(size=(1600, 2)), np.arange(1600) % 2))
+    decays = {name: search(task, 8, strategy=name)[3] for name in ("pgpe", "snes", "sep_cma_es")}
+    assert decays == {"pgpe": 0.005, "snes": 0, "sep_cma_es": 0}

@@ -13,7 +13,7 @@ class Hints(NamedTuple):
     """What a kind of task knows about its search, beside the network's size."""
 
     small: float = 8192  # parameters, up to which the strategies' own defaults hold
-    weight_decay: float | None = None  # for a small network, under any strategy that has one
+    weight_decay: float | None = None  # for a small network, under any strategy that decays by default
     shrinkage: float = 0.006  # for a large one: the weight decay times the step size
     step: float = 1.0  # the share of the usual sigma and step size that suits it
     least_decay: float = 0.0  # under the two `SCALED` strategies alone: times another's step size, it may be huge
