@@ -1,7 +1,7 @@
 """Scores the defaults on small real data sets, beside a linear model and the nearest neighbour:
 
 pip install scikit-learn && pip install --no-deps aeon
-python benchmarks/small_sets.py [NAME...] [--seed N] [--held-out]
+python benchmarks/small_sets.py [NAME...] [--seed N] [--flat] [--held-out]
 
 The series are those that aeon ships, with their own test files. Of scikit-learn's tables, 30% are the test set.
 The baselines see an example as one row of standardised numbers, and also learn from the validation examples.
@@ -58,6 +58,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", default=SERIES + TABLES, help=", ".join(SERIES + TABLES))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--flat", action="store_true", help="give the network a whole series as one step")
     parser.add_argument("--held-out", action="store_true", help="for tuning: test on 30%% of the training set instead")
     arguments = parser.parse_args()
 
@@ -66,7 +67,8 @@ def main() -> None:
         train, test = read(name)
         if arguments.held_out:
             train, test = divide(name, train)
-        task = (ne.regression if name in REGRESSIONS else ne.classification)(train=train, test=test)
+        given = [(x.reshape(len(x), -1) if arguments.flat else x, y) for x, y in (train, test)]
+        task = (ne.regression if name in REGRESSIONS else ne.classification)(train=given[0], test=given[1])
         with tempfile.TemporaryDirectory() as folder:
             run = ne.evolve(task, seed=arguments.seed, out=f"{folder}/run", quiet=True)
             scores = [run.result["test_score"], *baselines(name, train, test)]
