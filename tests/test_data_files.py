@@ -324,3 +324,13 @@ def test_paths_that_cannot_be_read(read, tmp_path):
     ):
         with pytest.raises(UsageError, match=message):
             attempt()
+
+
+def test_aligned_series_of_a_ts_file_can_be_read_as_one_step(tmp_path):
+    (path := tmp_path / "a.ts").write_text("@data\n1,2:4,8:a\n3,5:6,7:b\n")
+    examples = read_examples(path, layout="flat")
+    assert examples.x.tolist() == [[[1, 4, 2, 8]], [[3, 6, 5, 7]]]
+    assert read_examples(path, like=examples).x.tolist() == examples.x.tolist()
+    path.write_text(TS, encoding="utf-8")
+    with pytest.raises(UsageError, match=r"line 10.*one length, but this has 2, not 3"):
+        read_examples(path, layout="flat")

@@ -39,9 +39,10 @@ def read_ts(path: Path, like: Recipe) -> Examples:
         numbered = enumerate((line.strip() for line in file), start=1)
         lines = ((f"{path}, line {number}", line) for number, line in numbered if line and line[0] not in "#%")
         header = _header(lines, path)
+        channels = header.channels
         for place, line in lines:
             fields = COLON.split(line) if header.stamped else line.split(":")
-            channels = header.channels or (rows[0].shape[1] if rows else max(len(fields) - header.labelled, 1))
+            channels = channels or max(len(fields) - header.labelled, 1)
             if len(fields) != channels + header.labelled:
                 raise UsageError(
                     f"{place}: expected {channels} channel{'s' * (channels > 1)}{' and a label' * header.labelled}, "
@@ -56,6 +57,8 @@ def read_ts(path: Path, like: Recipe) -> Examples:
             series = _series(words, header.length, place)
             gaps += int(np.isnan(series).sum())
             interpolate(series)
+            if like.layout == "flat":
+                series = _as_one_step(series, rows, place)
             absent += [(len(rows), int(channel)) for channel in np.flatnonzero(np.isnan(series[0]))]
             rows.append(series)
             if not _needs_float64(series, like):
@@ -70,10 +73,23 @@ def read_ts(path: Path, like: Recipe) -> Examples:
     return dataclasses.replace(examples, y=from_text(labels), regression=header.targets)
 
 
+def _as_one_step(series: np.ndarray, earlier: list[np.ndarray], place: str) -> np.ndarray:
+    if earlier and series.size != earlier[0].size:
+        steps = earlier[0].size // series.shape[1]
+        raise UsageError(
+            f"{place}: the layout flat needs series of one length, but this has {len(series)}, not {steps}."
+        )
+    return series.reshape(1, -1)
+
+
 def _needs_float64(series: np.ndarray, like: Recipe) -> bool:
     """Whether a channel may turn out to need an origin, and rounding now would spoil it."""
     rounded = (series.astype(np.float32) != series).any(0)
-    return like.origin is not None or bool((rounded & is_narrow(series.min(0), series.max(0))).any())
+    return (
+        like.origin is not None
+        or like.layout == "flat"
+        or bool((rounded & is_narrow(series.min(0), series.max(0))).any())
+    )
 
 
 def _with_absent_channels(rows: list[np.ndarray], absent: list[tuple[int, int]], source: str, like: Recipe) -> Examples:
@@ -83,7 +99,9 @@ def _with_absent_channels(rows: list[np.ndarray], absent: list[tuple[int, int]],
         if channel not in stand_ins:
             stand_ins[channel] = next((row[0, channel] for row in rows if not np.isnan(row[0, channel])), 0.0)
         rows[example][:, channel] = stand_ins[channel]
-    examples = from_arrays(rows, None, source, dataclasses.replace(like, layout=None))
+    examples = from_arrays(
+        rows, None, source, like if like.layout == "flat" else dataclasses.replace(like, layout=None)
+    )
     for example, channel in absent:
         examples.x[example, : examples.lengths[example], channel] = np.nan
     return examples

@@ -118,7 +118,7 @@ class Generation:
         if calibrate is None:
             return weights
 
-        def calibrated(weights: Weights, data: Data) -> tuple[Array, Array]:
+        def calibrated(weights: Weights, data: Data) -> Any:
             return calibrate(build(self.network, *weights, backend=self.backend), data)
 
         factor, offset = hardware.alike(calibrated, self.mesh)(weights, data)
