@@ -79,7 +79,7 @@ def test_another_sigma_step_size_cost_or_length_needs_no_compilation(strategy):
     def run(name, search, **options):
         return ne.evolve(TINY, strategy=ne.strategy(strategy, **search), out=name, quiet=True, **options).history
 
-    first = run("a", {}, generations=2)
+    first = run("a", {}, generations=2, firing_target=0.1)
     with mock.patch.object(devices, "compile_for", side_effect=AssertionError("compiled")):
         second = run("b", {"sigma": 0.1, "learning_rate": 0.01}, generations=3, spike_cost=2.0, firing_target=0.3)
     assert (first[0]["learning_rate"], second[0]["learning_rate"]) == pytest.approx((0.2, 0.01))
