@@ -90,8 +90,9 @@ class Program:
         return self._executables[signature]
 
     def _lower(self, signature: Hashable) -> Future[Compiled]:
-        traced, _, results = self._version(signature)
-        context = self._mesh, self._quickly, signature, jax.tree.structure(results), dict(jax.config.values)
+        traced, constants, results = self._version(signature)
+        structures = signature, len(constants), jax.tree.structure(results)
+        context = self._mesh, self._quickly, structures, dict(jax.config.values)
         usable = [x for x in list(_known) if x.context == context and not _failed(x.executable)]
         for earlier in usable:
             if jaxprs.same(earlier.jaxpr, traced.jaxpr):

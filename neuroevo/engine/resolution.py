@@ -212,6 +212,6 @@ def _strategy(tuning: Strategy | Table, own: Strategy | Table, scale: scaling.Sc
     horizon = {"horizon": scale.generations} if "horizon" in known else {}
     scaled = {} if name == catalog.GRADIENT else scaling.settings_for(str(name), scale)
     scaled = {key: value for key, value in scaled.items() if key in known}
-    if "weight_decay" in scaled and not known["weight_decay"].default:  # without a step size, even a little is much
+    if "weight_decay" in scaled and not known["weight_decay"].default:  # a hint turns no decay on
         del scaled["weight_decay"]
     return catalog.strategy(name, **horizon | scaled | tuning | own)
