@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -103,3 +104,16 @@ def wait_for(folder, generation, child):
     while not path.exists() or path.read_bytes().count(b"\n") < generation:
         assert child.poll() is None, child.communicate()[0]
         time.sleep(0.02)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+@contextlib.contextmanager
+def pair(*arguments, **environment):
+    """Two commands, with two devices and one."""
+    command = ["-m", "neuroevo", *arguments, "--coordinator", free_address(), "--processes", 2, "--rank"]
+    with python(*command, 0, **environment) as first, python(*command, 1, devices=1, **environment) as second:
+        yield first, second

@@ -4,8 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from run_helpers import ended, history, neuroevo, python, result
-from test_cluster import free_address
+from run_helpers import ended, free_address, history, neuroevo, python, result
 
 LOWER = """
 import hashlib, sys, jax

@@ -63,7 +63,7 @@ def test_the_data_layer_needs_no_jax():
         "import sys, types; top = sys.modules['neuroevo'] = types.ModuleType('neuroevo');"
         "top.__path__ = [sys.argv[1]]; import neuroevo.data; sys.exit('jax' in sys.modules)"
     )
-    subprocess.run([sys.executable, "-c", code, Path(__file__).parents[1] / "neuroevo"], check=True)
+    subprocess.run([sys.executable, "-c", code, Path(__file__).parents[2] / "neuroevo"], check=True)
 
 
 @pytest.mark.parametrize("form", [np.asarray, np.float64, jnp.asarray, list, np.ndarray.tolist, np.asfortranarray])

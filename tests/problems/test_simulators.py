@@ -16,8 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from run_helpers import FIXTURES, ended, history, neuroevo, outcome, python, result
-from test_cluster import pair
+from run_helpers import FIXTURES, ended, history, neuroevo, outcome, pair, python, result
 
 import neuroevo as ne
 from neuroevo.base.errors import SimulatorError

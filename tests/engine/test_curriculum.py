@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from run_helpers import FIXTURES, TINY, compiling_once, crash_after, ended, history, neuroevo, outcome, result
-from test_cluster import pair
+from run_helpers import FIXTURES, TINY, compiling_once, crash_after, ended, history, neuroevo, outcome, pair, result
 
 import neuroevo as ne
 from neuroevo.engine import programs

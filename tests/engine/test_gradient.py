@@ -106,7 +106,7 @@ def test_the_qtdb_config_counts_as_published(tmp_path):
     scipy.io.savemat(tmp_path / "ecg.mat", {"x": np.random.default_rng(1).integers(2, size=(20, 16, 4)), "y": y})
     scipy.io.savemat(tmp_path / "test.mat", {"x": np.ones((20, 16, 4)), "y": y})
     files = {"task": {"train": tmp_path / "ecg.mat", "test": tmp_path / "test.mat"}, "backend": "xla"}
-    experiment = resolve(config.load(Path(__file__).parents[1] / "configs" / "qtdb.toml"), files)
+    experiment = resolve(config.load(Path(__file__).parents[2] / "configs" / "qtdb.toml"), files)
     labels = experiment.task.data["test"].y
     assert experiment.network.hidden == (36,)
     assert (labels[:, :10] == -1).all() and (labels[:, -1] == 0).all()

@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from run_helpers import TINY, compiling_once, ended, history, neuroevo, python, result, wait_for
+from run_helpers import TINY, compiling_once, ended, free_address, history, neuroevo, pair, python, result, wait_for
 
 import neuroevo as ne
 from neuroevo.cluster import joining, relay
@@ -45,19 +45,6 @@ for options in ({"out": task}, {"out": out, "seed": int(rank)}, {"out": out}):
         print("caught", error)
 print("score", ne.resume(out, quiet=True).result["test_score"])
 """
-
-
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
-
-
-@contextlib.contextmanager
-def pair(*arguments, **environment):
-    """Two commands, with two devices and one."""
-    command = ["-m", "neuroevo", *arguments, "--coordinator", free_address(), "--processes", 2, "--rank"]
-    with python(*command, 0, **environment) as first, python(*command, 1, devices=1, **environment) as second:
-        yield first, second
 
 
 @pytest.mark.parametrize(
