@@ -32,6 +32,7 @@ class Examples:
         source: the name that messages use.
         recipe: how x was made.
         groups: [N]. Examples of one group stay in one split.
+        times: float64 [N], if the examples are ordered in time. The latest are then held out.
         regression: whether the file says that y holds targets, not classes.
         held_out: the "test" and "validation" examples that the same file has.
         filled: bool [N, T, C]: the values of a split that were missing, and hold the recipe's `fill`. None if none.
@@ -48,6 +49,7 @@ class Examples:
     regression: bool = dataclasses.field(default=False, repr=False)
     held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
     filled: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    times: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -60,8 +62,8 @@ class Examples:
     def take(self, indices: ArrayLike | slice) -> "Examples":
         """The chosen rows, in the order given."""
         rows = np.atleast_1d(np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)])
-        y, groups, filled = (None if array is None else array[rows] for array in (self.y, self.groups, self.filled))
-        return dataclasses.replace(self, x=self.x[rows], lengths=self.lengths[rows], y=y, groups=groups, filled=filled)
+        arrays = {name: getattr(self, name) for name in ("x", "lengths", "y", "groups", "times", "filled")}
+        return dataclasses.replace(self, **{name: array[rows] for name, array in arrays.items() if array is not None})
 
 
 def warn(source: str, message: str) -> None:
