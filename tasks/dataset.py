@@ -68,7 +68,6 @@ def dataset(
         bin_width=bin_width,
         channels=channels,
         start=start,
-        version=version,
     )
     others = {
         split: path and ne.read_examples(path, like=examples, split=split)

@@ -143,7 +143,7 @@ def _assemble(
         x = np.zeros(padded_shape(lengths, -(-channels // 8), 1, source), np.uint8)
         for first, block, valid in blocks():
             x[first : first + len(block), : block.shape[1]] = pack(block & valid)
-        return Examples(x, lengths, channels, True, labels, source, Recipe(version=like.version, layout=like.layout))
+        return Examples(x, lengths, channels, True, labels, source, Recipe(layout=like.layout))
 
     x = np.zeros(padded_shape(lengths, channels, 4, source), np.float32)
     origin = _origin((block[valid[..., 0]] for _, block, valid in blocks()), channels, dtype, source, like)
@@ -154,7 +154,7 @@ def _assemble(
             place = f"{source}: x of example {first + row}, step {step}, channel {channel}"
             raise unusable(block[row, step, channel], place)
         x[first : first + len(block), : block.shape[1]] = values
-    recipe = Recipe(version=like.version, layout=like.layout, origin=stored_origin(origin))
+    recipe = Recipe(layout=like.layout, origin=stored_origin(origin))
     return Examples(x, lengths, channels, False, labels, source, recipe)
 
 
@@ -168,7 +168,7 @@ def _origin(blocks: Iterator[np.ndarray], channels: int, dtype: np.dtype, source
                 "cannot tell its values apart. Give a NumPy array of float64."
             )
         return np.array(like.origin)
-    if like.version == 1 or np.can_cast(dtype, np.float32):
+    if np.can_cast(dtype, np.float32):
         return np.zeros(channels)
     low, high = np.full(channels, np.inf), np.full(channels, -np.inf)
     for block in blocks:

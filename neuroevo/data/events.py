@@ -1,6 +1,5 @@
 """Bins events into packed spikes, an example at a time."""
 
-import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -23,9 +22,9 @@ def bin_events(
     if top < 0 and (like.bin_width is None or like.channels is None):
         raise UsageError(f"{source}: no example has any event.")
     channels = like.channels or top + 1
-    width = _given_width(like, per_second, float(lasts.max(initial=0.0)))
+    width = _given_width(like, per_second)
     window = None if width is None else width * like.steps
-    start = like.start or ("zero" if like.version == 1 else _start(firsts, lasts, window, source))
+    start = like.start or _start(firsts, lasts, window, source)
     if start == "zero" and (firsts < 0).any():
         raise UsageError(f"{source}: there are events before time 0, from {firsts.min():g} on. Set start to first.")
     span = float((lasts - firsts if start == "first" else lasts).max(initial=0.0))
@@ -41,8 +40,6 @@ def bin_events(
             bins = np.clip(times / width, 0, 2.0**40).astype(np.int64)
         counts = np.bincount(units)
         length = max(like.steps, int(bins.max(initial=0)) + 1)
-        if like.version == 1:
-            length = max(length, int(counts.max(initial=0)))
         if length > longest:
             longest = length
             what = f"{count:,} examples of {channels:,} channels and {length:,} steps, as in example {i},"
@@ -60,19 +57,12 @@ def bin_events(
             "in their bins. More steps would keep them.",
         )
     recipe = Recipe(
-        version=like.version,
         steps=like.steps,
         bin_width=like.bin_width or width / per_second,
         channels=like.channels,
         start="first" if start == "first" else like.start,
     )
     return Examples(*pad(rows, source), channels, True, None, source, recipe)
-
-
-def same_width(seconds: float, stored: float, version: int) -> bool:
-    """Whether a bin width is the one that a recipe of this version stored. Version 1's may be in microseconds."""
-    meanings = [stored, stored / MICROSECONDS] if version == 1 else [stored]
-    return any(math.isclose(seconds, meaning, rel_tol=1e-12) for meaning in meanings)
 
 
 def _survey(examples: Iterable[Events], channels: int | None, source: str) -> tuple[np.ndarray, np.ndarray, int]:
@@ -87,16 +77,11 @@ def _survey(examples: Iterable[Events], channels: int | None, source: str) -> tu
     return np.array(firsts), np.array(lasts), top
 
 
-def _given_width(like: Recipe, per_second: float, last: float) -> float | None:
-    """The recipe's bin width in the unit of the events' times, of which `last` is the latest."""
+def _given_width(like: Recipe, per_second: float) -> float | None:
+    """The recipe's bin width in the unit of the events' times."""
     if like.bin_width is None:
         return None
     width = like.bin_width
-    # Version 1 did not store its unit. Only one of the two gives these recordings about the right number of steps.
-    if like.version == 1 and last / per_second < width * like.steps / math.sqrt(MICROSECONDS):
-        if per_second == MICROSECONDS:
-            return width
-        return width / MICROSECONDS if width >= 1 and last * MICROSECONDS > width else width
     # Rounded, so that 1e-5 seconds are exactly 10 microseconds.
     return width if per_second == 1 else float(f"{width * per_second:.15g}")
 

@@ -1,11 +1,11 @@
 """Gives other examples the channels of the training set, and fills in missing values."""
 
 import dataclasses
+import math
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.events import same_width
 from neuroevo.data.examples import Examples, as_float32, row_blocks, stored_origin, warn, within
 from neuroevo.data.labels import as_label, listing
 from neuroevo.data.recipe import Column, Recipe
@@ -34,7 +34,7 @@ def conform(examples: Examples, recipe: Recipe, channels: int, owner: str) -> Ex
 def _check_bins(examples: Examples, recipe: Recipe, owner: str) -> None:
     if recipe.bin_width is None or examples.bin_width is None:
         return
-    if not same_width(examples.bin_width, recipe.bin_width, recipe.version):
+    if not math.isclose(examples.bin_width, recipe.bin_width, rel_tol=1e-12):
         raise UsageError(
             f"{examples.source} has bins of {examples.bin_width:g}, but {owner} of {recipe.bin_width:g}. "
             f"Read it with like=, or with bin_width={recipe.bin_width!r}."

@@ -59,9 +59,6 @@ def read_archive(archive: Archive, source: str, like: Recipe, split: str) -> Exa
 def _assign(names: Iterable[str], like: Recipe, source: str) -> dict[str, Names]:
     """For each split that has any, its arrays. `like.label` and `like.group` may name other arrays for those roles."""
     names = list(names)
-    if like.version == 1 and {"x", "X"} & set(names):
-        spelled = {role: [name for name in (role, role.upper()) if name in names] for role in ("x", "y", "lengths")}
-        return {"train": {role: found[0] for role, found in spelled.items() if found}}
     roles = dict(ROLES)
     for role, given in (("y", like.label), ("groups", like.group)):
         if given is not None:

@@ -38,11 +38,13 @@ class Recipe:
     channels: int | None = None
     start: Start | None = None
     layout: Layout | None = None
+    examples_last: bool = False  # whether a .mat file has its examples along the last axis
     label: str | None = None
     example: str | None = None
     time: str | None = None
     group: str | None = None
     ignore: tuple[str, ...] = ()
+    keep: tuple[str, ...] = ()
     decimal: Decimal | None = None
     missing: tuple[str, ...] | None = None
     columns: tuple[Column, ...] | None = None

@@ -6,14 +6,11 @@ import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.data.arrays import from_arrays, per_example
 from neuroevo.data.events import MAX_CHANNELS
 from neuroevo.data.examples import Examples
 from neuroevo.data.heidelberg import read_heidelberg
-from neuroevo.data.labels import as_label
 from neuroevo.data.mat import read_mat
 from neuroevo.data.npz import read_npz
 from neuroevo.data.recipe import Decimal, Layout, Recipe, Start
@@ -41,7 +38,6 @@ def read_examples(
     bin_width: float | None = None,
     channels: int | None = None,
     start: Start | None = None,
-    version: int | None = None,
 ) -> Examples:
     """Reads a table, or an .npz, .mat, .ts or Spiking Heidelberg .h5 file, to pass as a split or to `policy.predict`.
 
@@ -63,14 +59,13 @@ def read_examples(
         bin_width: for events, a bin's length in seconds. By default the last event falls in the last bin.
         channels: for events, the number of inputs. By default, the highest unit plus one.
         start: for events, whether a recording starts at time "zero" or at its "first" event. By default the times tell.
-        version: 1 reads a file as the runs stored in format 1 did.
     """
     columns = {"label": label, "example": example, "time": time, "group": group}
     options: dict[str, typing.Any] = {name: str(value) for name, value in columns.items() if value is not None}
     options["ignore"] = tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)) or None
     if missing is not None:
         options["missing"] = tuple(map(str, [missing] if isinstance(missing, str | int | float) else missing))
-    options |= {"decimal": decimal, "layout": layout, "start": start, "version": version}
+    options |= {"decimal": decimal, "layout": layout, "start": start}
     options |= {"steps": steps, "bin_width": bin_width, "channels": channels}
     recipe = dataclasses.replace(_recipe_of(like), **{name: x for name, x in options.items() if x is not None})
     _check_options(recipe)
@@ -92,8 +87,6 @@ def read_examples(
         raise UsageError(f"{file}: this format has no groups.")
     if layout is not None and examples.recipe.layout != layout:
         raise UsageError(f"{file}: the layout {layout} does not apply to this file.")
-    if recipe.version == 1 and examples.y is not None and examples.y.dtype.kind in "OSU":
-        examples = dataclasses.replace(examples, y=np.frompyfunc(as_label, 1, 1)(examples.y), regression=False)
     return examples
 
 
@@ -109,7 +102,6 @@ def _recipe_of(like: object) -> Recipe:
 
 def _check_options(recipe: Recipe) -> None:
     check_count("steps", recipe.steps)
-    check_count("version", recipe.version, high=PLAIN.version)
     if recipe.bin_width is not None:
         check_number("bin_width", recipe.bin_width, strict=True)
     if recipe.channels is not None:

@@ -183,7 +183,7 @@ def read_targets(examples: Examples) -> np.ndarray:
         at = np.argwhere(bad)[0]
         place = f"y of example {at[0]}, step {at[1]}" if y.ndim == 3 else f"y, example {at[0]}"
         raise unusable(y[tuple(at)], f"{source}: {place}, target {at[-1]}")
-    if examples.recipe.version == 1 or np.can_cast(y.dtype, np.float32):
+    if np.can_cast(y.dtype, np.float32):
         return targets
     counted = y[valid[..., 0]]
     low, high = (bound.reduce(counted, 0).astype(np.float64) for bound in (np.fmin, np.fmax))

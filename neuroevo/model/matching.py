@@ -1,5 +1,6 @@
 """Whether a policy fits a task, and how the task must read it to score what `step` and `predict` give."""
 
+import math
 import warnings
 from dataclasses import replace
 
@@ -7,7 +8,6 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.data import Recipe
-from neuroevo.data.events import same_width
 from neuroevo.model import observations
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.decoding import Decoding
@@ -76,7 +76,7 @@ def warn_of_other_inputs(task: Decoding, own: Decoding) -> None:
 def _check_bins(task: Decoding, own: Decoding) -> None:
     if task.bin_width is None or own.bin_width is None:
         return
-    if not same_width(task.bin_width, own.bin_width, (own.recipe or Recipe()).version):
+    if not math.isclose(task.bin_width, own.bin_width, rel_tol=1e-12):
         raise UsageError(
             f"the task has bins of {task.bin_width:g}, but the policy evolved on others. "
             f"Read the task's files with like=policy, or with bin_width={own.bin_width!r}."

@@ -49,8 +49,6 @@ def test_no_array_is_ignored_without_a_word(saved):
         examples = read_examples(path)
     assert (examples.lengths.tolist(), len(examples.held_out["test"])) == ((Y + 1).tolist(), 3)
     assert examples.groups.tolist() == (Y // 2).tolist()
-    old = read_examples(path, version=1)
-    assert (old.lengths.min(), old.held_out, old.groups) == (5, {}, None)
 
 
 @pytest.mark.parametrize(

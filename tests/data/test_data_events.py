@@ -1,13 +1,11 @@
 """Events keep their meaning when they are binned: clocks that run on, units of time, and hot pixels."""
 
-import dataclasses
-
 import h5py
 import numpy as np
 import pytest
 from test_data import Recordings, events, unpack
 
-from neuroevo.data import Recipe, as_examples, prepare_inputs, read_examples
+from neuroevo.data import as_examples, prepare_inputs, read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -55,15 +53,13 @@ def test_a_delay_that_tells_classes_apart_is_kept():
     np.testing.assert_array_equal(prepare_inputs(recordings(delayed[1:2], UNITS[1:]), train.recipe, 6).x, train.x[1:2])
 
 
-def test_seconds_and_microseconds_give_one_bin_width_and_old_policies_take_both(tmp_path):
+def test_seconds_and_microseconds_give_one_bin_width(tmp_path):
     with h5py.File(path := tmp_path / "a.h5", "w") as stored:
         stored["spikes/times"], stored["spikes/units"], stored["labels"] = TIMES / 1e6, UNITS, np.arange(20) % 2
     file, tonic = read_examples(path), as_examples(recordings(TIMES), "x")
     assert file.bin_width == pytest.approx(TIMES.max() / 1e8) == tonic.bin_width
-    for width in (file.bin_width, file.bin_width * 1e6):
-        recipe = Recipe(version=1, bin_width=width)
-        for source in (recordings(TIMES), file, read_examples(path, like=dataclasses.replace(file, recipe=recipe))):
-            np.testing.assert_array_equal(prepare_inputs(source, recipe, 6).x, file.x)
+    for source in (recordings(TIMES), read_examples(path, like=tonic)):
+        np.testing.assert_array_equal(prepare_inputs(source, file.recipe, 6).x, file.x)
 
 
 def test_a_hot_pixel_neither_stretches_an_example_nor_moves_the_other_channels():
@@ -71,4 +67,3 @@ def test_a_hot_pixel_neither_stretches_an_example_nor_moves_the_other_channels()
     with pytest.warns(UserWarning, match="4,900 events were merged"):
         spikes = unpack(as_examples(hot, "x"))[0]
     assert (len(spikes), spikes[:, 0].all(), np.flatnonzero(spikes[:, 1]).tolist()) == (100, True, [30, 31])
-    assert as_examples(hot, "x", Recipe(version=1)).lengths.tolist() == [5000]

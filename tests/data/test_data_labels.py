@@ -22,7 +22,6 @@ def test_labels_that_differ_as_text_are_different_classes(names, tmp_path):
     for train, test in (files, [(X, np.array(names)[Y]), (X[:1], names[1:2])]):
         splits, labels = split(train, test=test)
         assert (set(labels), labels[splits["test"].y[0]]) == (set(names), names[1])
-    assert len(split(read_examples(tmp_path / "train.ts", version=1))[1]) < 4
 
 
 def test_a_test_file_cannot_slip_a_class_in_under_another_ones_value():

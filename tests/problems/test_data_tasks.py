@@ -97,7 +97,6 @@ def test_a_ts_file_with_targets_is_a_regression(tmp_path):
     x, _, y = task.data["train"]
     assert (task.outputs, task.decoding.labels) == (1, None)
     np.testing.assert_allclose(task.decoding.value(y)[:, 0], x[:, 0, 0] // 2 / 4, atol=1e-5)
-    assert ne.task("dataset", train=path, version=1).outputs == 20
 
 
 def test_stored_runs_keep_their_randman():
