@@ -22,7 +22,7 @@ COMMANDS = {
     "resume": ("running", "go on with a run or a sweep where it stopped"),
     "eval": ("inspecting", "test a run's champion"),
     "compare": ("comparing", "tabulate and plot runs side by side"),
-    "export": ("exporting", "write a run's champion as a NIR graph, as C, or for a chip"),
+    "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
     "bench": ("benchmarking", "measure speed on this machine"),
     "list": ("listing", "show the built-in tasks, strategies and neurons"),
 }

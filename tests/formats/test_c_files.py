@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 
 import neuroevo as ne
 from neuroevo import cli
+from neuroevo.cli import export
 from neuroevo.data.recipe import Column, Recipe
-from neuroevo.formats.c import source, tables, text
+from neuroevo.formats.c import source
 from neuroevo.model import spaces
 from neuroevo.model.decoding import Decoding
-from neuroevo.runs import exporting
 
 slow = pytest.mark.slow
 TINY = ne.Policy(
@@ -70,12 +70,12 @@ def test_tables_hold_their_values_in_the_fewest_bytes(tmp_path):
     cases += [(halves, 800), (np.float32(rng.integers(900, 904, 400)), 101), (np.full(400, np.float32(0.1)), 0)]
     cases += [(np.float32(rng.normal(size=400) * 10.0 ** rng.integers(-37, 37, 400)), 1600)]
     cases += [(np.resize(np.float32([1, np.inf]), 400), 1600), (np.resize([-(2**31), 7], 400), 1600)]
-    stored = [tables.table(f"table{k}", values) for k, (values, _) in enumerate(cases)]
+    stored = [source.table(f"table{k}", values) for k, (values, _) in enumerate(cases)]
     assert [table.size for table in stored] == [size for _, size in cases]
 
     reads = [f"x = (float)({table.at('i')}); fwrite(&x, 4, 1, stdout);" for table in stored]
-    main = text.function("int main(void)", ["float x;", *text.loop("i", 400, reads), "return 0;"])
-    code = text.paragraphs([*(table.lines for table in stored), main])
+    main = source.function("int main(void)", ["float x;", *source.loop("i", 400, reads), "return 0;"])
+    code = source.paragraphs([*(table.lines for table in stored), main])
     (tmp_path / "read.c").write_text(
         "\n".join(["#include <stdint.h>", "#include <stdio.h>", *source.routines(code), code])
     )
@@ -94,14 +94,14 @@ def test_a_sparse_matrix_is_stored_as_a_list(tmp_path):
 @given(st.lists(st.text('aA1_ */?\\"\n\0é\u2028'), max_size=6))
 def test_any_texts_give_distinct_names_and_harmless_literals(texts):
     texts = [*texts, *texts, "*/", "/*/", "??/"]
-    words = text.identifiers(texts)
+    words = source.identifiers(texts)
     assert len(set(words)) == len(texts) and all(re.fullmatch(r"\w+", word, re.ASCII) for word in words)
-    for quoted in map(text.quoted, texts):
+    for quoted in map(source.quoted, texts):
         assert re.fullmatch(r'"([ !#-\[\]-~]|\\[0-3][0-7][0-7])*"', quoted) and not re.search(r"\*/|/\*|\?\?", quoted)
 
 
 def test_a_letter_with_an_accent_stays_in_its_name():
-    assert text.identifiers(["SÄURE (G/L)", "CAFÉ", "CAFE"]) == ["SAURE_G_L", "CAFE", "CAFE_2"]
+    assert source.identifiers(["SÄURE (G/L)", "CAFÉ", "CAFE"]) == ["SAURE_G_L", "CAFE", "CAFE_2"]
 
 
 def test_the_header_names_inputs_and_classes_and_text_stays_text(tmp_path):
@@ -242,5 +242,5 @@ def test_short_episodes_follow_one_another_in_a_self_test():
     task = ne.control(
         reset, lambda key, state, action: (state, jnp.zeros(3), 0.0, True), actions=ne.Discrete(3), steps=5
     )
-    inputs = exporting._episodes(dataclasses.replace(TINY, decoding=task.decoding), task)
+    inputs = export._episodes(dataclasses.replace(TINY, decoding=task.decoding), task)
     assert np.unique(inputs, axis=0).shape == (100, 3)

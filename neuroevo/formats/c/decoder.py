@@ -7,9 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.formats.c import expressions, text
-from neuroevo.formats.c.source import Source
-from neuroevo.formats.c.text import Lines
+from neuroevo.formats.c import expressions
+from neuroevo.formats.c.source import (
+    Lines,
+    Source,
+    comment,
+    loop,
+)
 from neuroevo.model import space_coding
 from neuroevo.model.actions import Continuous, Discrete, squash, squash_limits
 from neuroevo.model.decoding import Decoding
@@ -60,9 +64,9 @@ def decode(source: Source, policy: Policy) -> Decoded:
     if isinstance(actions, Continuous):
         expressions.define(source, "squash", "An action: the readout's tanh, between its bounds.", squash)
         limits = _limits(source, "action", squash_limits(actions), size)
-        lines = text.loop("i", size, [f"output[i] = squash({readout}, {limits});"])
+        lines = loop("i", size, [f"output[i] = squash({readout}, {limits});"])
         return Decoded([*lines, "return 0;"], "`output` gets the action. The result is 0.")
-    lines, firsts = text.loop("i", size, [f"output[i] = {readout};"]), first_choices(decoding)
+    lines, firsts = loop("i", size, [f"output[i] = {readout};"]), first_choices(decoding)
     if isinstance(actions.count, int):
         meaning = f"`output` gets the readout. The result is the action, from {firsts[0]} to {firsts[0] + size - 1}."
         return Decoded([*lines, f"return {_choice('output', 0, size, firsts[0])};"], meaning)
@@ -92,7 +96,7 @@ def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines
     )
     listed = ", ".join(map(str, counts))
     ranges = ", ".join(f"{first} to {first + count - 1}" for first, count in zip(firsts, counts, strict=True))
-    others = [*text.comment(f"The {len(counts)} choices of a step's output: {ranges}."), f"{signature};"]
+    others = [*comment(f"The {len(counts)} choices of a step's output: {ranges}."), f"{signature};"]
     if math.prod(counts) >= MOST_CHOICES:
         return Decoded([*lines, "return 0;"], "`output` gets the readout. The result is 0.", others)
     numbered = [f"result = result * {count} + {_choice('output', start, count)};" for start, count in parts]
@@ -102,12 +106,12 @@ def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines
 
 def _mixed(source: Source, space: Space, size: int, readout: str) -> Decoded:
     expressions.define(source, "in_box", "An action from a box, which may lack a bound.", space_coding.in_box)
-    lines = [source.local("float", "readout", size), *text.loop("i", size, [f"readout[i] = {readout};"])]
+    lines = [source.local("float", "readout", size), *loop("i", size, [f"readout[i] = {readout};"])]
     place = start = 0  # in the output, and in the readout
     for index, leaf in enumerate(space.leaves):
         if leaf.kind == "box":
             limits = _limits(source, f"action{index}", space_coding.box_limits(leaf), leaf.size)
-            lines += text.loop("i", leaf.size, [f"output[{place} + i] = in_box(readout[{start} + i], {limits});"])
+            lines += loop("i", leaf.size, [f"output[{place} + i] = in_box(readout[{start} + i], {limits});"])
             place, start = place + leaf.size, start + leaf.size
             continue
         for low, count in zip(leaf.low, leaf.counts, strict=True):
@@ -139,13 +143,13 @@ def _values(source: Source, decoding: Decoding, size: int, readout: str) -> Deco
             update, final = f"if ({steps} == 0 || now > {pooled} || now != now) {pooled} = now;", pooled
         body = [f"float now = {readout};", update, f"output[i] = {value('now')};"]
         signature = f"void {source.name}_pooled(const {source.state} *state, float *output)"
-        source.function("", signature, text.loop("i", size, [f"output[i] = {value(final)};"]))
+        source.function("", signature, loop("i", size, [f"output[i] = {value(final)};"]))
         note = f"The answer to a whole sequence: the {decoding.readout} of the readouts since the reset, as an output."
-        others = [*text.comment(note), f"{signature};"]
+        others = [*comment(note), f"{signature};"]
         if not regression:
             result = [source.local("float", "pooled", size), f"{source.name}_pooled(state, pooled);"]
             result.append(f"return largest(pooled, {size});")
-    return Decoded([*text.loop("i", size, body), *counted, *result], meaning, others)
+    return Decoded([*loop("i", size, body), *counted, *result], meaning, others)
 
 
 def _units(source: Source, decoding: Decoding, size: int) -> Callable[[str], str]:

@@ -6,9 +6,14 @@ import jax
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.formats.c import expressions, text
-from neuroevo.formats.c.source import Signal, Source
-from neuroevo.formats.c.text import Lines, literal
+from neuroevo.formats.c import expressions
+from neuroevo.formats.c.source import (
+    Lines,
+    Signal,
+    Source,
+    literal,
+    loop,
+)
 from neuroevo.kernels.scalar import keys
 from neuroevo.model import fit, inputs
 from neuroevo.model.policy import Policy
@@ -32,9 +37,7 @@ def encode(source: Source, policy: Policy) -> Encoding:
         centred = f"is_finite(input[i]) ? input[i] - {source.table('input_shift', policy.shift)('i')} : 0.0f"
     if encoder == "current":  # its scale is in the weights
         signal = Signal("x", size, spikes)
-        return Encoding(
-            [source.local(signal.kind, "x", size), *text.loop("i", size, [f"x[i] = {centred};"])], [], signal
-        )
+        return Encoding([source.local(signal.kind, "x", size), *loop("i", size, [f"x[i] = {centred};"])], [], signal)
 
     z = f"({centred}) * {source.table('input_scale', policy.scale)('i')}"
     if encoder == "delta":
@@ -45,8 +48,8 @@ def encode(source: Source, policy: Policy) -> Encoding:
     if spikes:  # True is the highest level, and False is silence
         declared, signal = source.local("float", "x", size), Signal("x", size, False)
         if encoder == "rate":
-            return Encoding([declared, *text.loop("i", size, [f"x[i] = {z};"])], [], signal)
-        return Encoding([declared], text.loop("i", size, [f"x[i] = tick == 0 ? {z} : 0.0f;"]), signal)
+            return Encoding([declared, *loop("i", size, [f"x[i] = {z};"])], [], signal)
+        return Encoding([declared], loop("i", size, [f"x[i] = tick == 0 ? {z} : 0.0f;"]), signal)
 
     note = "From 0 to 1: how high a normalised input stands among the usual ones."
     expressions.define(source, "level_of", note, inputs.level_of)
@@ -67,7 +70,7 @@ def delayed(source: Source, encoding: Encoding, delays: np.ndarray) -> Encoding:
         f"{past}[{now}][i] = {signal.name}[i];",
         f"arrived[i] = {past}[then < 0 ? then + {length} : then][i];",
     ]
-    each_tick = [*encoding.each_tick, *text.loop("i", signal.size, arrive), f"{now} = ({now} + 1) % {length};"]
+    each_tick = [*encoding.each_tick, *loop("i", signal.size, arrive), f"{now} = ({now} + 1) % {length};"]
     once = [*encoding.once, source.local(signal.kind, "arrived", signal.size)]
     return Encoding(once, each_tick, signal._replace(name="arrived"))
 
@@ -84,10 +87,10 @@ def _rate(source: Source, size: int, level: str) -> Encoding:
     once += [
         f"threefry({key}, 1, key);",
         f"threefry({key}, 0, {key});",
-        *text.loop("i", size, [f"level[i] = {level};"]),
+        *loop("i", size, [f"level[i] = {level};"]),
     ]
     fires = f"x[i] = uniform(key, (uint32_t)tick * {size} + (uint32_t)i) < level[i];"
-    return Encoding(once, text.loop("i", size, [fires]), Signal("x", size, True))
+    return Encoding(once, loop("i", size, [fires]), Signal("x", size, True))
 
 
 def _latency(source: Source, size: int, level: str, ticks: int) -> Encoding:
@@ -96,8 +99,8 @@ def _latency(source: Source, size: int, level: str, ticks: int) -> Encoding:
         f"int32_t at = to_int((1.0f - {level}) * {ticks}.0f);",
         f"due[i] = (int16_t)(at < {ticks} ? at : {ticks - 1});",
     ]
-    each_tick = text.loop("i", size, ["x[i] = due[i] == tick;"])
-    return Encoding([*once, *text.loop("i", size, due)], each_tick, Signal("x", size, True))
+    each_tick = loop("i", size, ["x[i] = due[i] == tick;"])
+    return Encoding([*once, *loop("i", size, due)], each_tick, Signal("x", size, True))
 
 
 def _delta(source: Source, size: int, z: str) -> Encoding:
@@ -110,8 +113,8 @@ def _delta(source: Source, size: int, z: str) -> Encoding:
         f"if (x[i]) {reached} += {step};",
         f"if (x[{size} + i]) {reached} -= {step};",
     ]
-    once += text.loop("i", size, [f"z[i] = {z};"])
-    return Encoding(once, text.loop("i", size, follow), Signal("x", 2 * size, True))
+    once += loop("i", size, [f"z[i] = {z};"])
+    return Encoding(once, loop("i", size, follow), Signal("x", 2 * size, True))
 
 
 def _count(source: Source, size: int, z: str) -> Encoding:
@@ -121,6 +124,6 @@ def _count(source: Source, size: int, z: str) -> Encoding:
         f"rate[i] = clipped(z, 0.0f, {most});",
         f"rate[{size} + i] = clipped(-z, 0.0f, {most});",
     ]
-    once = [source.local("float", "rate", 2 * size), source.local("float", "x", 2 * size), *text.loop("i", size, rates)]
+    once = [source.local("float", "rate", 2 * size), source.local("float", "x", 2 * size), *loop("i", size, rates)]
     count = "x[i] = nearest((float)(tick + 1) * rate[i]) - nearest((float)tick * rate[i]);"
-    return Encoding(once, text.loop("i", 2 * size, [count]), Signal("x", 2 * size, False))
+    return Encoding(once, loop("i", 2 * size, [count]), Signal("x", 2 * size, False))

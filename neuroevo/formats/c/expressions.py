@@ -7,9 +7,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array
 
-from neuroevo.formats.c import tables, text
-from neuroevo.formats.c.source import Source
-from neuroevo.formats.c.text import Lines
+from neuroevo.formats.c.source import (
+    Lines,
+    Source,
+    literal,
+    table,
+)
 from neuroevo.kernels import scalar
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
@@ -75,7 +78,7 @@ def _atom(value: str) -> str:
 
 
 def _lookup(source: Source, name: str, step: Instruction, index: str) -> str:
-    stored = tables.table(name, np.frombuffer(step.value, step.dtype))
+    stored = table(name, np.frombuffer(step.value, step.dtype))
     entry = source.add(stored)(index)
     return entry if stored.size else f"((void){index}, {entry})"
 
@@ -91,7 +94,7 @@ def _fused(program: Program, step: Instruction, product: int, values: Sequence[s
 def _expression(program: Program, step: Instruction, args: list[str]) -> str:
     op, atoms = step.op, [_atom(arg) for arg in args]
     if op == "constant":
-        return text.literal(step.value)
+        return literal(step.value)
     if op == "fence":
         return args[0]
     if op == "select":

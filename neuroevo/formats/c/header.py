@@ -3,10 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from neuroevo.formats.c import decoder, text
+from neuroevo.formats.c import decoder
 from neuroevo.formats.c.decoder import Decoded
-from neuroevo.formats.c.source import Source
-from neuroevo.formats.c.text import Lines, quoted
+from neuroevo.formats.c.source import (
+    MARK,
+    Lines,
+    Source,
+    comment,
+    identifiers,
+    indented,
+    paragraphs,
+    quoted,
+)
 from neuroevo.model.actions import Continuous, Discrete, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
@@ -26,7 +34,7 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
     sizes = " and ".join(map(str, network.hidden))
     about = f"{sizes} hidden neurons, {network.precision} weights, {network.ticks} ticks a step"
     fields = [field.declaration for field in source.ordered_fields]
-    struct = ["typedef struct {", *text.indented(fields), f"}} {source.state};"]
+    struct = ["typedef struct {", *indented(fields), f"}} {source.state};"]
     given = (
         "spikes: each is 1 if it is above 0"
         if decoding.spikes
@@ -34,9 +42,9 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
     )
     if decoding.bin_width:
         given += f". A step stands for {decoding.bin_width:g} units of the events' time"
-    return text.paragraphs(
+    return paragraphs(
         [
-            [f"{text.MARK}: {about}. */", f"#ifndef {prefix}_NEUROEVO_H", f"#define {prefix}_NEUROEVO_H"],
+            [f"{MARK}: {about}. */", f"#ifndef {prefix}_NEUROEVO_H", f"#define {prefix}_NEUROEVO_H"],
             ["#include <stdint.h>"],
             ["#ifdef __cplusplus", 'extern "C" {', "#endif"],
             [f"#define {prefix}_INPUTS {policy.inputs}", f"#define {prefix}_OUTPUTS {decoder.output_size(policy)}"],
@@ -45,7 +53,7 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
             _doubles(prefix, decoding, policy.outputs),
             ["/* All that the network remembers. Each copy that runs needs its own. */", *struct],
             ["/* Puts the network at rest. Call it before each episode or sequence. */", f"{reset};"],
-            [*text.comment(f"One step. `input` has {given}. {decoded.meaning}"), f"{step};"],
+            [*comment(f"One step. `input` has {given}. {decoded.meaning}"), f"{step};"],
             decoded.others,
             ["#ifdef __cplusplus", "}", "#endif", "#endif"],
         ]
@@ -54,12 +62,12 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
 
 def _places(note: str, prefix: str, entries: Sequence[tuple[str, int, str]]) -> Lines:
     """A constant for each name, place and remark. The name itself follows in a comment."""
-    words = text.identifiers(name.upper() for name, _, _ in entries)
+    words = identifiers(name.upper() for name, _, _ in entries)
     defines = [
         f"#define {prefix}_{word} {place} /* {quoted(name)}{remark} */"
         for word, (name, place, remark) in zip(words, entries, strict=True)
     ]
-    return [*text.comment(note), *defines] if entries else []
+    return [*comment(note), *defines] if entries else []
 
 
 def _inputs(prefix: str, decoding: Decoding) -> Lines:
@@ -121,12 +129,10 @@ def _doubles(prefix: str, decoding: Decoding, size: int) -> Lines:
 
     lines = []
     if decoding.origin is not None:
-        lines += text.comment(
-            "These inputs are too large for a float. Subtract this origin from them first, in double."
-        )
+        lines += comment("These inputs are too large for a float. Subtract this origin from them first, in double.")
         lines.append(define("ORIGIN", decoding.origin))
     if decoding.needs_float64:
-        lines += text.comment("The targets are too large for a float. A value is offset + spread * output, in double.")
+        lines += comment("The targets are too large for a float. A value is offset + spread * output, in double.")
         for name, values in (("OFFSET", decoding.offset), ("SPREAD", decoding.spread)):
             lines.append(define(name, values * (size // len(values))))
     return lines

@@ -10,7 +10,12 @@ import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError
-from neuroevo.formats.c import decoder, text
+from neuroevo.formats.c import decoder
+from neuroevo.formats.c.source import (
+    initialised,
+    literal,
+    packaged,
+)
 from neuroevo.model import precision, space_coding
 from neuroevo.model.actions import Discrete
 from neuroevo.model.net import Net, NetState, is_exact
@@ -82,21 +87,21 @@ def _inputs(policy: Policy, recording: Recording) -> np.ndarray:
 
 
 def program(name: str, stem: str, policy: Policy, wanted: Expected) -> str:
-    def words(table: str, values: np.ndarray) -> str:
+    def words(array: str, values: np.ndarray) -> str:
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32).ravel()
-        return "\n".join(text.initialised(f"static const uint32_t {table}[{bits.size}]", map(hex, bits)))
+        return "\n".join(initialised(f"static const uint32_t {array}[{bits.size}]", map(hex, bits)))
 
-    results = text.initialised(f"static const int32_t results[{len(wanted.results)}]", map(str, wanted.results))
+    results = initialised(f"static const int32_t results[{len(wanted.results)}]", map(str, wanted.results))
     return fill(
         "selftest.c",
         name,
         stem,
         steps=len(wanted.inputs),
-        tolerance=text.literal(0.0 if precision.is_integer(policy.network.precision) else TOLERANCE),
+        tolerance=literal(0.0 if precision.is_integer(policy.network.precision) else TOLERANCE),
         tables="\n".join([words("inputs", wanted.inputs), words("outputs", wanted.outputs), *results]),
     )
 
 
 def fill(template: str, name: str, stem: str, **values: object) -> str:
     """One of this package's files, for the export whose files begin with `stem` and whose C names with `name`."""
-    return string.Template(text.packaged(template)).substitute(name=name, NAME=name.upper(), stem=stem, **values)
+    return string.Template(packaged(template)).substitute(name=name, NAME=name.upper(), stem=stem, **values)

@@ -1,10 +1,14 @@
-"""A policy as a NIR graph. NIR's neurons are differential equations in seconds, which one Euler step makes ours."""
+"""`to_nir`: a policy as a NIR graph.
+
+NIR's neurons are differential equations in seconds. One step of forward Euler turns them into ours.
+"""
 
 import dataclasses
 import io
 import itertools
 import json
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +17,23 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
-from neuroevo.formats.nir import refusals, tools
-from neuroevo.formats.nir.nodes import NODE_OF, Graph, Node
+from neuroevo.formats.nir import tools
+from neuroevo.formats.nir.graph import NODE_OF, Graph, Node
 from neuroevo.formats.nir.tools import NIR, SNNTORCH, Tool
+from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.model import parameters
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import layers, max_delays
+from neuroevo.model.network import Network, layers, max_delays
 from neuroevo.model.parameters import INPUT_DELAY
-from neuroevo.model.policy import Policy
+from neuroevo.model.policy import Policy, require_policy
 from neuroevo.model.trimming import trimmed
 
 Nodes = dict[str, Node]  # by name, in the order in which a signal passes them
 
 TOLERATED_ROUNDING = 1e-3  # of a neuron's input, in thresholds
+
+# The parameters that a graph holds. A policy with any other is refused, since it would act otherwise without it.
+PARTS = ("input", "recurrent", "weight", "bias", "tau", "tau_synapse", "threshold", "offset", "delay", "input_delay")
 
 
 def to_nir(
@@ -46,7 +55,7 @@ def to_nir(
         tool: write the form that this tool reads rightly: norse, rockpool, sinabs, snntorch or spyx.
     """
     reader = tools.find(tool)
-    refusals.check(policy, reader)
+    _check(policy, reader)
     nir, dt = require("nir", "nir"), _step(policy, reader, dt)
     _warn_of_far_inputs(policy)
     policy = trimmed(policy) if readout else _with_all_spikes(policy)
@@ -127,7 +136,7 @@ def _hidden_layer(policy: Policy, index: int, tool: Tool, dt: float, relay: bool
 
 def _neurons(policy: Policy, index: int, tool: Tool, dt: float) -> tuple[Node, np.ndarray]:
     """A layer's node, and the factor `[N]` for all that it gets, with which it does what the layer does."""
-    name, kind = f"layer{index}", NODE_OF[refusals.each_layer(policy.network, "neuron")[index]]
+    name, kind = f"layer{index}", NODE_OF[_each_layer(policy.network, "neuron")[index]]
     synapse = _in_ticks(policy, f"{name}.tau_synapse") if kind == "CubaLIF" else None
     fields = tool.write(_in_ticks(policy, f"{name}.tau"), synapse, dt)
     zeros = np.zeros(policy.network.hidden[index])
@@ -200,7 +209,7 @@ def _own_metadata(policy: Policy, readout: bool, tool: Tool) -> dict[str, Any]:
         "format": files.FORMAT,
         "ticks": int(policy.network.ticks),
         "tool": tool.name.lower(),
-        "reset": refusals.each_layer(policy.network, "reset"),
+        "reset": _each_layer(policy.network, "reset"),
         "max_delay": [int(most) for most in max_delays(policy.network)],
         "shift": policy.shift.tolist(),
         "scale": policy.scale.tolist(),
@@ -224,3 +233,59 @@ def _warn_of_far_inputs(policy: Policy) -> None:
             "Centre the inputs before evolving.",
             stacklevel=1,
         )
+
+
+def _each_layer(network: Network, setting: str) -> list[str]:
+    return np.broadcast_to(getattr(network, setting), len(network.hidden)).tolist()
+
+
+def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool) -> None:
+    """Takes settings as they stand, so that a run with a user's neuron or chip is refused without loading its code."""
+    if on_chip:
+        raise UsageError("NIR cannot express a chip's integer arithmetic. Export its arrays to an .npz file, or C.")
+    for neuron in neurons if isinstance(neurons, list | tuple) else [neurons]:
+        if neuron not in list(NODE_OF):
+            what = f"the {neuron} neuron" if neuron in list(MODELS["zero"]) else "your own neuron"
+            raise UsageError(f"NIR has no node for {what}. Evolve with --network.neuron lif or cuba.")
+
+
+def _check(policy: Policy, tool: Tool) -> None:
+    require_policy(policy, "to_nir")
+    network = policy.network
+    check_model(network.neuron, on_chip=network.chip is not None)
+    if network.encoder != "current":
+        raise UsageError(f"NIR has no node for the {network.encoder} encoder. Evolve with --network.encoder current.")
+    _check_nodes(network, tool)
+    for neuron, reset in dict.fromkeys(zip(_each_layer(network, "neuron"), _each_layer(network, "reset"), strict=True)):
+        if neuron != "li":
+            _check_reset(reset, tool.reset_on_import(neuron), tool)
+    rows = parameters.table(network, policy.inputs, policy.outputs)
+    if others := [name for name, row in rows.items() if row.part not in PARTS]:
+        raise UsageError(f"the graph has no place for {', '.join(others)}, so this policy cannot be exported.")
+    for name, value in {**policy.params, "input.shift": policy.shift, "input.scale": policy.scale}.items():
+        if not np.isfinite(value).all():
+            raise UsageError(f"{name} is not finite, so this policy cannot be exported.")
+
+
+def _check_nodes(network: Network, tool: Tool) -> None:
+    for neuron in _each_layer(network, "neuron"):
+        if NODE_OF[neuron] not in tool.takes:
+            usual = "lif" if "LIF" in tool.takes else "cuba"
+            raise UsageError(f"{tool.name} imports no {NODE_OF[neuron]} node. Evolve with --network.neuron {usual}.")
+    if "cycle" not in tool.takes and any(layer.recurrence != "none" for layer in layers(network)):
+        raise UsageError(f"{tool.name} imports no recurrence. Evolve with --network.recurrence none.")
+    if "Delay" not in tool.takes and any(max_delays(network)):
+        raise UsageError(f"{tool.name} imports no Delay node. Evolve with --network.max_delay 0.")
+
+
+def _check_reset(ours: str, theirs: str, tool: Tool) -> None:
+    if ours == theirs:
+        return
+    if theirs == "zero":
+        cause = "NIR cannot express a reset by subtraction" if tool is NIR else f"{tool.name} imports a reset to zero"
+        raise UsageError(f"{cause}. Evolve with --network.reset zero.")
+    warnings.warn(
+        f"{tool.name} resets otherwise than this network, which will fire differently there. "
+        f"To match it, evolve on from this run with --init and --network.reset {theirs}.",
+        stacklevel=1,
+    )

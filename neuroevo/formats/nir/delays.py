@@ -10,10 +10,18 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.formats.nir import wiring
-from neuroevo.formats.nir.nesting import FlatGraph
-from neuroevo.formats.nir.neurons import Parts
-from neuroevo.formats.nir.nodes import Node, kind, matrix, values
+from neuroevo.formats.nir.graph import (
+    FlatGraph,
+    Node,
+    Parts,
+    arriving,
+    bias_is_delayed,
+    dense,
+    kind,
+    matrix,
+    unmixed,
+    values,
+)
 from neuroevo.model.network import MAX_DELAY
 
 RULE = "Each input and neuron has one delay here, for all that it sends."
@@ -43,13 +51,13 @@ def lag(graph: FlatGraph, source: str, target: str, dt: float) -> Lag | None:
             return Lag(before + after.min(), after - after.min(), True)
         if kind(node) == "Delay":
             return Lag(before + _ticks(name, node, dt), after, False)
-        if hasattr(node, "weight") and not wiring.unmixed(matrix(node)):
+        if hasattr(node, "weight") and not unmixed(matrix(node)):
             if after.any():
                 raise UsageError(f"delays that differ lie between two sets of weights, before {name!r}. {RULE}")
             return Lag(before, np.zeros(1), True)
         return so_far
 
-    return _common(target, wiring.arriving(graph, target, at_source, through))
+    return _common(target, arriving(graph, target, at_source, through))
 
 
 def _common(name: str, arrivals: list[Lag | None]) -> Lag | None:
@@ -86,8 +94,8 @@ def axonal(
         onward, shift = lag(graph, source, target, dt), 0.0
         assert onward is not None
         if "recurrent" in layer:
-            shift = _shift(source, wiring.dense(layer["recurrent"]), lag(graph, source, source, dt), onward, early)
-        exact &= not (np.any(early * layer.get("bias", 0)) or wiring.bias_is_delayed(graph, target))
+            shift = _shift(source, dense(layer["recurrent"]), lag(graph, source, source, dt), onward, early)
+        exact &= not (np.any(early * layer.get("bias", 0)) or bias_is_delayed(graph, target))
         delays.append(early + onward.before + shift)
         early = onward.after - shift
     if early.any() or any(each.min() < 0 or each.max() > MAX_DELAY for each in delays):

@@ -1,4 +1,4 @@
-"""A layered NIR graph as a policy."""
+"""`from_nir`: a layered NIR graph as a policy."""
 
 import json
 import math
@@ -10,18 +10,33 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
-from neuroevo.formats.nir import nesting, neurons, recognising, timing, tools, wiring
-from neuroevo.formats.nir.nesting import FlatGraph
-from neuroevo.formats.nir.neurons import Parts
-from neuroevo.formats.nir.nodes import STATEFUL, Graph, kind
-from neuroevo.formats.nir.reading import read_graph
-from neuroevo.formats.nir.tools import Tool
+from neuroevo.formats.nir import delays, tools
+from neuroevo.formats.nir.graph import (
+    STATEFUL,
+    FlatGraph,
+    Graph,
+    Node,
+    Parts,
+    bias_into,
+    chain,
+    dense,
+    flatten,
+    kind,
+    read_graph,
+    unmixed,
+    values,
+    weights_between,
+)
+from neuroevo.formats.nir.tools import Reader, Tool
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network
+from neuroevo.model.network import NO_LEAK, Network
 from neuroevo.model.parameters import name_of
 from neuroevo.model.policy import Policy
 
 Value = TypeVar("Value")
+
+
+NO_MEMORY = 1e-30  # the decay that stands for none, since a time constant must be positive to evolve
 
 
 def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | None = None) -> Policy:
@@ -44,12 +59,12 @@ def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | 
     try:
         ours = "neuroevo" in graph.metadata
         own = files.check_format(Path(name), json.loads(graph.metadata["neuroevo"])) if ours else {}
-        flat = neurons.without_cuba_li(nesting.flatten(graph))
+        flat = _without_cuba_li(flatten(graph))
         step = _stated_step(graph) if dt is None else dt
         if ours:  # it says itself for which tool it was written
             writer = tools.find(own.get("tool"))
         elif tool is None:
-            advice = recognising.advice(flat, step)
+            advice = tools.advice(flat, step)
         elif writer is tools.SPYX:
             flat = tools.rewired_from_spyx(flat)
         policy = _policy(flat, writer, step, own)
@@ -84,7 +99,7 @@ def _usual_step(graph: FlatGraph, tool: Tool) -> float:
 
 def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any]) -> Policy:
     """`own` is the metadata that `to_nir` writes. A graph from another tool has none."""
-    names, end, read = wiring.chain(graph), graph.output, tool.reads if own else tool.means
+    names, end, read = chain(graph), graph.output, tool.reads if own else tool.means
     if not names:
         raise UsageError("it needs one or more layers of neurons, such as LIF.")
     dt = _usual_step(graph, tool) if dt is None else dt
@@ -95,23 +110,23 @@ def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any])
         if name == names[-1] and layers and _is_readout(graph, source, width, name, dt):
             end = names.pop()
             break
-        layers.append(neurons.hidden_layer(graph, source, width, name, read, dt))
+        layers.append(_hidden_layer(graph, source, width, name, read, dt))
         source, width = name, len(layers[-1]["bias"])
-    readout = neurons.readout(graph, source, width, end, read, dt)
+    readout = _readout(graph, source, width, end, read, dt)
     if left_out := own.get("readout_left_out"):
         decay = np.array(left_out["decay"])
-        readout |= {"tau": np.where(decay > 0, neurons.time_constant(1 - decay, dt), 0), "offset": left_out["offset"]}
+        readout |= {"tau": np.where(decay > 0, _time_constant(1 - decay, dt), 0), "offset": left_out["offset"]}
 
-    delays, exact = timing.axonal(graph, names, layers, end, dt)
+    lags, exact = delays.axonal(graph, names, layers, end, dt)
     if not exact and not own:
         warnings.warn(
             "here the graph's biases act from the start, whatever its delays. Its first steps differ.", stacklevel=1
         )
-    longest = own.get("max_delay", [0] * len(delays))
-    longest = [max(int(each.max()), most) for each, most in zip(delays, longest, strict=False)]
+    longest = own.get("max_delay", [0] * len(lags))
+    longest = [max(int(each.max()), most) for each, most in zip(lags, longest, strict=False)]
     if longest[0]:
-        layers[0]["input_delay"] = np.broadcast_to(delays[0], inputs)
-    for layer, each, most in zip(layers, delays[1:], longest[1:], strict=True):
+        layers[0]["input_delay"] = np.broadcast_to(lags[0], inputs)
+    for layer, each, most in zip(layers, lags[1:], longest[1:], strict=True):
         if most:
             layer["delay"] = np.broadcast_to(each, len(layer["bias"]))
 
@@ -146,12 +161,12 @@ def _is_readout(graph: FlatGraph, source: str, width: int, name: str, dt: float)
     """Whether the last neuron node can be our readout. If not, it is one more hidden layer."""
     if kind(graph.nodes[name]) != "LI":
         return False
-    size = wiring.dense(wiring.weights(graph, source, width, name)).shape[1]
-    if wiring.weights(graph, name, size, name) is not None:
+    size = dense(weights_between(graph, source, width, name)).shape[1]
+    if weights_between(graph, name, size, name) is not None:
         return False
-    if not wiring.unmixed(wiring.dense(wiring.weights(graph, name, size, graph.output))):
+    if not unmixed(dense(weights_between(graph, name, size, graph.output))):
         return False
-    into, onward = timing.lag(graph, source, name, dt), timing.lag(graph, name, graph.output, dt)
+    into, onward = delays.lag(graph, source, name, dt), delays.lag(graph, name, graph.output, dt)
     assert into is not None and onward is not None
     return not (into.after.any() or onward.before.any() or onward.after.any())
 
@@ -177,3 +192,83 @@ def _one_or_each(values: list[Value]) -> Value | list[Value]:
 
 def _median(values: np.ndarray) -> float:
     return float(f"{np.median(values):.5g}")
+
+
+def _without_cuba_li(graph: FlatGraph) -> FlatGraph:
+    """Each CubaLI node as two LI nodes: its synapse, and then its membrane."""
+    nir, nodes, feeders = require("nir", "nir"), dict(graph.nodes), dict(graph.feeders)
+    for name, node in graph.nodes.items():
+        if kind(node) == "CubaLI":
+            synapse, tau = f"{name} (synapse)", values(node, "tau_syn")
+            nodes[synapse] = nir.LI(tau, values(node, "w_in", 1.0) * np.ones_like(tau), np.zeros_like(tau))
+            nodes[name] = nir.LI(*(values(node, field) for field in ("tau_mem", "r", "v_leak")), metadata=node.metadata)
+            feeders[synapse], feeders[name] = feeders[name], [synapse]
+    return graph._replace(nodes=nodes, feeders=feeders)
+
+
+def _hidden_layer(graph: FlatGraph, source: str, width: int, name: str, read: Reader, dt: float) -> Parts:
+    """The neuron node `name`, which the `width` outputs of `source` feed. `dt` is in ms."""
+    node, weights = graph.nodes[name], dense(weights_between(graph, source, width, name))
+    size = weights.shape[1]
+    _check_node(name, node, size)
+    lost, gain, synapse = read(node, dt)
+    reset = values(node, "v_reset", 0.0)  # our voltage is measured from it
+    drift = lost * (values(node, "v_leak", 0.0) - reset)
+
+    vectors = {"tau": _time_constant(lost, dt)}
+    if kind(node) == "LI":  # ours has unit gain
+        gain, drift = gain / lost, drift / lost
+    else:
+        vectors["threshold"] = values(node, "v_threshold") - reset
+        if (vectors["threshold"] <= 0).any():
+            raise UsageError(f"in node {name!r}, v_threshold must lie above v_reset.")
+    vectors["bias"] = gain * bias_into(graph, name) + drift
+    if synapse is not None:
+        vectors["tau_synapse"] = _time_constant(synapse, dt)
+        if drift.any():
+            warnings.warn(
+                f"the v_leak of {name!r} becomes a bias, which takes a few tau_syn to build up at an episode's start.",
+                stacklevel=1,
+            )
+    parts = {part: np.broadcast_to(value, size) for part, value in vectors.items()}
+    parts["input"] = weights * gain
+    loop = weights_between(graph, name, size, name)
+    if loop is not None:
+        if loop.shape[-1] != size:
+            raise UsageError(f"node {name!r} has {size} neurons, but feeds {loop.shape[-1]} values back to itself.")
+        parts["recurrent"] = (np.diag(loop) if loop.ndim == 2 and loop.any() and unmixed(loop) else loop) * gain
+    return parts
+
+
+def _readout(graph: FlatGraph, source: str, width: int, name: str, read: Reader, dt: float) -> Parts:
+    """All that follows the last layer, `source`. `name` is the output, or an LI node that leads to it unmixed."""
+    weight, bias = dense(weights_between(graph, source, width, name)), bias_into(graph, name)
+    size, tau, offset = weight.shape[1], np.zeros(1), np.zeros(1)
+    if name != graph.output:
+        node = graph.nodes[name]
+        _check_node(name, node, size)
+        scale = np.diag(dense(weights_between(graph, name, size, graph.output)))
+        lost, gain, _ = read(node, dt)
+        tau, offset = np.where(lost < 1, _time_constant(lost, dt), 0.0), bias_into(graph, graph.output)
+        weight = weight * gain * scale
+        bias = (bias * gain + lost * values(node, "v_leak")) * scale
+    vectors = {"bias": bias, "tau": tau, "offset": offset}
+    return {"weight": weight} | {part: np.broadcast_to(value, size) for part, value in vectors.items()}
+
+
+def _check_node(name: str, node: Node, size: int) -> None:
+    count = len(values(node, "r"))
+    if count not in (1, size):
+        raise UsageError(f"the shapes do not fit: node {name!r} has {count} neurons, but gets {size} values.")
+    if node.metadata:  # some tools note there what NIR cannot say, such as a reset by subtraction
+        warnings.warn(
+            f"the metadata of the NIR node {name!r} ({', '.join(node.metadata)}) is not read. "
+            "The node follows NIR's equations alone.",
+            stacklevel=1,
+        )
+
+
+def _time_constant(lost: np.ndarray, dt: float) -> np.ndarray:
+    """Ours in ms, for what loses this share in a tick."""
+    rate = -np.log(np.maximum(1 - lost, NO_MEMORY)) / dt
+    return np.where(rate > 1 / NO_LEAK, 1 / np.maximum(rate, 1 / NO_LEAK), NO_LEAK)
