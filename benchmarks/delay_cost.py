@@ -12,7 +12,7 @@ import time
 import numpy as np
 
 import neuroevo as ne
-from neuroevo.engine import evolving, resolution
+from neuroevo.engine import evolution, resolution
 from neuroevo.engine.scoring import stream
 
 FIRST, LAST, LONGEST = 20, 200, 16
@@ -34,7 +34,7 @@ def measure(name: str) -> None:
     make, settings = CASES[name]
     task = make()
     layers = {kind: {"task": task, "network": settings | own} for kind, own in KINDS.items()}
-    learners = {kind: evolving.learner(resolution.resolve(layer)) for kind, layer in layers.items()}
+    learners = {kind: evolution.learner(resolution.resolve(layer)) for kind, layer in layers.items()}
     states = {kind: learner.init(stream(0, 0)) for kind, learner in learners.items()}
     seconds, rates = {kind: [] for kind in KINDS}, {}
     for generation in range(1, LAST + 1):

@@ -14,7 +14,7 @@ import numpy as np
 import neuroevo as ne
 from neuroevo.base import devices
 from neuroevo.bench import workloads
-from neuroevo.engine import evolving, resolution
+from neuroevo.engine import evolution, resolution
 from neuroevo.engine.scoring import stream
 
 ROUNDS, SIZES = 7, ("population", "batch", "steps")
@@ -23,7 +23,7 @@ ROUNDS, SIZES = 7, ("population", "batch", "steps")
 def learner(shape: workloads.Workload):
     strategy = ne.strategy("open_es", population=shape.population)
     layer = {"task": workloads.task(shape), "network": workloads.network(shape), "strategy": strategy}
-    return evolving.learner(resolution.resolve(layer))
+    return evolution.learner(resolution.resolve(layer))
 
 
 def measure(name: str) -> None:

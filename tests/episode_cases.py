@@ -9,7 +9,7 @@ from jax import lax
 
 import neuroevo as ne
 from neuroevo.kernels.layer import LowRank
-from neuroevo.model.building import build
+from neuroevo.model.net import build
 from neuroevo.model.network import layers
 from neuroevo.model.parameters import table as parameter_table
 

@@ -10,8 +10,7 @@ from neuroevo.base import devices
 from neuroevo.cluster import collectives
 from neuroevo.engine.generation import Generation, Progress, Weights
 from neuroevo.model import backends, inputs
-from neuroevo.model.building import build
-from neuroevo.model.net import Activity
+from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Data, Task, judge

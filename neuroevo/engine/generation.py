@@ -18,8 +18,8 @@ from neuroevo.engine import firing
 from neuroevo.engine.learner import Diagnostics
 from neuroevo.engine.summary import Summary, summarise
 from neuroevo.model import inputs, net
-from neuroevo.model.building import build
 from neuroevo.model.genome import Coding, Frame
+from neuroevo.model.net import build
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy

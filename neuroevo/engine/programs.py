@@ -5,15 +5,19 @@ import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
+from jax.tree_util import PyTreeDef
 
-from neuroevo.base import devices, jaxprs
+from neuroevo.base import devices
 from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
 
@@ -95,7 +99,7 @@ class Program:
         context = self._mesh, self._quickly, structures, dict(jax.config.values)
         usable = [x for x in list(_known) if x.context == context and not _failed(x.executable)]
         for earlier in usable:
-            if jaxprs.same(earlier.jaxpr, traced.jaxpr):
+            if same_trace(earlier.jaxpr, traced.jaxpr):
                 return earlier.executable
         lowered = traced.lower()
         digest = _digest(lowered)
@@ -137,3 +141,95 @@ def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
     constants = devices.replicate([np.asarray(closed.consts[i]) for i in lifted], mesh)
     traced = jax.jit(program, in_shardings=everywhere, out_shardings=everywhere).trace(constants, *shapes)
     return _Version(traced, constants, results)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Stacked:
+    """The scalars of a tree, as one vector for each type."""
+
+    vectors: dict[str, Array]
+    types: tuple[str, ...] = field(metadata={"static": True})  # of each leaf
+    structure: PyTreeDef = field(metadata={"static": True})
+
+
+def stack(tree: Tree) -> Stacked:
+    """For the end of a compiled program."""
+    leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
+    types = tuple(leaf.dtype.name for leaf in leaves)
+    vectors = {name: jnp.stack([x.reshape(()) for x in leaves if x.dtype.name == name]) for name in sorted(set(types))}
+    return Stacked(vectors, types, structure)
+
+
+def numbers(stacked: Stacked) -> Tree:
+    """The tree with Python numbers."""
+    values = {name: iter(np.asarray(vector).tolist()) for name, vector in stacked.vectors.items()}
+    return jax.tree.unflatten(stacked.structure, [next(values[name]) for name in stacked.types])
+
+
+def outline(stacked: Stacked) -> Tree:
+    """The tree with a type's name in place of each scalar. `stacked` may hold shapes alone."""
+    return jax.tree.unflatten(stacked.structure, stacked.types)
+
+
+DERIVATIVE_RULES = {"custom_jvp_call": "jvp_jaxpr_fun"}  # new objects in every trace, and no part of what is compiled
+
+
+def same_trace(a: Any, b: Any) -> bool:
+    """For jaxprs, arrays, other parameters of primitives, and lists or tuples of those. In doubt, it says no."""
+    if a is b:
+        return True
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, ClosedJaxpr) and a.jaxpr is not a:
+        return same_trace(a.consts, b.consts) and same_trace(a.jaxpr, b.jaxpr)
+    if isinstance(a, Jaxpr):
+        return same_trace(getattr(a, "consts", ()), getattr(b, "consts", ())) and _same_jaxpr(a, b)
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and all(map(same_trace, a, b))
+    if isinstance(a, float):
+        return repr(a) == repr(b)  # tells 0.0 from -0.0, and takes NaN for itself
+    if isinstance(a, np.ndarray | np.generic | jax.Array) or hasattr(a, "__array__"):
+        return _same_array(a, b)
+    try:
+        return bool(a == b)
+    except (TypeError, ValueError):  # a record that holds arrays
+        return False
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype:
+        return False
+    if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
+        a, b = jax.random.key_data(a), jax.random.key_data(b)
+    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def _same_jaxpr(a: Jaxpr, b: Jaxpr) -> bool:
+    twin: dict[Var, Var] = {}  # for each variable of `a`, that of `b`
+
+    def define(ours: list[Var], theirs: list[Var]) -> bool:
+        twin.update(zip(ours, theirs, strict=False))
+        return [x.aval for x in ours] == [x.aval for x in theirs]
+
+    def reads_alike(x: Var | Literal, y: Var | Literal) -> bool:
+        if isinstance(x, Literal):
+            return isinstance(y, Literal) and x.aval == y.aval and same_trace(x.val, y.val)
+        return twin[x] is y
+
+    def read(ours: Any, theirs: Any) -> bool:
+        return len(ours) == len(theirs) and all(map(reads_alike, ours, theirs))
+
+    if len(a.eqns) != len(b.eqns) or not define(a.constvars, b.constvars) or not define(a.invars, b.invars):
+        return False
+    for x, y in zip(a.eqns, b.eqns, strict=True):
+        if not (read(x.invars, y.invars) and _same_operation(x, y) and define(x.outvars, y.outvars)):
+            return False
+    return read(a.outvars, b.outvars)
+
+
+def _same_operation(a: JaxprEqn, b: JaxprEqn) -> bool:
+    if a.primitive is not b.primitive or a.params.keys() != b.params.keys() or a.ctx != b.ctx:
+        return False
+    ignored = DERIVATIVE_RULES.get(a.primitive.name)
+    return all(same_trace(value, b.params[name]) for name, value in a.params.items() if name != ignored)

@@ -16,13 +16,12 @@ from typing import Any
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, curriculum, descending, firing, for_chip, starting
+from neuroevo.engine import backend_choice, catalog, curriculum, descent, firing, for_chip, warm_start
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
 from neuroevo.model.genome import Coding
-from neuroevo.model.hidden import NEURON_SETTINGS
-from neuroevo.model.network import Network
+from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import scaling
 from neuroevo.problems.task import Task
@@ -44,7 +43,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     own_network = settings.check("network", Network, given["network"])
 
     options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
-    start = starting.read(options.pop("init", None), own_network)
+    start = warm_start.read(options.pop("init", None), own_network)
     network = _network(task, tuning["network"], start, own_network)
     if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
         options["firing_target"] = None
@@ -57,7 +56,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
 
     for_chip.check(task, network, chosen)
     if start is not None:
-        start = starting.fit(start, task, network)
+        start = warm_start.fit(start, task, network)
     parameters = Coding(network, task.inputs, task.outputs).size
     require_memory(4 * GENOME_COPIES * parameters)
     scale = scaling.Scale(parameters, chosen.generations, task._hints if tuned else scaling.UNSCALED)
@@ -65,7 +64,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     if not target_was_chosen and not firing.suits(strategy):
         chosen = dataclasses.replace(chosen, firing_target=None)
     if isinstance(strategy, Descent) and task.simulator is not None:
-        raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descending.EVOLVE_INSTEAD}")
+        raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descent.EVOLVE_INSTEAD}")
     if network.chip is not None and isinstance(strategy, Descent):
         raise UsageError("a chip's whole numbers have no gradient. Train without it, then evolve on with --init.")
     backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
@@ -147,7 +146,7 @@ def _names_another(below: Table, above: Table) -> bool:
 
 def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Network:
     if start is not None:
-        base = starting.network_settings(start)
+        base = warm_start.network_settings(start)
     elif _has_own_neuron(own):  # which has defaults of its own
         base = {name: value for name, value in tuning.items() if name not in NEURON_SETTINGS}
     else:

@@ -15,10 +15,9 @@ from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.engine.programs import Program, kernels_do_the_work
 from neuroevo.model import backends, costs, effort, matching, parameters
-from neuroevo.model.building import build
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.effort import Tally
-from neuroevo.model.net import Net
+from neuroevo.model.net import Net, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import levels

@@ -12,7 +12,7 @@ from jax import Array
 from jax.stages import Compiled
 
 from neuroevo.cluster import collectives
-from neuroevo.engine import readback
+from neuroevo.engine import programs
 from neuroevo.engine.generation import Generation, Progress, Weights
 from neuroevo.engine.learner import Diagnostics, KeyWords
 from neuroevo.engine.programs import Program
@@ -44,7 +44,7 @@ class Advance:
             Program(function, generation.mesh, quickly=True) for function in (self._asked, self._weights, self._told)
         )
 
-    def trace(self, key: KeyWords, progress: Progress, *_: object) -> tuple[Progress, readback.Stacked]:
+    def trace(self, key: KeyWords, progress: Progress, *_: object) -> tuple[Progress, programs.Stacked]:
         return [program.trace(*shapes) for program, shapes in self._stages(key, progress)][-1]
 
     def compile(self, key: KeyWords, progress: Progress, *_: object) -> Future[Compiled]:
@@ -60,7 +60,7 @@ class Advance:
             metrics = {f"task/{name}": float(x.mean()) for name, x in finite.items() if x.size}
         activity = np.array([episode.activity for episode in played], np.float32).reshape(*shape, -1)
         progress, stacked = self._tell(key, progress, population, scores, activity)
-        diagnostics = readback.numbers(stacked)
+        diagnostics = programs.numbers(stacked)
         return progress, diagnostics._replace(metrics=diagnostics.metrics | metrics)
 
     def _stages(self, key: KeyWords, progress: Progress) -> list[tuple[Program, tuple[Any, ...]]]:
@@ -120,13 +120,13 @@ class Advance:
 
     def _told(
         self, key: Array, progress: Progress, population: Population, scores: Array, activity: Array
-    ) -> tuple[Progress, readback.Stacked]:
+    ) -> tuple[Progress, programs.Stacked]:
         generation = self._generation
         results = jax.vmap(jax.vmap(generation.results_of))(Outcome(scores, {}, self._activity.tree(activity)))
         if not generation.strategy.mirrored:
             results = jax.tree.map(lambda x: x[:, 0], results)
         progress, diagnostics = generation.tell(_keys(key)[1], progress, population, generation.in_order(results))
-        return progress, readback.stack(diagnostics)
+        return progress, programs.stack(diagnostics)
 
 
 def _keys(words: Array) -> Array:

@@ -15,8 +15,8 @@ from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.outside import outside_transforms
-from neuroevo.model.building import build, cells_of
 from neuroevo.model.genome import Coding
+from neuroevo.model.net import build, cells_of
 from neuroevo.model.network import Network, layers
 
 PROBE_CANDIDATES, PROBE_STEPS = 32, 16

@@ -13,8 +13,7 @@ from neuroevo.base import noise
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import parameters
-from neuroevo.model.hidden import NEURON_SETTINGS
-from neuroevo.model.network import Network
+from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.parameters import Map, Parameter, Params, Role, formed
 
 Genome = dict[str, Array]  # the genes of each parameter that evolves: in its shape, or a vector if it is sparse

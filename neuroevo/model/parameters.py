@@ -15,10 +15,8 @@ from jax.typing import ArrayLike
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels.axons import DELAY
 from neuroevo.kernels.layer import LowRank
-from neuroevo.model import delays
-from neuroevo.model.hidden import LayerSettings
-from neuroevo.model.inputs import encoded_channels, spike_density
-from neuroevo.model.network import NO_LEAK, Network, layers, max_delays
+from neuroevo.model.inputs import encoded_channels, spike_density, whole_ticks
+from neuroevo.model.network import NO_LEAK, LayerSettings, Network, layers, max_delays
 
 Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
@@ -87,7 +85,7 @@ class Parameter:
 
     def value(self, gene: Array) -> Array:
         if self.map is Map.WHOLE:
-            return delays.whole(self.most / 2 + self.scale * gene, self.most)
+            return whole_ticks(self.most / 2 + self.scale * gene, self.most)
         if self.map is Map.BOUNDED:
             return jnp.tanh(self.scale * gene)
         if self.map is Map.POSITIVE:

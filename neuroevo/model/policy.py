@@ -14,10 +14,9 @@ from jax.typing import ArrayLike
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.data.labels import Label
 from neuroevo.model import backends, fit, lowering, observations, parameters, precision, prediction
-from neuroevo.model.building import build
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
-from neuroevo.model.net import Net, NetState, differentiable
+from neuroevo.model.net import Net, NetState, build, differentiable
 from neuroevo.model.network import Network
 from neuroevo.model.observations import Observation
 from neuroevo.model.parameters import Map, Parameter, Role

@@ -11,8 +11,7 @@ from jax import Array
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count
 from neuroevo.model.actions import Continuous, Discrete
-from neuroevo.model.building import cells_of, sizes_of
-from neuroevo.model.net import Net
+from neuroevo.model.net import Net, cells_of, sizes_of
 from neuroevo.model.network import Network, max_delays
 from neuroevo.problems import environment, stepwise, tuning, whole
 from neuroevo.problems.environment import Report, own_key

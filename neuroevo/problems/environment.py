@@ -1,18 +1,21 @@
 """A user's `reset` and `step`, checked and brought into one form."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, first_line
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
-from neuroevo.problems import levels, plain_python
+from neuroevo.problems import levels
 from neuroevo.problems.task import number, same_structure
 
 Tree = Any  # any pytree of arrays
@@ -52,12 +55,12 @@ def checked(
     level = jax.ShapeDtypeStruct((), jnp.float32) if reads_level else None
     reset, take = jax.jit(functools.partial(_reset, reset)), jax.jit(functools.partial(_step, step))
     key = jax.eval_shape(jax.random.key, 0)
-    with plain_python.pointing_to_simulators():
+    with _pointing_to_simulators():
         start = jax.eval_shape(reset, key, level)
     decoding = Decoding.for_control(actions, start[1])
     x = jax.eval_shape(decoding.flatten, start[1])
     action = jax.eval_shape(decoding.act, jax.ShapeDtypeStruct((actions.outputs,), jnp.float32))
-    with plain_python.pointing_to_simulators():
+    with _pointing_to_simulators():
         metrics = tuple(jax.eval_shape(take, key, *start, action, level).metrics)
     return Environment(reset, take, decoding, steps, x.size, actions.outputs, key, start, metrics, level)
 
@@ -124,3 +127,33 @@ def _describe(result: object) -> str:
     if isinstance(result, tuple | list):
         return f"{len(result)} values"
     return "nothing" if result is None else "one value"
+
+
+NOT_THE_USERS = ("jax", "jaxlib", "numpy", "neuroevo", "contextlib")
+ADVICE = (
+    "ne.control compiles reset and step, so they cannot hand their values to NumPy or other plain Python. "
+    "Give the simulator Gymnasium's interface, and it runs as it is: neuroevo run gymnasium --task.env file.py:make, "
+    "or ne.simulator(make). Or write it with jax.numpy, which is much faster."
+)
+
+
+@contextlib.contextmanager
+def _pointing_to_simulators() -> Iterator[None]:
+    """Around the tracing of `reset` or `step`."""
+    try:
+        yield
+    except (TypeError, AssertionError, jax.errors.JAXIndexError) as error:
+        used = {name for frame, _ in traceback.walk_tb(error.__traceback__) for name in _packages(frame)}
+        is_plain = bool(used & {"numpy", "math", "random"}) and "jax" not in used
+        if not (is_plain or isinstance(error, jax.errors.TracerArrayConversionError)):
+            raise
+        reason = first_line(error) or type(error).__name__
+        raise UsageError(f"{ADVICE} ({reason})").with_traceback(error.__traceback__) from None
+
+
+def _packages(frame: FrameType) -> set[str]:
+    """Those that a function of the user's names."""
+    if str(frame.f_globals.get("__name__")).partition(".")[0] in NOT_THE_USERS:
+        return set()
+    named = (frame.f_globals.get(name) for name in frame.f_code.co_names)
+    return {found.__name__.partition(".")[0] for found in named if isinstance(found, ModuleType)}

@@ -16,7 +16,7 @@ from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.outside import without_mesh
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.delays import InputLine
+from neuroevo.model.inputs import InputLine
 from neuroevo.model.net import Activity, Net, by_layer, layers_for
 from neuroevo.problems.environment import Environment, Level, Report, Tree, episode_keys, own_key, report
 from neuroevo.problems.stepwise import anywhere

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from neuroevo.base import neighbours, plugins
+from neuroevo.base import plugins
 from neuroevo.base.settings import SECTIONS
 from neuroevo.formats import files
 from neuroevo.problems.task import Task
@@ -30,7 +30,7 @@ def named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[st
                 name = f"{section}.{key}" + (f".{i}" if i else "")
                 if plugins.is_file(value) and (path := plugins.locate(value)[0]).is_file():
                     yield name, path
-                    for found in neighbours.files(path):
+                    for found in plugins.neighbours(path):
                         yield f"{name} imports {found.relative_to(path.parent).as_posix()}", found
                 elif may_be_data and isinstance(value, str | Path) and os.path.isfile(directory / value):
                     yield name, directory / value

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from neuroevo.cluster import collectives
-from neuroevo.engine import evolving, pruning
+from neuroevo.engine import evolution, pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.scoring import Scorer
@@ -52,7 +52,7 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
 
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
-    learner = evolving.learner(experiment)
+    learner = evolution.learner(experiment)
     backend = "xla" if backends.is_ordered(experiment.network) else experiment.options.backend
     scorer = Scorer(experiment.task, experiment.network, backend)
     scorer.check()

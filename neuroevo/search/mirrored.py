@@ -13,8 +13,7 @@ from neuroevo.base.devices import population_sum
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.base.noise import normal, quick_normal
 from neuroevo.kernels.layer import LowRank
-from neuroevo.search.flat import Layout
-from neuroevo.search.strategy import Genome, Schedule, Strategy
+from neuroevo.search.strategy import Genome, Layout, Schedule, Strategy
 
 Noise = dict[str, Array | tuple[Array, Array]]  # for each parameter an array, or two factors of one
 Sampler = Callable[..., Array]  # like `normal`

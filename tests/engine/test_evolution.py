@@ -9,7 +9,7 @@ import pytest
 import neuroevo as ne
 from neuroevo.base import plugins
 from neuroevo.bench import workloads
-from neuroevo.engine.evolving import Evolution
+from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.generation import Generation
 from neuroevo.model import backends
 

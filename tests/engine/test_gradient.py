@@ -11,7 +11,7 @@ import scipy.io
 from run_helpers import crash_after, history, neuroevo, outcome
 
 import neuroevo as ne
-from neuroevo.engine import evolving
+from neuroevo.engine import evolution
 from neuroevo.engine.resolution import resolve
 from neuroevo.engine.scoring import stream
 from neuroevo.reports import console
@@ -139,7 +139,7 @@ def test_a_run_learns_resumes_exactly_and_passes_to_evolution_and_back(tmp_path)
 def trained(task, network, strategy, updates, **options):
     """Each update's metrics."""
     settings = {"task": task, "network": network, "strategy": strategy, "generations": updates}
-    learner = evolving.learner(resolve(settings, options))
+    learner = evolution.learner(resolve(settings, options))
     state, lines = learner.init(stream(0, 0)), []
     for generation in range(updates):
         state, diagnostics = learner.step(stream(0, generation + 1), state, None)

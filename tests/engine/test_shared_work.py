@@ -11,8 +11,8 @@ from scipy.stats import rankdata
 import neuroevo as ne
 from neuroevo import kernels
 from neuroevo.base import devices
+from neuroevo.base.hoisting import per_example
 from neuroevo.base.noise import quick_normal
-from neuroevo.base.sharing import per_example
 from neuroevo.search import mirrored
 
 

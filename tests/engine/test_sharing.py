@@ -12,7 +12,8 @@ import pytest
 from run_helpers import TINY, outcome
 
 import neuroevo as ne
-from neuroevo.base import devices, jaxprs
+from neuroevo.base import devices
+from neuroevo.engine import programs
 
 TASK = """import neuroevo as ne
 {}
@@ -96,9 +97,9 @@ def test_only_equal_traces_count_as_the_same():
 
         return jax.make_jaxpr(function)(*[np.ones((2, 2), np.float32)] * 2)
 
-    assert jaxprs.same(trace(), trace())
+    assert programs.same_trace(trace(), trace())
     for change in ({"factor": 3.0}, {"table": (1, 3)}, {"axis": 1}, {"swap": True}, {"zero": -0.0}):
-        assert not jaxprs.same(trace(), trace(**change)), change
+        assert not programs.same_trace(trace(), trace(**change)), change
 
 
 def test_a_loop_of_ones_own_traces_its_generation_once():

@@ -10,7 +10,7 @@ import pytest
 from test_nir import INPUTS, X, assert_same_spikes, chained, euler, lif, random_policy, respond
 
 import neuroevo as ne
-from neuroevo.engine import starting
+from neuroevo.engine import warm_start
 from neuroevo.model.genome import Coding
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -70,7 +70,7 @@ FOREIGN = [
 @pytest.mark.parametrize(("tool", "node", "jump", "reset"), FOREIGN)
 def test_a_tools_file_is_read_its_way_or_else_recognised(tool, node, jump, reset, tmp_path):
     nir.write(tmp_path / "a.nir", chained(node))
-    policy = starting.read(f"{tmp_path / 'a.nir'}:{tool}", {})
+    policy = warm_start.read(f"{tmp_path / 'a.nir'}:{tool}", {})
     params = policy.params
     kept = {name: np.exp(-policy.network.dt / params[name]) for name in params if name.startswith("layer0.tau")}
     np.testing.assert_allclose(list(kept.values()), 0.5, rtol=1e-5)

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo.model.building import build
+from neuroevo.model.net import build
 from neuroevo.problems import environment, stepwise, whole
 
 SMALL = ne.Network(hidden=(8,))

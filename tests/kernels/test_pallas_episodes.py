@@ -9,7 +9,7 @@ from pallas_cases import assert_same, every_operation, kernel_call
 
 import neuroevo as ne
 from neuroevo.kernels.layer import LowRank
-from neuroevo.model.building import build
+from neuroevo.model.net import build
 
 BOTH = "pallas:interpret=gpu", "pallas:interpret=tpu"
 SMALL = ne.Network(hidden=(4,), ticks=1)

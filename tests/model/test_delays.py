@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo.engine import resolution, starting
-from neuroevo.model.delays import InputLine
+from neuroevo.engine import resolution, warm_start
 from neuroevo.model.genome import Coding
+from neuroevo.model.inputs import InputLine
 
 slow = pytest.mark.slow
 
@@ -191,10 +191,10 @@ def test_a_policy_rounds_its_delays_and_keeps_them(tmp_path):
     assert loaded.network == policy.network and loaded.params["layer0.delay"].tolist() == [0, 30]
 
     task = ne.Task(lambda net, key: 0.0, inputs=1, outputs=2)
-    longer = starting.fit(loaded, task, dataclasses.replace(loaded.network, max_delay=40))
+    longer = warm_start.fit(loaded, task, dataclasses.replace(loaded.network, max_delay=40))
     assert longer.params["layer0.delay"].tolist() == [0, 30]
     with pytest.raises(ne.UsageError, match="max_delay = 9 ticks, but has 30"):
-        starting.fit(loaded, task, dataclasses.replace(loaded.network, max_delay=9))
+        warm_start.fit(loaded, task, dataclasses.replace(loaded.network, max_delay=9))
 
 
 def test_yinyang_as_spike_times():

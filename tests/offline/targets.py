@@ -13,7 +13,7 @@ from neuroevo.base import devices as hardware
 from neuroevo.engine.generation import Generation
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import parameters
-from neuroevo.model.building import build
+from neuroevo.model.net import build
 from neuroevo.problems.task import judge
 
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}

@@ -19,7 +19,7 @@ import neuroevo as ne
 from neuroevo.base import settings as checked
 from neuroevo.engine.experiment import Options
 from neuroevo.formats import files
-from neuroevo.model.hidden import NEURON_SETTINGS
+from neuroevo.model.network import NEURON_SETTINGS
 from neuroevo.runs import start
 
 STORED = FIXTURES / "format1" / "control"

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo.base.sharing import per_example
+from neuroevo.base.hoisting import per_example
 from neuroevo.kernels import xla
 from neuroevo.kernels.events import ffi, sparse
 from neuroevo.kernels.events.batch import Group, Traversal

@@ -10,9 +10,8 @@ from jax.tree_util import PyTreeDef
 
 from neuroevo.kernels import layer
 from neuroevo.model import space_coding
-from neuroevo.model.building import build
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Net, NetState
+from neuroevo.model.net import Net, NetState, build
 from neuroevo.model.network import Network
 
 Tree = Any  # a pytree of arrays, or of their shapes and types

@@ -12,9 +12,8 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, require
 from neuroevo.model import backends, parameters, space_coding
-from neuroevo.model.building import build
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Activity
+from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.spaces import Space, Value
 from neuroevo.problems.simulators import networks

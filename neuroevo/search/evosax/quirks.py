@@ -1,25 +1,153 @@
-"""Where evosax's algorithms differ from one another, or from their papers. Each difference is evened out here."""
+"""Where evosax's algorithms differ from one another, or from their papers. Each difference is evened out here.
+
+Shapes: P candidates, n genes. evosax minimises, so its "fitness" is called a loss here.
+"""
 
 import inspect
 import math
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
 from evosax import algorithms as ea
 from evosax.algorithms.distribution_based.sv.base import SV_ES
 from evosax.algorithms.population_based.base import PopulationBasedAlgorithm
-from evosax.core.fitness_shaping import identity_fitness_shaping_fn
+from evosax.core.fitness_shaping import identity_fitness_shaping_fn, weights_fitness_shaping_fn
 from jax import Array
 from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_count
-from neuroevo.search.evosax import shaping
-from neuroevo.search.evosax.records import Algorithm, EvosaxParams, EvosaxState, Settings
+from neuroevo.search.strategy import Layout, Schedule
+
+# Each of evosax's algorithms has attributes of its own, and its own two records.
+Algorithm: TypeAlias = Any
+EvosaxState: TypeAlias = Any
+EvosaxParams: TypeAlias = Any
+Settings = Mapping[str, Any]  # arguments of an algorithm's constructor, fields of its Params, and `elite_ratio`
+Tree = TypeVar("Tree")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Setup:
+    """The arguments of `from_evosax`, checked and complete."""
+
+    algorithm: type
+    population: int
+    sigma: Schedule
+    learning_rate: Schedule
+    optimizer: str | None = None  # None where the algorithm takes none
+    weight_decay: float = 0.0
+    separable: bool = False
+    settings: Settings
+
+
+class AdapterState(NamedTuple):
+    """The strategy's state. The names of its fields are keys in released checkpoints.
+
+    Attributes:
+        layout: where each parameter lies in evosax's flat vectors.
+        evosax: the algorithm's own state.
+        generation: how many generations are finished.
+        origin: `[n]`, added to the vectors of an algorithm that can only search around zero.
+        level: the mean step size after the last `tell`. Some algorithms change theirs in `ask` already.
+        leader: where several searches share the population, the one whose last generation did best.
+    """
+
+    layout: Layout
+    evosax: EvosaxState
+    generation: Array
+    origin: Array | None
+    level: Array
+    leader: Array
+
+
+class Candidates(NamedTuple):
+    """A population, unless the algorithm is separable. Then it is one random key for each mirrored pair."""
+
+    vectors: Array  # [P, n]
+    noise: dict[str, Array]  # what `ask` leaves in evosax's state for `tell`. Here it stays out of checkpoints
+
+
+def select(condition: Array, if_true: Tree, if_false: Tree) -> Tree:
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def with_dtypes_of(model: Tree, tree: Tree) -> Tree:
+    """evosax's leaves change type between calls, which would cost a second compilation."""
+    return jax.tree.map(lambda like, x: jnp.asarray(x, like.dtype), model, tree)
+
+
+Shaping = Callable[[Array | None, Array, EvosaxState, EvosaxParams], Array]
+
+# The replacements for evosax's fitness shaping below are fair to ties and indifferent to scale. Each turns losses `[P]`
+# into what the algorithm's `_tell` takes, also `[P]`.
+
+# These estimate a gradient from the losses themselves, and not from ranks.
+RAW_GRADIENT = (ea.ARS, ea.ASEBO, ea.ESMC, ea.GuidedES, ea.PersistentES, ea.NoiseReuseES)
+
+
+def fair_shaping(es: Algorithm, *, share_ties: bool) -> Shaping:
+    """The shaping to use in place of the algorithm's own. One that a user has chosen stays."""
+    own = es.fitness_shaping_fn
+    if own is weights_fitness_shaping_fn:
+        return shared_weights if share_ties else drawn_weights
+    if own is identity_fitness_shaping_fn and isinstance(es, RAW_GRADIENT):
+        return unit_range
+    if own is identity_fitness_shaping_fn and isinstance(es, ea.CMAAnchoredLES):
+        return ties_broken
+    return own
+
+
+def drawn_weights(vectors: Array | None, losses: Array, state: EvosaxState, params: EvosaxParams) -> Array:
+    """Weights by rank, with ties in a random order.
+
+    Step-size control compares the weighted step with that of random selection, so shared weights would shrink sigma.
+    The order of the index would always prefer the same half of mirrored pairs.
+    """
+    order = jnp.lexsort((_tie_breakers(losses, state), losses))
+    return jnp.zeros_like(losses).at[order].set(params.weights)
+
+
+def shared_weights(vectors: Array | None, losses: Array, state: EvosaxState, params: EvosaxParams) -> Array:
+    """Weights by rank, where tied candidates get the mean of theirs."""
+    _, first, end = _tied_ranks(losses)
+    sums = jnp.cumulative_sum(jnp.asarray(params.weights), include_initial=True)
+    return (sums[end] - sums[first]) / (end - first)
+
+
+def ties_broken(vectors: Array | None, losses: Array, state: EvosaxState, params: EvosaxParams) -> Array:
+    """Raw losses. Tied ones rise at random, by up to a tenth of the gap to the next higher loss."""
+    ordered, first, end = _tied_ranks(losses)
+    beyond_the_worst = 2 * ordered[-1] - ordered[0]
+    gap = jnp.append(ordered, beyond_the_worst)[end] - losses
+    return jnp.where(end - first > 1, losses + 0.1 * gap * _tie_breakers(losses, state), losses)
+
+
+def unit_range(vectors: Array | None, losses: Array, state: EvosaxState, params: EvosaxParams) -> Array:
+    """Centred losses that span 1. Raw ones of any offset and scale would round, vanish or overflow in the gradient."""
+    offsets = losses / 2 - losses.min() / 2  # halved first, so that the difference cannot overflow
+    offsets /= jnp.maximum(offsets.max(), 1e-37)
+    return offsets - offsets.mean()
+
+
+def _tied_ranks(losses: Array) -> tuple[Array, Array, Array]:
+    """The sorted losses, and for each candidate the range `first:end` of those that equal its own."""
+    ordered = jnp.sort(losses)
+    first = jnp.searchsorted(ordered, losses, "left", method="sort")
+    end = jnp.searchsorted(ordered, losses, "right", method="sort")
+    return ordered, first, end
+
+
+def _tie_breakers(losses: Array, state: EvosaxState) -> Array:
+    """Uniform draws. evosax gives shaping no key, but all that matters is that the candidates do not depend on them."""
+    return jax.random.uniform(jax.random.fold_in(jax.random.key(0), state.generation_counter), losses.shape)
+
 
 SMALLEST_POPULATION = 4  # below this, rank weights and their learning rates are zero or undefined
 UNSKIPPABLE = (ea.PersistentES, ea.NoiseReuseES)  # `ask` and `tell` advance one count, so `tell` cannot be left out
-MIRRORED = (*shaping.RAW_GRADIENT, ea.CR_FM_NES, ea.Open_ES, ea.PGPE)
+MIRRORED = (*RAW_GRADIENT, ea.CR_FM_NES, ea.Open_ES, ea.PGPE)
 AROUND_ZERO = (ea.RandomSearch, ea.DiffusionEvolution)  # they take no start, so they search offsets from it
 COUNTS = ("num_populations", "num_groups", "num_diff", "subspace_dims", "num_latent_dims", "m")  # settings, from 1
 
@@ -184,7 +312,7 @@ class _MendedRmES(ea.Rm_ES):
         super().__init__(**settings | {"fitness_shaping_fn": identity_fitness_shaping_fn})
 
     def _tell(self, key: Array, vectors: Array, losses: Array, state: EvosaxState, params: EvosaxParams) -> EvosaxState:
-        weights = shaping.drawn_weights(vectors, losses, state, params)
+        weights = drawn_weights(vectors, losses, state, params)
         by_losses = super()._tell(key, vectors, losses, state, params)
         by_weights = super()._tell(key, vectors, weights, state, params)
         success_rule = ("std", "cumulative_rank_rate", "fitness_elites_sorted")

@@ -13,9 +13,8 @@ from jax.sharding import PartitionSpec
 
 from neuroevo.base.devices import AXIS
 from neuroevo.base.noise import normal
-from neuroevo.search.evosax.records import Algorithm, EvosaxParams, EvosaxState
-from neuroevo.search.flat import Layout
-from neuroevo.search.strategy import Genome
+from neuroevo.search.evosax.quirks import Algorithm, EvosaxParams, EvosaxState
+from neuroevo.search.strategy import Genome, Layout
 
 CPU_BLOCK, ACCELERATOR_BLOCK = 2**17, 2**26  # numbers of noise at once
 NARROWEST = 128  # genes; fewer would not fill vector units

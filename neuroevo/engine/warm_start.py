@@ -12,8 +12,7 @@ from neuroevo.engine import for_chip
 from neuroevo.formats.nir import from_nir
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model import matching
-from neuroevo.model.hidden import NEURON_SETTINGS
-from neuroevo.model.network import Network, as_dict
+from neuroevo.model.network import NEURON_SETTINGS, Network, as_dict
 from neuroevo.model.parameters import Role, table
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task

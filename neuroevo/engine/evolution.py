@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
-from neuroevo.engine import firing, readback
-from neuroevo.engine.descending import Update
+from neuroevo.engine import firing, programs
+from neuroevo.engine.descent import Update
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Generation, Progress
 from neuroevo.engine.learner import Diagnostics, KeyWords, Learner
@@ -51,15 +51,15 @@ class _Advance(Program):
     """A generation as one program. Tracing it gives stacked diagnostics, and calling it gives Python numbers."""
 
     def __init__(self, generation: Generation, quickly: bool) -> None:
-        def advance(*arguments: Any) -> tuple[Progress, readback.Stacked]:
+        def advance(*arguments: Any) -> tuple[Progress, programs.Stacked]:
             progress, diagnostics = generation.advance(*arguments)
-            return progress, readback.stack(diagnostics)
+            return progress, programs.stack(diagnostics)
 
         super().__init__(advance, generation.mesh, quickly=quickly)
 
     def __call__(self, *arguments: Any) -> tuple[Progress, Diagnostics]:
         progress, diagnostics = super().__call__(*arguments)
-        return progress, readback.numbers(diagnostics)
+        return progress, programs.numbers(diagnostics)
 
 
 def _advance(generation: Generation, quickly: bool) -> "_Advance | Advance":
@@ -84,7 +84,7 @@ def learner(experiment: Experiment) -> Learner:
     state_shapes, _ = start.trace(any_key, no_shifts)
     _, diagnostics = advance.trace(any_key, state_shapes, data_shapes, first_level)
     centre.trace(state_shapes, data_shapes)
-    counts_spikes = readback.outline(diagnostics).steps is not None
+    counts_spikes = programs.outline(diagnostics).steps is not None
 
     @functools.cache
     def data() -> Data:

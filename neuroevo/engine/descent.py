@@ -15,7 +15,7 @@ from neuroevo.engine import firing
 from neuroevo.engine.generation import Generation, Progress, Results, Weights
 from neuroevo.engine.learner import Diagnostics
 from neuroevo.kernels import cell, surrogate
-from neuroevo.model import building, net
+from neuroevo.model import net
 from neuroevo.model.actions import Discrete
 from neuroevo.model.network import layers
 from neuroevo.problems import levels
@@ -96,7 +96,7 @@ class Update(Generation):
         """The net of this genome, with the strategy's surrogate."""
 
         def build(weights: Weights) -> net.Net:
-            plain = levels.at(building.build(self.network, *weights, backend=backend), level)
+            plain = levels.at(net.build(self.network, *weights, backend=backend), level)
             return net.for_training(plain, self._slope(progress), self.strategy.truncation)
 
         return self.candidates(build, progress._replace(search=progress.search._replace(mean=genome)), 0)
