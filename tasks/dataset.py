@@ -28,7 +28,6 @@ def dataset(
     bin_width: float | None = None,
     channels: int | None = None,
     start: Literal["zero", "first"] | None = None,
-    version: int = 2,
 ) -> ne.Task:
     """Learn the classes or targets in your own .csv, .tsv, .npz, .mat, .ts or Spiking Heidelberg .h5 files.
 
@@ -52,7 +51,6 @@ def dataset(
         bin_width: for .h5 files, a bin's length in seconds. By default the bins span the events of `train`.
         channels: for .h5 files, the number of inputs. By default the highest unit plus one.
         start: for .h5 files, whether a recording starts at time zero or at its first event. By default the times tell.
-        version: 1 reads files as the runs stored in format 1 did.
     """
     examples = ne.read_examples(
         train,

@@ -5,11 +5,10 @@ u in [0, 1]^D to the inputs' firing times:
 
     f_i(u) = prod_d sum_{k >= 1} (k + 1)^-smoothness A_idk sin(2 pi (k B_idk u_d + C_idk)),    A, B, C ~ U(0, 1)
 
-That is the weighting of their generator. Version 1 weighs frequency k by k^-smoothness, which is smoother.
+That is the weighting of their generator.
 """
 
 import math
-from typing import Literal
 
 import numpy as np
 
@@ -17,16 +16,12 @@ import neuroevo as ne
 
 
 def firing_times(
-    rng: np.random.RandomState, examples: int, inputs: int, dimensions: int, smoothness: float, version: int = 2
+    rng: np.random.RandomState, examples: int, inputs: int, dimensions: int, smoothness: float
 ) -> np.ndarray:
     """[examples, inputs] points of one new manifold, with each input's times stretched over [0, 1]."""
     terms = max(2, math.ceil(1000 ** (1 / max(smoothness, 1))))  # further ones weigh under 0.1%
-    if version == 1:
-        k = np.arange(1, terms + 1)
-        weights = k ** -float(smoothness)
-    else:
-        k = np.arange(1, terms)
-        weights = ((k + 1) / 2) ** -float(smoothness)  # relative to the first, which then never underflows
+    k = np.arange(1, terms)
+    weights = ((k + 1) / 2) ** -float(smoothness)  # relative to the first, which then never underflows
     times = np.ones((inputs, examples))
     for u in rng.rand(dimensions, examples, 1):
         for row, (a, b, c) in zip(times, rng.rand(inputs, 3, len(k)), strict=True):
@@ -44,7 +39,6 @@ def randman(
     examples: int = 500,
     data_seed: int = 0,
     batch: int = 32,
-    version: Literal[1, 2] = 2,
 ) -> ne.Task:
     """Classify patterns of one spike an input, whose times lie on a random manifold for each class.
 
@@ -57,7 +51,6 @@ def randman(
         examples: patterns of each class, of which a tenth go to validation and a tenth to the test.
         data_seed: picks the manifolds, whatever the run's seed.
         batch: examples that each candidate sees in a generation.
-        version: 1 gives the smoother manifolds of the runs stored in format 1.
     """
     for name, value, least in (
         ("classes", classes, 2),
@@ -73,9 +66,7 @@ def randman(
     if (size := classes * examples * steps * inputs) > 2**31:
         raise ne.UsageError(f"classes x examples x steps x inputs must be at most 2**31, but is {size:,}.")
     rng = np.random.RandomState(data_seed)
-    times = np.concatenate(
-        [firing_times(rng, examples, inputs, dimensions, smoothness, version) for _ in range(classes)]
-    )
+    times = np.concatenate([firing_times(rng, examples, inputs, dimensions, smoothness) for _ in range(classes)])
     bins = np.minimum((times * steps).astype(int), steps - 1)
     spikes = bins[:, None, :] == np.arange(steps)[:, None]
     return ne.classification(train=(spikes, np.repeat(range(classes), examples)), validation=0.1, test=0.1, batch=batch)

@@ -32,9 +32,8 @@ class Recipe:
         fill: for each channel, the training mean that stands in for a missing value.
     """
 
-    version: int = 2
     steps: int = 100
-    bin_width: float | None = None  # in seconds; version 1 stored a tonic data set's in microseconds
+    bin_width: float | None = None  # in seconds
     channels: int | None = None
     start: Start | None = None
     layout: Layout | None = None

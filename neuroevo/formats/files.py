@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuroevo.base import migrations
 from neuroevo.base.errors import UsageError
-
-FORMAT = 2  # of every stored file
+from neuroevo.base.migrations import FORMAT
 
 
 def write(path: Path, content: bytes | str, *, keep_as: Path | None = None) -> None:
@@ -94,7 +94,7 @@ def read_archive(path: Path, kind: str) -> tuple[dict[str, Any], dict[str, np.nd
             meta = check_format(path, json.loads(entry("meta").tobytes()))
             if meta["kind"] != kind:
                 raise UsageError(f"{path} is a {meta['kind']} file, not a {kind} file.")
-            return meta, {name: entry(name) for name in meta["arrays"]}
+            return migrations.archive(meta, {name: entry(name) for name in meta["arrays"]})
     except UsageError:
         raise
     except Exception as error:  # zipfile and NumPy answer damage with a dozen kinds of error

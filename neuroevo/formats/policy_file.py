@@ -87,9 +87,6 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None, chip: str | 
         raise UsageError(f"cannot load {path}: {error}") from None
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
-    if meta["format"] == 1 and policy.network.encoder in ("rate", "latency") and scaled_for_spikes(policy):
-        # Its encoder took booleans for the numbers 0 and 1, and its weights were made for that.
-        return dataclasses.replace(policy, decoding=dataclasses.replace(policy.decoding, spikes=False))
     return policy
 
 

@@ -91,10 +91,7 @@ class Decoding:
         for name in ("observation_space", "action_space"):
             if fields.get(name) is not None:
                 fields[name] = Space.from_json(fields[name])
-        decoding = cls(**fields)
-        if "recipe" not in stored and not actions and decoding != cls():  # a data task's, in format 1
-            return replace(decoding, recipe=Recipe(version=1, bin_width=decoding.bin_width))
-        return decoding
+        return cls(**fields)
 
     @property
     def origin(self) -> tuple[float, ...] | None:

@@ -184,6 +184,7 @@ def _task(
         record=record,
         calibrate=calibrate if fit else None,
         _hints=tuning.hints_for(train, found),
+        _settled={"batch": int(batch), "noise": float(noise)},
     )
 
 

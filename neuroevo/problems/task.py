@@ -63,6 +63,7 @@ class Task:
     why_stepwise: Callable[[Network, str], str | None] | None = None
     simulator: "Simulator | None" = None
     _hints: Hints = field(default=Hints(), repr=False)  # for the settings that follow the network's size
+    _settled: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what it chose for settings left at None
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 

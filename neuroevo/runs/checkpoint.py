@@ -43,7 +43,7 @@ class Header(NamedTuple):
     """A checkpoint without its arrays."""
 
     counters: Counters
-    settings: dict[str, Any] | None  # what its state was made with. Format 1 has none
+    settings: dict[str, Any]  # what its state was made with
 
 
 def _is_key(leaf: Any) -> bool:
@@ -111,7 +111,7 @@ def _read_sound(folder: Path) -> tuple[Path, Header, dict[str, np.ndarray]] | No
             raise
         except UsageError:
             continue
-        return path, Header(Counters(**meta["ledger"]), meta.get("settings")), arrays
+        return path, Header(Counters(**meta["ledger"]), meta["settings"]), arrays
     return None
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import tomli_w
 
-from neuroevo.base import plugins, settings
+from neuroevo.base import migrations, plugins, settings
 from neuroevo.base.errors import UsageError, unknown
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine import catalog
@@ -21,14 +21,6 @@ from neuroevo.model.network import Network
 PYTHON = "<python>"  # stands for what a Python program built, and a file cannot say
 INIT, MASK = "init.npz", "mask.npz"  # a run's own copies of its starting policy, and of a mask that was no file
 
-# Settings that format 1 lacks, with the values that keep a run what it was: of the run, and by task or strategy.
-FORMAT_1 = dict.fromkeys(("firing_target", "init", "minutes", "target", "patience", "chunk"), "none")
-FORMAT_1_SECTIONS: dict[tuple[str, str], dict[str, Any]] = {
-    ("task", "dataset"): {"version": 1},
-    ("task", "randman"): {"version": 1},
-    ("strategy", "open_es"): {"noise": "exact"},
-    ("strategy", "low_rank_es"): {"noise": "exact"},
-}
 # Settings of a built-in task that change no result, and so may differ between hosts and on a resume.
 OF_THE_HOST = {"gymnasium": ("task.workers", "task.timeout")}
 
@@ -56,24 +48,12 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def upgraded(content: Mapping[str, Any]) -> dict[str, Any]:
-    """What `read` gave, in today's format and without its version. A config that no run wrote has none."""
-    settings = {name: value for name, value in content.items() if name != "format"}
-    if content.get("format") != 1:
-        return settings
-    for (section, name), added in FORMAT_1_SECTIONS.items():
-        if settings[section].get("name") == name:
-            settings[section] = added | settings[section]
-    settings["network"] = {"input_scale": "each", "precision": "float32"} | settings["network"]
-    return FORMAT_1 | settings
-
-
 def load(path: Path, moved: Mapping[str, str] = {}, task: str | None = None) -> dict[str, Any]:
     """The settings to run, with paths taken from the file's own folder, and those that have `moved` replaced.
 
     `task` replaces the task's name. Only the task's own function can tell which of its settings are paths.
     """
-    content, base = upgraded(read(path)), path.resolve().parent
+    content, base = migrations.config(read(path)), path.resolve().parent
     known = [*settings.describe(Options), *SECTIONS]
     for key in content:
         if key not in known:
@@ -142,6 +122,8 @@ def describe(experiment: Experiment) -> dict[str, Any]:
     if experiment.start is not None:
         content["init"] = INIT
     task, strategy = (_section(part._origin) for part in (experiment.task, experiment.strategy))
+    if not plugins.is_file(task["name"]):  # in a user's file, a setting of the same name may mean something else
+        task |= {name: x for name, x in experiment.task._settled.items() if task.get(name) == "none"}
     return content | {"task": task, "network": _network(experiment.network), "strategy": strategy}
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import filelock
 
+from neuroevo.base import migrations
 from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.formats.policy_file import load_policy
@@ -64,7 +65,7 @@ def load(folder: str | Path, *, neuron: Any = None, chip: Any = None) -> Run:
 
 def read_settings(folder: Path) -> dict[str, Any]:
     """config.toml in today's format. Its paths stay as they are written, and no code is loaded."""
-    return configs.upgraded(configs.read(folder / CONFIG))
+    return migrations.config(configs.read(folder / CONFIG))
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:

@@ -123,12 +123,6 @@ def test_a_lifted_rule_stays_lifted_when_the_run_is_repeated():
     assert start.resolve_new(config.load(Path("again.toml"))).options.target is None
 
 
-def test_a_config_of_format_1_keeps_the_defaults_of_its_day():
-    Path("old.toml").write_text(f"format = 1\n[task]\nname = '{TINY}'\n[strategy]\nname = 'open_es'")
-    described = config.describe(start.resolve_new(config.load(Path("old.toml"))))
-    assert (described["firing_target"], described["strategy"]["noise"]) == ("none", "exact")
-
-
 def test_making_a_record_leaves_jaxs_configuration_alone(monkeypatch):
     monkeypatch.setattr(jax.config, "update", lambda *change: pytest.fail(f"changed {change}"))
     monkeypatch.setattr("neuroevo.base.devices._count_was_chosen", lambda: False)

@@ -1,7 +1,5 @@
 """The built-in tasks that are made of data."""
 
-import hashlib
-
 import h5py
 import numpy as np
 import pytest
@@ -97,13 +95,6 @@ def test_a_ts_file_with_targets_is_a_regression(tmp_path):
     x, _, y = task.data["train"]
     assert (task.outputs, task.decoding.labels) == (1, None)
     np.testing.assert_allclose(task.decoding.value(y)[:, 0], x[:, 0, 0] // 2 / 4, atol=1e-5)
-
-
-def test_stored_runs_keep_their_randman():
-    """The digest is of what the release that wrote format 1 gives."""
-    parts = ne.task("randman", classes=2, examples=20, version=1).data.values()
-    data = b"".join(np.asarray(array).tobytes() for part in parts for array in part)
-    assert hashlib.sha256(data).hexdigest()[:12] == "f099883f358d"
 
 
 def test_randman_weighs_a_frequency_as_its_authors_do():

@@ -117,7 +117,9 @@ def test_a_checkpoint_is_read_by_name_and_must_fit():
     before = checkpoint.load(run, like, repair=False)
     meta, arrays = files.read_archive(run / checkpoint.NEWEST, "checkpoint")
     reverse = dict(reversed(arrays.items()))
-    (run / checkpoint.NEWEST).write_bytes(files.archive("checkpoint", {"ledger": meta["ledger"]}, reverse))
+    (run / checkpoint.NEWEST).write_bytes(
+        files.archive("checkpoint", {"ledger": meta["ledger"], "settings": {}}, reverse)
+    )
     jax.tree.map(np.testing.assert_array_equal, checkpoint.load(run, like, repair=False).state, before.state)
     wider = jax.tree.map(lambda x: jax.ShapeDtypeStruct((*x.shape, 2), x.dtype), like)
     with pytest.raises(ne.UsageError, match="does not fit the run's settings"):

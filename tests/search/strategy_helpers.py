@@ -5,10 +5,11 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from released.probes import GENOME, candidates, flat
+from jax.flatten_util import ravel_pytree
 
 import neuroevo as ne
 
+GENOME = {"layer0.bias": np.float32([0.4, -0.5, 1]), "layer0.input": np.float32([[0.5, -1, 0.3], [1, 0.2, -0.7]])}
 SIGMA, GENERATIONS = 0.2, 40
 START = np.concatenate([x.ravel() for x in GENOME.values()])
 TARGET = START + np.float32([1, -1, 1, -1, 1, 1, -1, 1, -1]) / 2
@@ -69,3 +70,21 @@ def history(evolution, generations, seed=0):
         state, row = evolution.step(jax.random.key(generation), state)
         rows.append(jax.device_get(row))
     return state, jax.tree.map(lambda *x: np.array(x), *rows)
+
+
+def candidates(strategy, state, members):
+    """The population as `[P, genes]`, in the order in which `tell` takes its fitness."""
+
+    def one(member, *sign):
+        genome = strategy.decode(state, member, *sign) if strategy.decode else member
+        return flat(genome)
+
+    if not strategy.mirrored:
+        return jax.vmap(one)(members)
+    both = jax.vmap(jax.vmap(one, (0, None)), (None, 0))(members, jnp.float32([1, -1]))
+    return both.reshape(-1, both.shape[-1])
+
+
+def flat(genome):
+    dense = {name: x.base + x.left @ x.right if isinstance(x, ne.LowRank) else x for name, x in genome.items()}
+    return ravel_pytree(dense)[0]

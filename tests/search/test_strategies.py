@@ -1,12 +1,13 @@
 """One contract for every file in strategies/ and every algorithm of evosax's."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
 from evosax import algorithms
-from released import recorded
-from released.probes import GENOME, candidates, state_layout
-from strategy_helpers import GENERATIONS, SIGMA, START, TARGET, TINY, history, reaching, searcher
+from run_helpers import FIXTURES
+from strategy_helpers import GENERATIONS, GENOME, SIGMA, START, TARGET, TINY, candidates, history, reaching, searcher
 
 import neuroevo as ne
 from neuroevo.base import devices, plugins, settings
@@ -24,6 +25,15 @@ NEAR_WITH_CONSTANT_NOISE = {
     **dict.fromkeys(["simplega", "simulatedannealing"], 0.6),  # these also give up their best
 }
 STAY_AT_THE_START = ("randomsearch", "diffusionevolution")  # they only ever sample around it
+STORED_STATES = json.loads((FIXTURES / "format1" / "states.json").read_text())
+
+
+def state_layout(state):
+    """A checkpoint stores a strategy's state under these names, with these shapes and types."""
+    leaves = jax.tree_util.tree_leaves_with_path(state)
+    return " ".join(
+        sorted(f"{jax.tree_util.keystr(path)}:{x.dtype}{list(x.shape)}".replace(" ", "") for path, x in leaves)
+    )
 
 
 @pytest.mark.parametrize("name", EVERY)
@@ -42,8 +52,8 @@ def test_contract(name):
     if name in FILES:
         assert {"sigma", "learning_rate"} & set(known) <= set(sphere.metrics)
 
-    if name in recorded("states"):
-        assert state_layout(first) == recorded("states")[name], "released checkpoints would no longer fit"
+    if name in STORED_STATES:
+        assert state_layout(first) == STORED_STATES[name], "stored checkpoints would no longer fit"
 
     end = run("sphere", sphere.state, range(GENERATIONS, HORIZON)).centre[-1]
     if name == "connectivity":  # the nearest weights among -1.5, 0 and 1.5
@@ -87,7 +97,7 @@ def test_64_bit_mode_changes_no_type(name):
         strategy = ne.strategy(name, population=POPULATION)
         traced = jax.jit(generation).trace(jax.random.key(0), np.zeros(POPULATION, np.float32))
         state, *genomes = traced.lower().out_info
-    assert state_layout(state) == recorded("states")[name]
+    assert state_layout(state) == STORED_STATES[name]
     assert {leaf.dtype for leaf in jax.tree.leaves(genomes)} == {np.dtype(np.float32)}
 
 

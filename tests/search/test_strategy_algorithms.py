@@ -9,8 +9,7 @@ import numpy as np
 import optax
 import pytest
 from evosax import algorithms
-from released.probes import GENOME, candidates, flat
-from strategy_helpers import SIGMA, START, TARGET, TINY, history, reaching
+from strategy_helpers import GENOME, SIGMA, START, TARGET, TINY, candidates, flat, history, reaching
 
 import neuroevo as ne
 from neuroevo.base import devices, plugins

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from evosax import algorithms
-from released.probes import GENOME
-from strategy_helpers import TINY, error, history, reaching, searcher
+from strategy_helpers import GENOME, TINY, error, history, reaching, searcher
 
 import neuroevo as ne
 
