@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -16,25 +17,32 @@ from neuroevo.model import parameters
 from neuroevo.model.net import build
 from neuroevo.problems.task import judge
 
+
+class Card(NamedTuple):
+    name: str
+    capability: tuple[int, int]
+    shared_bytes: int  # that a block may use
+    cores: int
+
+
 TPUS = {"v5e": "v5e:2x2", "v6e": "v6e:2x2"}
 GPUS = {
-    "a100": dict(name="NVIDIA A100-SXM4-80GB", capability="major: 8", shared=166912, cores=108),
-    "h100": dict(
-        name="NVIDIA H100 80GB HBM3",
-        capability="major: 9 feature_extension: ACCELERATED_FEATURES",
-        shared=232448,
-        cores=132,
-    ),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 166912, 108),
+    "rtx30": Card("NVIDIA GeForce RTX 3090", (8, 6), 101376, 82),
+    "rtx40": Card("NVIDIA GeForce RTX 4090", (8, 9), 101376, 128),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 232448, 132),
+    "b200": Card("NVIDIA B200", (10, 0), 232448, 148),
+    "rtx50": Card("NVIDIA GeForce RTX 5090", (12, 0), 101376, 170),
 }
 GPU_CONFIG = """
 gpu_device_info {{
   threads_per_block_limit: 1024 threads_per_warp: 32 shared_memory_per_block: 49152
-  shared_memory_per_core: {per_core} shared_memory_per_block_optin: {shared}
+  shared_memory_per_core: {per_core} shared_memory_per_block_optin: {shared_bytes}
   threads_per_core_limit: 2048 core_count: {cores} fpus_per_core: 128
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   thread_dim_limit_x: 1024 thread_dim_limit_y: 1024 thread_dim_limit_z: 64
   memory_bandwidth: 3352320000000 l2_cache_size: 52428800 clock_rate_ghz: 1.98 device_memory_size: 84942979072
-  cuda_compute_capability {{ {capability} }}
+  cuda_compute_capability {{ major: {capability[0]} minor: {capability[1]} {features} }}
   registers_per_core_limit: 65536 registers_per_block_limit: 65536
 }}
 platform_name: "CUDA"
@@ -46,7 +54,9 @@ device_description_str: "{name}"
 def devices(target):
     """Four devices of a target."""
     if target in GPUS:
-        config = GPU_CONFIG.format(per_core=GPUS[target]["shared"] + 1024, **GPUS[target])
+        card = GPUS[target]
+        features = "feature_extension: ACCELERATED_FEATURES" if card.capability >= (9, 0) else ""
+        config = GPU_CONFIG.format(per_core=card.shared_bytes + 1024, features=features, **card._asdict())
         return topologies.get_topology_desc("gpu", "cuda", target_config=config, topology="1x1x4").devices
     if [name for _, name in socket.if_nameindex()] != ["lo"] or not os.environ.get("TPU_SKIP_MDS_QUERY"):
         raise SystemExit("libtpu asks a cloud metadata server. Load it only as .ci/accelerators does.")
