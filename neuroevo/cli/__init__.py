@@ -21,10 +21,10 @@ COMMANDS = {
     "sweep": ("sweeping", "make a run for each point of a grid of settings, and rank them"),
     "resume": ("running", "go on with a run or a sweep where it stopped"),
     "eval": ("inspecting", "test a run's champion"),
-    "compare": ("comparing", "tabulate and plot runs side by side"),
     "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
+    "compare": ("compare", "tabulate and plot runs side by side"),
     "bench": ("benchmarking", "measure speed on this machine"),
-    "list": ("listing", "show the built-in tasks, strategies and neurons"),
+    "list": ("list", "show the built-in tasks, strategies and neurons"),
 }
 
 

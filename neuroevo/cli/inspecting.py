@@ -8,7 +8,8 @@ from neuroevo.base.errors import check_number
 from neuroevo.base.settings import SECTIONS
 from neuroevo.cli import flags
 from neuroevo.formats import files
-from neuroevo.reports import console, episode_files, recording
+from neuroevo.reports import console
+from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
 from neuroevo.runs import result
 from neuroevo.runs.retesting import retest
@@ -55,7 +56,7 @@ def eval_command(
     else:
         print(console.test(result.of_test(score), f"over {score.count} {unit}"))
     if raster or video:
-        episode = recording.episode(test.policy, test.task, test.seed, backend, episode_files.STEPS)
+        episode = episode_files.episode(test.policy, test.task, test.seed, backend, episode_files.STEPS)
         if raster:
             files.write(raster, episode_files.raster(episode, test.policy.network.dt, raster.suffix))
         if video:

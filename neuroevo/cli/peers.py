@@ -8,7 +8,7 @@ from typing import Any
 
 from neuroevo.base import settings
 from neuroevo.cli import failures
-from neuroevo.cluster import joining
+from neuroevo.cluster import join
 from neuroevo.runs.signals import Abandoned
 
 Peers = dict[str, Any]  # the value of each of `flags`
@@ -31,23 +31,23 @@ def take(given: dict[str, Any]) -> Peers:
 @contextlib.contextmanager
 def joined(peers: Peers) -> Iterator[None]:
     """Joins the other processes, if there are any. Whatever then goes wrong in this one, it does not wait for them."""
-    membership = joining.find_membership(peers, os.environ)
+    membership = join.find_membership(peers, os.environ)
     if membership is None:
         with alone():
             yield
         return
     try:
-        joining.join(membership)
+        join.join(membership)
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if joining.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
-            joining.leave(1, lost=True)
+        if join.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
+            join.leave(1, lost=True)
         try:
             status = failures.report(error)
         except BaseException:
             traceback.print_exc()
             status = 1
-        joining.leave(status)
+        join.leave(status)
 
 
 @contextlib.contextmanager

@@ -14,9 +14,9 @@ from jax.typing import ArrayLike
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.engine.programs import Program, kernels_do_the_work
-from neuroevo.model import backends, costs, effort, matching, parameters
+from neuroevo.model import backends, costs, matching, parameters
+from neuroevo.model.costs import Tally
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.effort import Tally
 from neuroevo.model.net import Net, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
@@ -89,8 +89,8 @@ class Scorer:
             score.metrics = metrics | {"label": label, "prediction": prediction}
             score.balanced_accuracy = _mean_recall(label.astype(int), prediction.astype(int))
         score._tally = tally
-        score.firing_rate = None if tally is None else effort.firing_rate(policy, tally)
-        score.synaptic_operations = None if tally is None else effort.synaptic_operations(policy, tally)
+        score.firing_rate = None if tally is None else costs.firing_rate(policy, tally)
+        score.synaptic_operations = None if tally is None else costs.synaptic_operations(policy, tally)
         score.costs = costs.measure(policy, tally)._asdict()
         score.steps = None if scored.tally is None else float(scored.tally.steps) / len(scores)
         return score
@@ -100,7 +100,7 @@ class Scorer:
         if (simulator := self.task.simulator) is not None:
             played = simulator.sample(self.network, self.backend, *_for_workers(operands, self.task), words, episodes)
             activity = jax.tree.map(lambda x: x.astype(float), played.activity)
-            return Scored(played.rewards, played.metrics, effort.tally(activity)), False
+            return Scored(played.rewards, played.metrics, costs.tally(activity)), False
 
         def part(first: int) -> dict[str, Scored]:
             return jax.device_get(self.program(words, np.int32(first), operands, self.data(split)))
@@ -142,7 +142,7 @@ class Scorer:
     def _one(self, fixed: tuple[Operands, Data], key: Array, *, final: bool) -> Scored:
         operands, data = fixed
         score, metrics, activity = judge(self.task, _net(self.network, self.backend, operands), key, data, final=final)
-        return Scored(score, metrics, None if activity is None else effort.tally(activity))
+        return Scored(score, metrics, None if activity is None else costs.tally(activity))
 
     def _fitness_tally(self, words: Array, operands: Operands, data: Data) -> Tally | None:
         one = functools.partial(self._one, final=False)

@@ -1,61 +1,108 @@
-"""A policy's cost as NeuroBench counts it. docs/costs.md defines each figure."""
+"""What a policy costs: its firing rate, its operations and its memory. docs/study.md defines each figure."""
 
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
+from jax import Array
 
 from neuroevo.kernels import cell
-from neuroevo.model import effort, parameters, precision, trimming
-from neuroevo.model.effort import Tally
+from neuroevo.model import parameters, precision, trimming
+from neuroevo.model.net import Activity
 from neuroevo.model.network import Network, layers, max_delays
 from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 
 WORD = 4  # bytes of a float32
-Needed = tuple[np.ndarray, ...]  # for each hidden layer, `[N]` booleans
+Needed = tuple[np.ndarray, ...]  # for each hidden layer, `[N]` booleans: the neurons that count
+
+
+class Tally(NamedTuple):
+    """An `Activity`, summed over its episodes or examples."""
+
+    steps: Array
+    input_events: Array  # [rows of the first layer's weights]: the spikes or values that were not zero
+    input_samples: Array  # [inputs]: the finite values, zero or not
+    boolean_input: Array  # above zero if the inputs were boolean
+    spikes: tuple[Array, ...]  # for each layer, [N]
 
 
 class Costs(NamedTuple):
-    """The last three need the task's activity. Bytes and operations leave out neurons that nothing depends on."""
+    """NeuroBench's figures. All are of the network that an export holds, without neurons that nothing depends on."""
 
     footprint: int  # bytes of parameters and state
     connection_sparsity: float
     dense_operations: int  # like the next two, for one step
-    effective_acs: float | None = None
+    effective_acs: float | None = None  # the last three need the task's activity
     effective_macs: float | None = None
     activation_sparsity: float | None = None
 
 
 class _Matrix(NamedTuple):
     row: Parameter
-    size: int  # its weights between needed neurons
+    size: int  # its weights between the neurons that count
     fan_out: np.ndarray  # for each source, how many of those are not zero
+
+
+def tally(activity: Activity) -> Tally:
+    each = activity.input_events, activity.inputs.samples, activity.counts
+    events, samples, spikes = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]).sum(0), each)
+    return Tally(activity.steps.sum(), events, samples, activity.inputs.spikes.max(), spikes)
+
+
+def firing_rate(policy: Policy, total: Tally, needed: Needed | None = None) -> float:
+    """Spikes per neuron per tick, of all neurons or of the `needed` ones."""
+    spikes = [np.asarray(x)[kept] for x, kept in zip(total.spikes, needed or _all_neurons(policy), strict=True)]
+    ticks = max(float(total.steps), 1.0) * policy.network.ticks
+    return float(sum(x.sum() for x in spikes)) / (ticks * max(sum(map(len, spikes)), 1))
+
+
+def synaptic_operations(policy: Policy, total: Tally) -> float:
+    """The operations of a step in the whole network, where an analog input counts also when it is zero."""
+    is_analog = policy.network.encoder == "current" and not total.boolean_input
+    sensed = total.input_samples if is_analog else total.input_events
+    return _operations(list(_matrices(policy, _all_neurons(policy))), sensed, total)
 
 
 def measure(policy: Policy, total: Tally | None) -> Costs:
     network, needed = policy.network, trimming.needed(policy)
     matrices = list(_matrices(policy, needed))
-    weights = [policy.params[matrix.row.name] for matrix in matrices]
     weight_bytes = sum(_weight_bytes(network, matrix) for matrix in matrices)
+    synapses = sum(int(matrix.fan_out.sum()) for matrix in matrices)
     costs = Costs(
         footprint=weight_bytes + WORD * _other_numbers(policy, needed) + _delay_bytes(policy, needed),
-        connection_sparsity=1 - sum(map(np.count_nonzero, weights)) / sum(x.size for x in weights),
+        connection_sparsity=1 - synapses / max(sum(matrix.size for matrix in matrices), 1),
         dense_operations=sum(matrix.size * _uses_a_step(network, matrix) for matrix in matrices),
     )
     if total is None:
         return costs
-    accumulates = products = 0.0
-    for matrix in matrices:
-        events, are_spikes = _arrivals(policy, total, matrix.row.source)
-        operations = float(np.asarray(events, float) @ matrix.fan_out) / max(float(total.steps), 1.0)
-        if are_spikes:
-            accumulates += operations
-        else:
-            products += operations
-    silence = 1 - effort.firing_rate(policy, total)
-    return costs._replace(effective_acs=accumulates, effective_macs=products, activation_sparsity=silence)
+
+    def carries_spikes(matrix: _Matrix) -> bool:
+        if matrix.row.source is not None:
+            return _spikes(network, matrix.row.source)
+        return network.encoder != "current" or bool(total.boolean_input)
+
+    sensed = np.asarray(total.input_events)
+    if network.encoder == "current":
+        sensed = np.where(policy.scale == 0, 0, sensed) * _input_uses(network)
+    return costs._replace(
+        effective_acs=_operations([x for x in matrices if carries_spikes(x)], sensed, total),
+        effective_macs=_operations([x for x in matrices if not carries_spikes(x)], sensed, total),
+        activation_sparsity=1 - firing_rate(policy, total, needed),
+    )
+
+
+def _operations(matrices: list[_Matrix], sensed: Array | np.ndarray, total: Tally) -> float:
+    """For one step: the pairs of a value and a nonzero weight that it meets. `sensed` counts each input's values."""
+    sent = [sensed if matrix.row.source is None else total.spikes[matrix.row.source] for matrix in matrices]
+    pairs = sum(float(np.asarray(x, float) @ matrix.fan_out) for x, matrix in zip(sent, matrices, strict=True))
+    return pairs / max(float(total.steps), 1.0)
+
+
+def _all_neurons(policy: Policy) -> Needed:
+    return tuple(np.ones(size, bool) for size in policy.network.hidden)
 
 
 def _matrices(policy: Policy, needed: Needed) -> Iterator[_Matrix]:
@@ -76,16 +123,6 @@ def _uses_a_step(network: Network, matrix: _Matrix) -> int:
 def _input_uses(network: Network) -> int:
     """An input that is not encoded is held through a step's ticks. It meets its weights once, unless it is delayed."""
     return network.ticks if max_delays(network)[0] else 1
-
-
-def _arrivals(policy: Policy, total: Tally, source: int | None) -> tuple[np.ndarray, bool]:
-    """How many values that were not zero each source sent, and whether they are spikes."""
-    network = policy.network
-    if source is not None:
-        return np.asarray(total.spikes[source]), _spikes(network, source)
-    if network.encoder != "current":
-        return np.asarray(total.input_events), True
-    return np.where(policy.scale == 0, 0, total.input_events) * _input_uses(network), bool(total.boolean_input)
 
 
 def _spikes(network: Network, layer: int) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.model import parameters
-from neuroevo.model.effort import Tally
+from neuroevo.model.costs import Tally
 from neuroevo.model.inputs import COUNTS_A_DEVIATION, spike_density
 from neuroevo.model.parameters import USUAL_RATE
 from neuroevo.model.policy import Policy

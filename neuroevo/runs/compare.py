@@ -12,10 +12,9 @@ import numpy as np
 from neuroevo.base.errors import UsageError, unknown
 from neuroevo.reports import plots, tables, terminal
 from neuroevo.reports.tables import Column
-from neuroevo.runs import differences, figures, folder
+from neuroevo.runs import folder
 from neuroevo.runs import groups as grouping
-from neuroevo.runs.figures import FIGURES, Figure
-from neuroevo.runs.groups import Group
+from neuroevo.runs.groups import FIGURES, Figure, Group
 
 OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
@@ -59,11 +58,11 @@ class Comparison:
         names, seeds = self._names(), self._seeds()
         if self.columns:
             return tables.text([names, seeds, *self._columns(self.columns), *self._front()])
-        scores = self._columns([*OVERVIEW, *differences.varied(self.groups)])
+        scores = self._columns([*OVERVIEW, *grouping.varied(self.groups)])
         parts = [tables.text([names, seeds, *scores, *self._front()])]
         if costs := self._columns(self._present([*COSTS, "dense_operations", *self.own])):
             parts.append(tables.text([names, *costs]))
-        if following := differences.following(self.groups):
+        if following := grouping.following(self.groups):
             parts.append(_listed(following))
         return "\n\n".join(parts)
 
@@ -73,12 +72,12 @@ class Comparison:
         if self.against and self.against in self.figures:
             usual.append(self.against)
         chosen = self.columns or list(dict.fromkeys(usual))
-        settings = [] if self.labels else differences.telling(self.groups)
+        settings = [] if self.labels else grouping.telling(self.groups)
         first = self._columns([name for name in settings if name not in chosen]) if settings else [self._names()]
         return [*first, self._seeds(), *self._columns(chosen, with_deviation=False), *self._front()]
 
     def spreadsheet(self) -> str:
-        names, rows = differences.differing(self.groups), []
+        names, rows = grouping.differing(self.groups), []
         for i, g in enumerate(self.groups):
             row: dict[str, Any] = {"run": g.name, **{name: g.settings.get(name) for name in names}}
             row |= {"seeds": len(g.runs), "finished": sum(run.result is not None for run in g.runs.values())}
@@ -118,10 +117,10 @@ class Comparison:
         return Column("run", self.labels or [g.name for g in self.groups])
 
     def _legend(self) -> Sequence[str]:
-        return self.labels or differences.described(self.groups)
+        return self.labels or grouping.described(self.groups)
 
     def _seeds(self) -> Column:
-        cells = [figures.seeds_cell([run.folder for run in g.runs.values()]) for g in self.groups]
+        cells = [grouping.seeds_cell([run.folder for run in g.runs.values()]) for g in self.groups]
         return Column("seeds", cells, numeric=True)
 
     def _is_on_front(self, row: int) -> bool:
@@ -138,10 +137,10 @@ class Comparison:
                 columns.append(Column(name, [str(g.settings.get(name, "-")) for g in self.groups]))
                 continue
             values, spread = [g.values(name) for g in self.groups], with_deviation and name == "test_score"
-            cells = [figures.mean_cell(name, each, with_deviation=spread) for each in values]
+            cells = [grouping.mean_cell(name, each, with_deviation=spread) for each in values]
             columns.append(Column(self.figures[name].title, cells, numeric=True))
             if name == self.score and any(len(each) > 1 for each in values):
-                columns.append(Column("95% interval", list(map(figures.interval_cell, values)), numeric=True))
+                columns.append(Column("95% interval", list(map(grouping.interval_cell, values)), numeric=True))
         return columns
 
     def _marks(self, against: str) -> dict[int, plots.Mark]:
@@ -231,7 +230,7 @@ def _labels(groups: Sequence[Group], folders: Sequence[Path], given: Sequence[st
         if len(fellows) == 1:
             labels.append(given[owner])
         else:
-            labels.append(f"{given[owner]}: {differences.described(fellows)[owners[:i].count(owner)]}")
+            labels.append(f"{given[owner]}: {grouping.described(fellows)[owners[:i].count(owner)]}")
     return labels
 
 

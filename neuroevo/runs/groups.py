@@ -1,4 +1,4 @@
-"""Stored runs in groups of seeds, and their figures. It reads no policy, and runs no stored code."""
+"""Stored runs in groups of seeds: their figures, and the settings that tell them apart. It runs no stored code."""
 
 import hashlib
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from neuroevo.reports import console
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder
 
@@ -101,3 +102,127 @@ def pareto(points: Sequence[tuple[float, float]]) -> list[bool]:
         not any(other != (cost, score) and other[0] <= cost and other[1] >= score for other in points)
         for cost, score in points
     ]
+
+
+class Figure(NamedTuple):
+    title: str  # in a table
+    axis: str  # in a plot
+    higher_is_better: bool = False
+
+
+FIGURES = {
+    "validation_score": Figure("validation", "Validation score", True),
+    "test_score": Figure("test score", "Test score", True),
+    "firing_rate": Figure("firing rate", "Firing rate (spikes per neuron per tick)"),
+    "synaptic_operations": Figure("synaptic operations", "Synaptic operations per step"),
+    "seconds": Figure("seconds", "Seconds in generations"),
+    "footprint": Figure("footprint (bytes)", "Footprint (bytes)"),
+    "connection_sparsity": Figure("connection sparsity", "Connection sparsity", True),
+    "activation_sparsity": Figure("activation sparsity", "Activation sparsity", True),
+    "effective_acs": Figure("ACs", "Accumulates per step"),
+    "effective_macs": Figure("MACs", "Multiply-accumulates per step"),
+    "dense_operations": Figure("dense", "Dense operations per step"),
+    "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy", True),
+    "synapses": Figure("synapses", "Synapses"),
+    "parameters": Figure("parameters", "Parameters learnt"),
+    "evaluations": Figure("evaluations", "Evaluations"),
+}
+
+
+def mean_cell(name: str, values: Sequence[float], *, with_deviation: bool = False) -> str:
+    """The mean over seeds of the figure `name`."""
+    average = mean(values)
+    if average is None:
+        return "-"
+    if not name.endswith("_score"):
+        return f"{average:,.0f}" if abs(average) >= 100 else f"{average:.3g}"
+    spread = deviation(values)
+    if spread is None or not with_deviation:
+        return console.number(average)
+    two_digits = float(f"{spread:.2g}")
+    return f"{console.number(average)} +- {two_digits:g}"
+
+
+def interval_cell(values: Sequence[float]) -> str:
+    bounds = interval(values)
+    return " to ".join(map(console.number, bounds)) if bounds else "-"
+
+
+def seeds_cell(places: Sequence[Path]) -> str:
+    """How many runs there are, and how many of them have no result."""
+    without_result = [place for place in places if not (place / folder.RESULT).exists()]
+    failed = sum(folder.read_failure(place) is not None for place in without_result)
+    counts = {"failed": failed, "unfinished": len(without_result) - failed}
+    notes = ", ".join(f"{count} {word}" for word, count in counts.items() if count)
+    return f"{len(places)} ({notes})" if notes else str(len(places))
+
+
+# These name what is learnt, and how. Most other settings have defaults that follow them.
+LEADING = ("task", "task.train", "task.env", "strategy")
+OFF = {"none", 0}  # a run that is older than a setting lacks it, which means the same
+
+
+def differing(groups: Sequence[Group]) -> list[str]:
+    """All that differ, in the order of a config."""
+
+    def differs(name: str) -> bool:
+        values = _values(groups, name)
+        if len(values) > 1:
+            return True
+        return any(name not in g.settings for g in groups) and not values <= OFF
+
+    return list(filter(differs, dict.fromkeys(name for g in groups for name in g.settings)))
+
+
+def varied(groups: Sequence[Group]) -> list[str]:
+    """The task and the strategy if they differ, and whatever differs between two groups that share both."""
+    within = {name for alike in _by_task_and_strategy(groups) for name in differing(alike)}
+    return [name for name in differing(groups) if name in LEADING or name in within]
+
+
+def following(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
+    """For each task and strategy, its values of the settings that differ only along with those two.
+
+    A setting that only one task or strategy has is no difference between them, and is left out.
+    """
+    shown = varied(groups)
+    leading = [name for name in shown if name in LEADING]
+    others = [name for name in differing(groups) if name not in shown and len(_values(groups, name)) > 1]
+    found = {}
+    for group, *_ in _by_task_and_strategy(groups):
+        title = ", ".join(str(group.settings[name]) for name in leading if name in group.settings)
+        if own := {name: group.settings[name] for name in others if name in group.settings}:
+            found[title] = own
+    return found
+
+
+def telling(groups: Sequence[Group]) -> list[str]:
+    """A few settings that together tell all groups apart. There are none if no settings do."""
+
+    def distinct(names: Sequence[str]) -> int:
+        return len({tuple(map(g.settings.get, names)) for g in groups})
+
+    chosen: list[str] = []
+    # The horizon comes last, since it mostly follows from the generations.
+    for name in sorted(differing(groups), key=lambda name: (name not in LEADING, name == "strategy.horizon")):
+        if distinct([*chosen, name]) > distinct(chosen):
+            chosen.append(name)
+    return chosen if distinct(chosen) == len(groups) else []
+
+
+def described(groups: Sequence[Group]) -> list[str]:
+    """A name for each group, from the settings that tell them apart, or else from its folder."""
+    names = telling(groups)
+    texts = [", ".join(f"{name} = {g.settings[name]}" for name in names if name in g.settings) for g in groups]
+    return texts if all(texts) else [g.name for g in groups]
+
+
+def _values(groups: Sequence[Group], name: str) -> set[Any]:
+    return {g.settings[name] for g in groups if name in g.settings}
+
+
+def _by_task_and_strategy(groups: Sequence[Group]) -> list[list[Group]]:
+    found: dict[tuple[Any, ...], list[Group]] = {}
+    for group in groups:
+        found.setdefault(tuple(map(group.settings.get, LEADING)), []).append(group)
+    return list(found.values())

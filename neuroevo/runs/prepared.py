@@ -8,7 +8,7 @@ from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.scoring import Scorer
 from neuroevo.model import backends
-from neuroevo.reports import opening, terminal
+from neuroevo.reports import console, terminal
 from neuroevo.runs import config as configs
 
 SAME_COMMAND = "Start the same command in every process."
@@ -38,7 +38,7 @@ def checked(experiment: Experiment) -> Prepared:
 def compiled(ready: Prepared, quiet: bool) -> Prepared:
     experiment, learner, scorer = ready
     if not quiet and collectives.is_first():
-        terminal.say(opening.describe(experiment, learner))
+        terminal.say(console.describe(experiment, learner))
 
     def compile_all() -> None:
         learner.start_compiling()

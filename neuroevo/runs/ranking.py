@@ -9,7 +9,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.reports import tables
 from neuroevo.reports.tables import Column
-from neuroevo.runs import figures, folder, grid, groups
+from neuroevo.runs import folder, grid, groups
 from neuroevo.runs.folder import SWEEP, Run
 
 TABLE = "ranking.csv"
@@ -90,13 +90,13 @@ def table(root: Path, plan: Plan, points: Sequence[Point]) -> str:
     """It holds no times, so it is the same however the sweep was interrupted or divided."""
 
     def scores(name: str) -> list[str]:
-        return [figures.mean_cell(name, _values(point, name), with_deviation=True) for point in points]
+        return [groups.mean_cell(name, _values(point, name), with_deviation=True) for point in points]
 
     return tables.text(
         [
             Column("rank", ["-" if x.validation_score is None else str(i) for i, x in enumerate(points, 1)]),
             *(Column(key, [grid.text(point.settings[key]) for point in points]) for key in points[0].settings),
-            Column("seeds", [figures.seeds_cell(list(plan.places(root, x.folder.name))) for x in points]),
+            Column("seeds", [groups.seeds_cell(list(plan.places(root, x.folder.name))) for x in points]),
             Column("validation", scores("validation_score")),
             Column("test score", scores("test_score")),
         ]

@@ -14,7 +14,7 @@ from neuroevo.runs.champion import Entry
 from neuroevo.runs.snapshot import Snapshot
 
 if TYPE_CHECKING:
-    from neuroevo.reports.board import Board
+    from neuroevo.reports.tensorboard import Board
 
 PICTURE_SECONDS = 120.0  # between the champion's panels in TensorBoard
 Line = dict[str, Any]  # of metrics.jsonl
@@ -42,7 +42,7 @@ class Reporter:
 
     @functools.cached_property
     def _board(self) -> "Board":
-        from neuroevo.reports.board import Board  # it is slow to import, and the first generation need not wait for it
+        from neuroevo.reports.tensorboard import Board  # slow to import, and the first generation need not wait
 
         return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
 

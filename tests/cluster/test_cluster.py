@@ -12,8 +12,8 @@ import pytest
 from run_helpers import TINY, compiling_once, ended, free_address, history, neuroevo, pair, python, result, wait_for
 
 import neuroevo as ne
-from neuroevo.cluster import joining, relay
-from neuroevo.cluster.joining import Membership
+from neuroevo.cluster import join, relay
+from neuroevo.cluster.join import Membership
 
 STEP = {
     "SLURM_JOB_ID": "7",
@@ -70,7 +70,7 @@ print("score", ne.resume(out, quiet=True).result["test_score"])
     ],
 )
 def test_the_membership_from_flags_and_launchers(flags, environment, membership):
-    assert joining.find_membership(flags, environment) == membership
+    assert join.find_membership(flags, environment) == membership
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_the_membership_from_flags_and_launchers(flags, environment, membership)
 )
 def test_a_wrong_flag(change):
     with pytest.raises(ne.UsageError, match=f"--{next(iter(change))} must be"):
-        joining.find_membership({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
+        join.find_membership({"coordinator": "localhost:9", "processes": 2, "rank": 0} | change, {})
 
 
 @pytest.mark.parametrize("environment", [OPEN_MPI, MPICH, {"PMI_SIZE": "8", "PMI_RANK": "0"}])
@@ -100,7 +100,7 @@ def hosts_file(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *_, **__: [(0, 0, 0, "", (known.get(host, host), 0))])
     monkeypatch.setattr(socket, "gethostname", lambda: "node0")
     for name in ("_require_free", "_patience"):
-        monkeypatch.setattr(joining, name, mock.Mock(side_effect=Joined))
+        monkeypatch.setattr(join, name, mock.Mock(side_effect=Joined))
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -117,15 +117,15 @@ def hosts_file(monkeypatch):
 )
 def test_a_coordinator_on_loopback_serves_one_host_only(hosts_file, host, one_host, refused, rank):
     with pytest.raises(ne.UsageError, match="loopback") if refused else pytest.raises(Joined):
-        joining.join(Membership(f"{host}:9", 2, rank, one_host=one_host))
+        join.join(Membership(f"{host}:9", 2, rank, one_host=one_host))
 
 
 def test_cpu_devices_need_a_host_name_that_peers_can_reach(hosts_file):
-    joining._require_own_name_reachable(Membership("127.0.0.1:9", 2, 1))
+    join._require_own_name_reachable(Membership("127.0.0.1:9", 2, 1))
     with pytest.warns(UserWarning, match="node0"):
-        joining._require_own_name_reachable(Membership("node1:9", 2, 1))
+        join._require_own_name_reachable(Membership("node1:9", 2, 1))
     with pytest.raises(ne.UsageError, match="node0"):
-        joining._require_own_name_reachable(Membership("node1:9", 2, 1, one_host=False))
+        join._require_own_name_reachable(Membership("node1:9", 2, 1, one_host=False))
 
 
 def test_a_port_in_use():
@@ -133,7 +133,7 @@ def test_a_port_in_use():
         socket.create_server(("127.0.0.1", 0), reuse_port=True) as server,
         pytest.raises(ne.UsageError, match="listen"),
     ):
-        joining.join(Membership(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
+        join.join(Membership(f"127.0.0.1:{server.getsockname()[1]}", 2, 0))
 
 
 def test_the_relay_passes_on_all_but_the_story_of_a_lost_peer():

@@ -11,7 +11,7 @@ from table_helpers import BODY, HEADER, TABLE, reader, written
 import neuroevo as ne
 from neuroevo.base.errors import UsageError
 from neuroevo.data import prepare_inputs, prepare_splits, prepare_test
-from neuroevo.reports import opening, scalars
+from neuroevo.reports import console, tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -47,7 +47,7 @@ def test_dates_are_no_categories_even_if_they_repeat(read, form, channels):
 def test_a_later_table_that_does_not_fit_has_its_column_named(read):
     train = read("site,mass,kind\n" + "Bern,1,u\nUlm,3,v\nRome,2,v\n" * 4, label="kind")
     task = ne.classification(train=train)
-    assert "4 channels from 2 columns" in opening._data_set(task)
+    assert "4 channels from 2 columns" in console._data_set(task)
     with pytest.raises(UsageError, match="needs the column 'kind'"):
         ne.classification(train=train, test=read("site,mass\nBern,1\n", like=train))
 
@@ -236,5 +236,5 @@ def test_a_first_try_at_predict_is_told_its_mend(read, x, mend):
 
 def test_a_table_with_missing_cells_is_reported_as_a_data_set(read):
     task = ne.classification(train=read(HEADER + "\n" + BODY * 5, label="species"))
-    assert opening._task(task).endswith("to test; 1 step, 5 channels from 3 columns, 3 classes")
-    assert "accuracy" in scalars.describe("validation_score", task).description
+    assert console._task(task).endswith("to test; 1 step, 5 channels from 3 columns, 3 classes")
+    assert "accuracy" in tensorboard.describe("validation_score", task).description

@@ -8,7 +8,7 @@ import pytest
 
 import neuroevo as ne
 from neuroevo.model import costs
-from neuroevo.model.effort import Tally
+from neuroevo.model.costs import Tally
 from neuroevo.reports import console
 from neuroevo.runs import result
 
@@ -39,8 +39,9 @@ def test_costs_and_the_tasks_metrics_reach_the_result(kind):
         # 12 weights; for 2 neurons bias, tau, threshold, voltage and feedback; for 2 outputs bias, tau, offset and
         # state; for 2 inputs shift and scale
         "footprint": 4 * (12 + 10 + 8 + 4),
-        "connection_sparsity": 10 / 21,
-        "activation_sparsity": 1 - (9 + 12) / 36,
+        # Both sparsities are of the same two neurons as the footprint.
+        "connection_sparsity": 4 / 12,
+        "activation_sparsity": 1 - 9 / 24,
         "dense_operations": 4 + 3 * (4 + 4),
         "effective_acs": relayed + sensed * (kind is bool),
         "effective_macs": sensed * (kind is not bool),

@@ -25,7 +25,8 @@ from neuroevo.engine.scoring import Score
 from neuroevo.model import parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems.task import Episode
-from neuroevo.reports import board, histograms, pictures, recording, scalars
+from neuroevo.reports import episodes, pictures
+from neuroevo.reports import tensorboard as board
 
 
 def render(position):
@@ -115,7 +116,7 @@ def panels(task, metrics=None, params=None, decoding=None):
 
 def test_a_render_that_fails_costs_only_the_animation():
     with pytest.raises(ne.UsageError, match="uint8"):
-        recording.frame(walk(render=lambda state: np.ones((4, 4, 3))), Episode(1, (), (), states=np.zeros(1)), 0)
+        episodes.frame(walk(render=lambda state: np.ones((4, 4, 3))), Episode(1, (), (), states=np.zeros(1)), 0)
     with pytest.warns(UserWarning, match="render.*ZeroDivision"):
         shown = panels(walk(render=lambda state: 1 / 0))
     assert "images/raster_layer0" in shown and "images/episode" not in shown
@@ -139,13 +140,13 @@ def test_histograms_hold_what_is_finite():
     network = ne.Network(hidden=(4,), recurrence="none")
     params = {"layer0.input": [[np.nan, np.inf, 0, 1], [2, 3e38, -3e38, 0]], "layer0.bias": np.nan, "layer0.tau": 1e30}
     policy = ne.Policy(network, params | {"readout.weight": np.ones((4, 1))})
-    shown = {value.tag: value for value in histograms.of_policy(policy, parameters.table(network, 2, 1).values())}
+    shown = {value.tag: value for value in board.of_policy(policy, parameters.table(network, 2, 1).values())}
     assert sum(shown["weights/layer0.input"].histo.bucket) == sum(shown["time_constants/layer0.tau"].histo.bucket) == 4
     assert "weights/layer0.bias" not in shown
 
 
 def test_a_run_of_any_length_has_a_few_dozen_histograms():
-    due = [validation for validation in range(1, 1001) if histograms.are_due(validation)]
+    due = [validation for validation in range(1, 1001) if board.are_due(validation)]
     assert due[:18] == [*range(1, 17), 18, 20] and len(due) < 70 and due[-1] > 900
 
 
@@ -225,4 +226,4 @@ def test_a_run_starts_without_tensorboardx():
 
 
 def test_the_synapses_left_by_pruning_belong_to_the_network():
-    assert scalars.describe("synapses", ne.task(TINY)).tag == "network/synapses"
+    assert board.describe("synapses", ne.task(TINY)).tag == "network/synapses"
