@@ -3,13 +3,12 @@
 import atexit
 import gc
 import importlib
-import os
 import sys
 import time
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
+from neuroevo.base import cache
 from neuroevo.base.errors import unknown
 from neuroevo.base.version import VERSION
 from neuroevo.cli import failures, flags
@@ -36,15 +35,6 @@ def _usage() -> str:
     )
 
 
-def _cache_compiled_code() -> None:
-    """JAX reads these when it is imported. NEUROEVO_CACHE names another folder, or none if it is empty."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if folder := os.environ.get("NEUROEVO_CACHE", str(home / "neuroevo")):
-        os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", folder)
-        os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-        warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it only costs time
-
-
 def _collect_garbage_less_often() -> None:
     """Importing and tracing make many objects that stay. Searching them for cycles would add a second to each run."""
     gc.set_threshold(50_000)
@@ -66,7 +56,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             if own_process:
                 _collect_garbage_less_often()
             if own_process and command != "bench":  # it times compiling too
-                _cache_compiled_code()
+                cache.turn_on()
             module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
             flags.call(command, getattr(module, f"{command}_command"), rest)
             return 0

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple, NoReturn
 
 import jax
@@ -20,6 +20,7 @@ from neuroevo.base.errors import UsageError, check_count
 from neuroevo.cluster import collectives, launchers, relay
 
 JOIN_SECONDS, LEAVE_SECONDS = 300, 10
+QUIET_SECONDS = 10  # of waiting for the others, before a warning says so
 
 
 class Membership(NamedTuple):
@@ -30,6 +31,7 @@ class Membership(NamedTuple):
     rank: int
     gpu: int | None = None  # the one to use, where several processes see the same ones
     one_host: bool | None = None  # whether all run on this host; only a launcher can tell
+    launcher: str | None = None  # the command that is said to have started them all
 
     @property
     def host(self) -> str:
@@ -44,11 +46,11 @@ def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[
     if launch and launch.processes > 1:
         if given.get("processes", launch.processes) != launch.processes:  # then the launcher's hosts are not the run's
             launch = launch._replace(one_host=None)
-        given = {name: getattr(launch, name) for name in Membership._fields} | given
+        given = launch._asdict() | ({"launcher": None} if "rank" in given else {}) | given
         if given["coordinator"] is None and given["processes"] != 1:
             address = "127.0.0.1:5000" if launch.one_host else "HOST:PORT, a free port on the host of rank 0,"
             raise UsageError(
-                f"{launch.command} started {launch.processes} processes, and each would make the same run. Add "
+                f"{launch.launcher} started {launch.processes} processes, and each would make the same run. Add "
                 f"--coordinator {address} to make them one run, or --processes 1 for a run in each."
             )
     if not given or given.get("processes") == 1:
@@ -63,6 +65,10 @@ def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[
         raise UsageError(
             f"--coordinator must be HOST:PORT of the process with rank 0, but is {membership.coordinator!r}."
         )
+    if membership.host in ("0.0.0.0", "::"):
+        raise UsageError("--coordinator would listen on every network. Give one address of rank 0's host.")
+    if membership.one_host and not _is_loopback(membership.host):  # nobody else needs to reach it
+        return membership._replace(coordinator=f"127.0.0.1:{port[1]}")
     return membership
 
 
@@ -72,28 +78,56 @@ def join(membership: Membership) -> None:
     if membership.rank == 0:
         _require_free(membership.coordinator)
     patience = _patience()
-    devices.claim_cores()
     _relay_native_output()
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
     # Only rank 0 writes the cache. If it found a program there and a peer did not, the peer's compiler would wait for
     # rank 0's share of the autotuning, which never comes.
     jax.config.update("jax_enable_compilation_cache", False)
-    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait until all have joined
-    jax.distributed.initialize(
-        membership.coordinator,
-        membership.processes,
-        membership.rank,
-        local_device_ids=membership.gpu,
-        coordinator_bind_address=membership.coordinator,  # or it listens on every interface
-        cluster_detection_method="deactivate",
-        initialization_timeout=JOIN_SECONDS,
-        heartbeat_timeout_seconds=patience,
-    )
-    signal.signal(signal.SIGINT, handler)
-    if jax.default_backend() == "cpu":
-        _require_own_name_reachable(membership)
+    seconds = patience if membership.launcher else JOIN_SECONDS  # a launcher starts all of them at once
+    with _waiting(membership, seconds):
+        jax.distributed.initialize(
+            membership.coordinator,
+            membership.processes,
+            membership.rank,
+            local_device_ids=membership.gpu,
+            coordinator_bind_address=membership.coordinator,  # or it listens on every interface
+            cluster_detection_method="deactivate",
+            initialization_timeout=seconds + LEAVE_SECONDS,
+            heartbeat_timeout_seconds=patience,
+        )
+    devices.claim_cores()
     # CPU devices allow each other 30 s to connect, and the processes will never again be as close in time as now.
     collectives.everyone(lambda: None)
+
+
+@contextlib.contextmanager
+def _waiting(membership: Membership, seconds: int) -> Iterator[None]:
+    """Around the wait for the other processes: says what it is for, and ends this process after `seconds`."""
+    peers = f"all {membership.processes} processes to join at {membership.coordinator}"
+    advice = "Start the same command in each, with its own --rank."
+    if membership.launcher:
+        advice = (
+            f"If {membership.launcher} started this command in one process only, add --processes 1. If the others are "
+            "slow to start, raise NEUROEVO_PEER_SECONDS."
+        )
+
+    def give_up() -> None:
+        print(f"error: waited {seconds} s for {peers}, in vain. {advice}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+    timers = [
+        threading.Timer(QUIET_SECONDS, warnings.warn, [f"waiting up to {seconds} s for {peers}. {advice}"]),
+        threading.Timer(seconds, give_up),
+    ]
+    handler = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's own would wait until all have joined
+    for timer in timers:
+        timer.start()
+    try:
+        yield
+    finally:
+        for timer in timers:
+            timer.cancel()
+        signal.signal(signal.SIGINT, handler)
 
 
 def _patience() -> int:
@@ -132,21 +166,6 @@ def _require_reachable(membership: Membership) -> None:
         raise UsageError(
             f"the coordinator {host} is the loopback address {address} here, which other hosts cannot reach. {mend}."
         )
-
-
-def _require_own_name_reachable(membership: Membership) -> None:
-    """CPU devices listen on the address of their own host's name, whatever the coordinator's is."""
-    if membership.one_host or _is_loopback(membership.host):
-        return
-    name = socket.gethostname()
-    if address := _loopback_address(name):
-        message = (
-            f"this host's name, {name}, is the loopback address {address}, so CPU devices on other hosts cannot reach "
-            "it. Map the name to the host's network address in /etc/hosts."
-        )
-        if membership.one_host is False:
-            raise UsageError(message)
-        warnings.warn(message, stacklevel=1)
 
 
 def _require_free(address: str) -> None:

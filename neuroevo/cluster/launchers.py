@@ -1,5 +1,6 @@
 """What `srun` and `mpirun` tell a process about its peers, through environment variables."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -7,12 +8,13 @@ from typing import NamedTuple
 from neuroevo.base.errors import UsageError
 
 Environment = Mapping[str, str]
+SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers from here on are of the batch script, `salloc`'s shell and the like
 
 
 class Launch(NamedTuple):
     """None is what the launcher does not say."""
 
-    command: str
+    launcher: str
     processes: int
     rank: int
     coordinator: str | None
@@ -80,6 +82,8 @@ def _slurm(environment: Environment) -> Launch | None:
     nodes = environment.get("SLURM_STEP_NODELIST")
     if tasks is None or rank is None or job is None or not nodes:
         return None
+    if (step or 0) >= SPECIAL_STEPS or (rank == 0 and _is_in_a_shell(environment)):
+        return None
     first_node = re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]  # node[07-09,12],other gives node07
     port = 61000 + (64 * job + (step or 0)) % 4500  # above Linux's ephemeral ports, and another for each step
 
@@ -88,6 +92,21 @@ def _slurm(environment: Environment) -> Launch | None:
     share_gpus = share_hosts and see_several_gpus and "SLURM_GPUS_PER_TASK" not in environment
     one_host = first_node == nodes if hosts is None else hosts == 1
     return Launch("srun", tasks, rank, f"{first_node}:{port}", one_host, (local_rank or 0) if share_gpus else None)
+
+
+def _is_in_a_shell(environment: Environment) -> bool:
+    """Whether the command was typed into the shell of `srun --pty`, so that the step's other tasks do not run it.
+
+    A step that is started from that shell inherits the variable. But its first task is this process, or a script that
+    reads from no terminal.
+    """
+    if not any(name.startswith("SLURM_PTY_") for name in environment):
+        return False
+    task = _number(environment, "SLURM_TASK_PID")
+    try:
+        return task != os.getpid() and os.readlink(f"/proc/{task}/fd/0").startswith(("/dev/pts/", "/dev/tty"))
+    except OSError:
+        return True
 
 
 def _mpi(environment: Environment) -> Launch | None:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import os
+import re
 import time
 import warnings
 from collections.abc import Mapping
@@ -13,6 +14,8 @@ from typing import Any, BinaryIO
 from neuroevo.formats import files
 
 EVENTS, PREFACE = "events.out.tfevents.", ".config"
+# The names that `Logs.open_events` gives. Other programs put their host's name after the time.
+OUR_EVENTS = re.compile(r"events\.out\.tfevents\.\d+\.\d{9,10}\.\d{9}(\.log|\.config)?")
 
 
 def plain(value: Any) -> Any:
@@ -48,12 +51,17 @@ def _cut_metrics(path: Path, generation: int) -> None:
     files.write(path, "".join(json.dumps(line) + "\n" for line in kept))
 
 
+def _event_files(folder: Path) -> list[Path]:
+    """Those that a run wrote. A callback or another program may keep its own in the same folder."""
+    return [path for path in folder.iterdir() if OUR_EVENTS.fullmatch(path.name)]
+
+
 class Logs(contextlib.AbstractContextManager["Logs"]):
     """Cuts the logs back to `generation`, when the event files beside `metrics` had these `lengths`, and appends."""
 
     def __init__(self, metrics: Path, lengths: Mapping[str, int], generation: int) -> None:
         _cut_metrics(metrics, generation)
-        for path in metrics.parent.glob(EVENTS + "*"):
+        for path in _event_files(metrics.parent):
             if path.suffix == PREFACE:
                 continue
             if path.name not in lengths:
@@ -71,11 +79,16 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
         """`preface` gets a file of its own, which the next resume replaces: it is for what a resume may change."""
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"{EVENTS}{seconds}.{self.generation:09}.{nanoseconds:09}"  # TensorBoard reads in the order of names
-        for path in self.folder.glob(f"{EVENTS}*{PREFACE}"):
-            path.unlink()
-        with (self.folder / f"{name}{PREFACE}").open("wb", buffering=0) as file:
-            _append(file, preface)
+        for path in _event_files(self.folder):
+            if path.suffix == PREFACE:
+                path.unlink()
+        self._preface = self.folder / f"{name}{PREFACE}"
+        self.write_preface(preface)
         self._events = (self.folder / f"{name}.log").open("ab", buffering=0)
+
+    def write_preface(self, preface: bytes) -> None:
+        with self._preface.open("wb", buffering=0) as file:
+            _append(file, preface)
 
     def events(self, records: bytes) -> None:
         _append(self._events, records)

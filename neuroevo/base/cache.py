@@ -1,0 +1,116 @@
+"""The cache of machine code on disk, for XLA's programs and the CPU's kernels. The command turns it on.
+
+What is read from here is run, so only this user may be able to write it. A cache never fails a run: an entry that
+cannot be read or written is compiled again.
+"""
+
+import contextlib
+import hashlib
+import os
+import stat
+import tempfile
+import warnings
+from pathlib import Path
+
+MOST_BYTES = 2**28  # beyond this, the entries that were used longest ago are deleted
+SUFFIX = "-cache"
+CHECKSUM_BYTES = 32
+
+
+class Cache:
+    """Bytes by key, in a file each. The two methods are those that JAX asks of its cache."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder  # JAX reads this name
+        self._until_trim = 0  # bytes
+
+    def get(self, key: str) -> bytes | None:
+        with contextlib.suppress(OSError), self._file(key).open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            checksum, content = file.read(CHECKSUM_BYTES), file.read()
+            if checksum == _checksum(key, content):
+                with contextlib.suppress(OSError):
+                    os.utime(file.name)
+                return content
+        return None
+
+    def put(self, key: str, content: bytes) -> None:
+        """Replaces the entry in one step, so that another process reads all of the old one or of the new."""
+        with contextlib.suppress(OSError):
+            handle, partial = tempfile.mkstemp(SUFFIX, dir=self._path)  # private whatever the umask
+            with os.fdopen(handle, "wb") as file:
+                file.write(_checksum(key, content) + content)
+            os.replace(partial, self._file(key))
+        self._until_trim -= len(content)
+        if self._until_trim < 0:
+            self._until_trim = MOST_BYTES // 16
+            self._trim(MOST_BYTES - self._until_trim)
+
+    def _file(self, key: str) -> Path:
+        return self._path / f"{key}.neuroevo{SUFFIX}"
+
+    def _trim(self, room: int) -> None:
+        entries = {}
+        for path in self._path.glob(f"*{SUFFIX}"):
+            with contextlib.suppress(OSError):  # another process may be trimming too
+                entries[path] = path.stat()
+        for path in sorted(entries, key=lambda path: -entries[path].st_mtime_ns):
+            room -= entries[path].st_size
+            if room < 0:
+                with contextlib.suppress(OSError):
+                    path.unlink()
+
+
+current: Cache | None = None
+
+
+def turn_on() -> None:
+    """NEUROEVO_CACHE names the folder, or none if it is empty. A folder that was named for JAX stays JAX's to keep."""
+    global current
+    folder = _private_folder()
+    if folder is None:
+        return
+    current = cache = Cache(folder)
+
+    import jax
+    from jax._src import compilation_cache
+
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")  # it only costs time
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        # JAX's own files follow the umask, have no checksum, and are never replaced.
+        compilation_cache.get_file_cache = lambda path: (cache, path)  # type: ignore[assignment,return-value]
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def _private_folder() -> Path | None:
+    named = os.environ.get("NEUROEVO_CACHE")
+    if named == "":
+        return None
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    folder = Path(named or Path(home, "neuroevo")).absolute()
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        if named is None and _is_own(folder.stat()):
+            folder.chmod(0o700)
+        if _is_private(folder.stat()):
+            return folder
+    except OSError:  # such as a home that is read-only
+        return None
+    message = f"other users can write to {folder}, so it is not used as a cache, and every run compiles anew."
+    warnings.warn(f"{message} Set NEUROEVO_CACHE to a folder that only you can write to.", stacklevel=1)
+    return None
+
+
+def _is_own(status: os.stat_result) -> bool:
+    return os.name != "posix" or status.st_uid == os.geteuid()
+
+
+def _is_private(status: os.stat_result) -> bool:
+    """Windows has no such modes. There, the user's own folder keeps others out."""
+    return os.name != "posix" or (_is_own(status) and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH))
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
