@@ -4,10 +4,14 @@ A card fits a picture by dropping pixels, which breaks digits and lines. So each
 """
 
 import functools
+import importlib.util
 import io
+import itertools
 import math
+import os
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,11 +19,11 @@ from PIL import Image, ImageDraw, ImageFont
 
 Colour = tuple[int, int, int]
 
-WIDTH, HEIGHT, TEXT = 300, 215, 11  # pixels
+WIDTH, HEIGHT, TEXT, SMALL = 300, 215, 11, 8  # pixels
 INK, GREY, BLUE, WHITE = (30, 30, 30), (190, 190, 190), (20, 80, 160), (255, 255, 255)
 TRACES = ((213, 94, 0), (0, 140, 100), (170, 70, 150))
 MOST_TICKS, MOST_NEURONS = 240, 96  # of a raster: a pixel for each
-MOST_CELLS, MOST_NAMED = 170, 20  # along a confusion matrix
+MOST_CELLS, MOST_COUNTED = 170, 40  # along a confusion matrix; and the classes up to which its cells show counts
 MOST_FRAMES, RENDER_SECONDS = 80, 0.3
 
 
@@ -128,63 +132,75 @@ def _trace(
     draw.line([points[0], *points], colour)
 
 
+@functools.cache
+def _name_font() -> Any:
+    """pillow's own font has ASCII alone. matplotlib, which the `view` extra brings, has one for most alphabets."""
+    package = importlib.util.find_spec("matplotlib")  # importing it would take longer than all pictures do
+    files = Path(package.origin).parent.glob("mpl-data/fonts/ttf/DejaVuSans.ttf") if package and package.origin else ()
+    return next((ImageFont.truetype(file, TEXT - 1) for file in files), _font())
+
+
+@functools.cache
+def _drawable(character: str) -> str:
+    """The character, or its escape if the font lacks it."""
+    mask = _name_font().getmask
+    is_there = character.isprintable() and bytes(mask(character)) != bytes(mask("\uffff"))
+    return character if is_there else ascii(character)[1:-1]
+
+
 def class_names(labels: Sequence[Any], room: int) -> list[str]:
-    """Each cut to `room` pixels. What all begin or end with goes first, and then the middle."""
+    """Each cut to `room` pixels. It keeps its start, and each place at which it parts from another name."""
     texts = [str(label) for label in labels]
-    texts = [text if text.isascii() and text.isprintable() else "" for text in texts]  # pillow's font has little more
-    distinct = {text for text in texts if text}
-    start, end = _shared(distinct), _shared({text[::-1] for text in distinct})
 
     def cut(text: str) -> str:
-        if start > 3 and _length(text) > room:
-            text = ".." + text[start:]
-        if end > 3 and _length(text) > room:
-            text = text[:-end] + ".."
-        shown, kept = text, 20
-        while kept and _length(shown) > room:
-            shown, kept = f"{text[:kept]}..{text[-kept:]}", kept - 1
-        return shown
+        starts = {0, *(len(os.path.commonprefix([text, other])) for other in texts)}  # noqa: RUF071 (no paths)
+        for length in range(min(len(text), room // 3), 0, -1):
+            kept = {start + i for start in starts for i in range(length)}
+            parts = itertools.groupby(range(len(text)), kept.__contains__)
+            shown = "".join("".join(_drawable(text[i]) for i in part) if stays else "…" for stays, part in parts)
+            if _name_font().getlength(shown) <= room or length == 1:
+                return shown
+        return ""
 
     return [cut(text) for text in texts]
 
 
-def _shared(texts: set[str]) -> int:
-    """How many first characters all have in common, if there are several."""
-    columns = enumerate(zip(*texts, strict=False))
-    return next((i for i, characters in columns if len(set(characters)) > 1), 0)
+def confusion_counts(truth: np.ndarray, guess: np.ndarray, classes: int) -> np.ndarray:
+    """A row for each true class. Very many classes share their cells."""
+    cells = min(classes, MOST_CELLS)
+    counts = np.zeros((cells, cells), int)
+    np.add.at(counts, (truth * cells // classes, guess * cells // classes), 1)
+    return counts
 
 
 def confusion(truth: np.ndarray, guess: np.ndarray, labels: Sequence[Any]) -> Image.Image:
-    """Class indices against each other. A shade is the share of its row, and very many classes share cells."""
-    classes, cells = len(labels), min(len(labels), MOST_CELLS)
-    counts = np.zeros((cells, cells), int)
-    np.add.at(counts, (truth * cells // classes, guess * cells // classes), 1)
+    """Class indices against each other. A shade is the share of its row. It grows where its counts need the room."""
+    classes, counts = len(labels), confusion_counts(truth, guess, len(labels))
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
-    side, top = MOST_CELLS, 16
-    cell, left = side / cells, WIDTH - side - 8
-    image = Image.new("RGB", (WIDTH, HEIGHT), WHITE)
+    digits, is_counted = 0.6 * len(str(counts.max())), classes <= MOST_COUNTED  # a digit is 0.6 of its size wide
+    side = max(MOST_CELLS, classes * max(TEXT, math.ceil(SMALL * digits + 2)) if is_counted else 0)
+    pitch, left, top = side / classes, (WIDTH - MOST_CELLS - 4) * (1 if side == MOST_CELLS else 2), 16
+    image = Image.new("RGB", (left + side + 4, HEIGHT - MOST_CELLS + side), WHITE)
     image.paste(_shades(shares, BLUE, (side, side)), (left, top))
-    ImageDraw.Draw(image).rectangle((left - 1, top - 1, left + side, top + side), outline=GREY)
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((left - 1, top - 1, left + side, top + side), outline=GREY)
     _write(image, left + side, top - 5, f"validation: {np.mean(truth == guess):.1%} of {len(truth):,} right", "rs")
+    _write(image, 2, top - 5, "true class", "ls")
+    _write(image, left + side / 2, image.height - 3, "predicted", "ms")
 
-    pitch = side / classes
-    named = range(0, classes, 1 if classes <= MOST_NAMED else math.ceil((TEXT + 1) / pitch))
-    room = left - TEXT - 8 - int(_length(f" ({classes})"))
-    rows = columns = class_names([labels[i] for i in named], room)
+    named = range(0, classes, math.ceil(TEXT / pitch))
+    rows = columns = class_names([labels[i] for i in named], left - 4 - int(_name_font().getlength(f" ({classes})")))
     if not all(0 < len(name) <= 3 for name in rows):  # too long for a column, which gets the number of its row
         rows, columns = [f"{name} ({i})" for i, name in zip(named, rows, strict=True)], [str(i) for i in named]
     for i, name in zip(named, rows, strict=True):
-        _write(image, left - 3, top + (i + 0.5) * pitch, name, "rm", size=TEXT if pitch * named.step >= 10 else 9)
-    stride = math.ceil((max(map(_length, columns)) + 4) / (pitch * named.step))
+        draw.text((left - 3, round(top + (i + 0.5) * pitch)), name, INK, _name_font(), "rm")
+    stride = math.ceil((max(map(_name_font().getlength, columns)) + 3) / (pitch * named.step))
     for i, name in zip(named[::stride], columns[::stride], strict=True):
-        _write(image, left + (i + 0.5) * pitch, top + side + 4, name, "mt")
-    size = min(TEXT, int(cell), int((cell - 1) / (0.6 * len(str(counts.max())))))  # a digit is 0.6 of its size wide
-    if size >= 9:
-        for row, column in np.argwhere(counts):
-            x, y, dark = left + (column + 0.5) * cell, top + (row + 0.5) * cell, shares[row, column] > 0.55
-            _write(image, x, y, str(counts[row, column]), "mm", WHITE if dark else INK, size)
-    _write_upwards(image, max(0, left - int(max(map(_length, rows))) - TEXT - 10), top + side // 2, "true")
-    _write(image, left + side / 2, HEIGHT - 3, "predicted", "ms")
+        draw.text((round(left + (i + 0.5) * pitch), top + side + 2), name, INK, _name_font(), "ma")
+    for row, column in np.argwhere(counts) if is_counted else ():
+        x, y, dark = left + (column + 0.5) * pitch, top + (row + 0.5) * pitch, shares[row, column] > 0.55
+        size = min(TEXT, int(pitch) - 2, int((pitch - 2) / digits))
+        _write(image, x, y, str(counts[row, column]), "mm", WHITE if dark else INK, size)
     return image
 
 

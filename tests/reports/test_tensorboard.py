@@ -4,6 +4,7 @@ import re
 import time
 import tomllib
 from unittest import mock
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +95,9 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
     assert b"population = 8" in events.Tensors("config")[0].tensor_proto.string_val[0]
     row = settings(events)
     assert (row["network.hidden"].string_value, row["generations"].number_value, min(row)) == ("8 6", 4, "Task")
+    assert sorted(row)[1] == "Test score" and row["Test score"].number_value == run.result["test_score"]
+    for name in ("test_stderr", "champion_generation", "footprint", "effective_acs", "activation_sparsity"):
+        assert [event.value for event in events.Scalars(f"result/{name}")] == [np.float32(run.result[name])]
     leading = [events.Scalars(tag)[-1].value for tag in sorted(tags["scalars"])[:2]]  # the scores that HParams opens on
     assert leading == [np.float32(run.result[name]) for name in ("test_score", "validation_score")]
     assert [event.value for event in events.Scalars("fitness/test_score")] == [np.float32(run.result["test_score"])]
@@ -101,7 +105,7 @@ def test_tensorboard_reads_every_panel_of_a_run(tmp_path):
 
 def test_users_text_is_not_markdown():
     config = "a\n\n```\r\r# b <img src=x> [c](d) *e*"
-    html = plugin_util.markdown_to_safe_html(board.text(config).tensor.string_val[0])
+    html = plugin_util.markdown_to_safe_html(board.verbatim("config", config).tensor.string_val[0])
     assert re.findall(r"<(\w+)", html) == ["pre", "code"] and "[c](d) *e*" in html
 
 
@@ -140,17 +144,17 @@ def test_histograms_hold_what_is_finite():
     network = ne.Network(hidden=(4,), recurrence="none")
     params = {"layer0.input": [[np.nan, np.inf, 0, 1], [2, 3e38, -3e38, 0]], "layer0.bias": np.nan, "layer0.tau": 1e30}
     policy = ne.Policy(network, params | {"readout.weight": np.ones((4, 1))})
-    shown = {value.tag: value for value in board.of_policy(policy, parameters.table(network, 2, 1).values())}
+    shown = {value.tag: value for value in board.histograms(policy, parameters.table(network, 2, 1).values())}
     assert sum(shown["weights/layer0.input"].histo.bucket) == sum(shown["time_constants/layer0.tau"].histo.bucket) == 4
     assert "weights/layer0.bias" not in shown
 
 
 def test_a_run_of_any_length_has_a_few_dozen_histograms():
-    due = [validation for validation in range(1, 1001) if board.are_due(validation)]
+    due = [validation for validation in range(1, 1001) if board.histograms_are_due(validation)]
     assert due[:18] == [*range(1, 17), 18, 20] and len(due) < 70 and due[-1] > 900
 
 
-@pytest.mark.parametrize("classes", [2, 30, 5000])
+@pytest.mark.parametrize("classes", [2, 50, 5000])
 def test_the_confusion_matrix_has_true_classes_as_rows(classes):
     """Everything is taken for the last class, so the last column is dark."""
     metrics = {"label": np.arange(classes, dtype=np.float32), "prediction": np.full(classes, classes - 1.0)}
@@ -160,14 +164,50 @@ def test_the_confusion_matrix_has_true_classes_as_rows(classes):
     pixels = np.asarray(picture(shown["images/confusion"].image.encoded_image_string))
     rows, columns = np.nonzero((pixels == pictures.BLUE).all(-1))
     assert np.ptp(rows) == 169 and np.ptp(columns) < 170 / min(classes, 170) and columns.min() > 200
-    assert pixels.shape == (215, 300, 3)  # what a card shows without dropping a pixel
 
 
-def test_long_class_names_keep_what_tells_them_apart():
-    names = [f"a recording of the word {word} in a quiet room" for word in ("yes", "no")]
-    assert pictures.class_names(names, 80) == ["..yes..", "..no.."]
-    short, long, foreign = pictures.class_names(["cat", "first" + 200 * "-" + "last", "猫"], 80)
-    assert (short, foreign) == ("cat", "") and re.fullmatch(r"first-*\.\.-*last", long) and len(long) < 30
+@pytest.mark.parametrize(
+    ("names", "parts"),
+    [
+        (["WALKING", "WALKING_UPSTAIRS", "WALKING_DOWNSTAIRS", "SITTING"], ["WALKING", "_UP", "_DOW", "SITTING"]),
+        ([f"a recording of the word {word} in a quiet room" for word in ("yes", "no")], ["yes", "no"]),
+        ([f"{a} hand, moved slowly {b}" for a in ("left", "right") for b in ("up", "down")], ["up", "down"] * 2),
+        (["café", "cafè", "Кошка", "猫", "犬", ""], ["café", "cafè", "Кошка", r"\u732b", r"\u72ac", ""]),
+    ],
+)
+def test_class_names_keep_what_tells_them_apart(names, parts):
+    shown = pictures.class_names(names, 100)
+    assert len(set(shown)) == len(names) and all(part in name for part, name in zip(parts, shown, strict=True))
+    assert max(map(pictures._name_font().getlength, shown)) <= 100
+
+
+@pytest.mark.parametrize(("classes", "count"), [(3, 7), (10, 100), (10, 12345), (35, 400)])
+def test_the_confusion_matrix_keeps_its_counts(classes, count):
+    truth = np.repeat(np.arange(classes), count)
+    with mock.patch.object(pictures, "_write", wraps=pictures._write) as write:
+        image = pictures.confusion(truth, truth, range(classes))
+    sizes = [call.args[6] for call in write.call_args_list if call.args[3] == str(count)]
+    assert len(sizes) == classes and min(sizes) >= 8
+    assert (image.size == (300, 215)) == (count <= 100)  # what a card shows without dropping a pixel
+
+
+def test_the_confusion_table_has_whole_names_as_text():
+    labels = ("猫", "<b>|*x*", "WALKING_DOWNSTAIRS")
+    metrics = {"label": np.array([0] * 150 + [1, 2]), "prediction": np.array([0] * 150 + [0, 1])}
+    task = ne.Task(lambda net, key: 0.0, inputs=2, outputs=3)
+    shown = panels(task, metrics, decoding=Decoding(labels=labels, readout="mean"))["confusion"]
+    table = ElementTree.fromstring(plugin_util.markdown_to_safe_html(shown.tensor.string_val[0]))
+    rows = [[cell.text for cell in row] for row in table.iter("tr")]
+    assert rows[0][1:] == [row[0] for row in rows[1:]] == list(labels)
+    assert [row[1:] for row in rows[1:]] == [["150", "0", "0"], ["1", "0", "0"], ["0", "1", "0"]]
+
+
+def test_returns_accuracies_and_r2_share_no_chart():
+    x = np.arange(80.0, dtype=np.float32).reshape(40, 1, 2)
+    tasks = walk(), ne.classification(train=(x, np.arange(40) % 2)), ne.regression(train=(x, np.sin(x[:, 0, :1])))
+    for name in ("validation_score", "champion_validation", "champion_test", "test_score", "test_stderr"):
+        assert len({board.describe(name, task).tag for task in tasks}) == 3
+    assert len({board.describe("fitness_mean", task).tag for task in tasks[:2]}) == 2
 
 
 def test_a_raster_puts_each_spike_at_its_tick_and_neuron():
