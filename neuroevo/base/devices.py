@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import socket
 import warnings
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 import jaxlib
 import numpy as np
 from jax import Array, Device
+from jax.extend.backend import register_backend_factory
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered
 
@@ -102,6 +104,26 @@ def claim_cores() -> None:
     if not _count_was_chosen():
         with contextlib.suppress(RuntimeError):
             jax.config.update("jax_num_cpu_devices", machine.cores())
+    if jax.distributed.is_initialized() and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        with contextlib.suppress(RuntimeError):
+            register_backend_factory("cpu", _cpu_among_peers, fail_quietly=False)
+
+
+def _cpu_among_peers() -> object:
+    """CPU devices that listen where this host reaches the coordinator: on loopback, if the coordinator is there.
+
+    JAX's own listen on the address of the host's name, which may be open to a network, or out of the peers' reach.
+    """
+    from jax._src import distributed, xla_bridge
+    from jaxlib import _jax
+
+    state = distributed.global_state
+    host, _, port = str(state.coordinator_address).rpartition(":")
+    family, kind, *_, place = min(socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM))  # IPv4 first
+    with socket.socket(family, kind) as route:
+        route.connect(place)  # it sends nothing
+        own = route.getsockname()[0]
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(state.client, hostname=own))
 
 
 @functools.cache

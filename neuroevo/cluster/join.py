@@ -83,6 +83,8 @@ def join(membership: Membership) -> None:
     # Only rank 0 writes the cache. If it found a program there and a peer did not, the peer's compiler would wait for
     # rank 0's share of the autotuning, which never comes.
     jax.config.update("jax_enable_compilation_cache", False)
+    if _is_loopback(membership.host):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # where GPUs listen. `claim_cores` sees to CPU devices
     seconds = patience if membership.launcher else JOIN_SECONDS  # a launcher starts all of them at once
     with _waiting(membership, seconds):
         jax.distributed.initialize(
