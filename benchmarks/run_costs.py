@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from neuroevo import cli
+from neuroevo.base import cache
 
 TINY = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny.py"
 
@@ -79,5 +80,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=("time", "memory"))
     own, rest = parser.parse_known_args()
-    cli._cache_compiled_code()  # before JAX is imported, as the command does
+    cache.turn_on()  # as the command does
     (shares if own.what == "time" else memory)(rest)
