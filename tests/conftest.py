@@ -46,6 +46,13 @@ def optimised(monkeypatch):
     jax.config.update("jax_disable_most_optimizations", UNOPTIMISED)
 
 
+@pytest.fixture(autouse=True)
+def exact_tests_are_optimised(request):
+    """Which operations XLA fuses decides how they round. CI runs these once more without CHEAP_FLAGS."""
+    if request.node.get_closest_marker("exact"):
+        request.getfixturevalue("optimised")
+
+
 @pytest.fixture
 def published():
     """The path of a published data file, which the project does not ship. Skips the test without it."""

@@ -22,7 +22,7 @@ COMMANDS = {
     "eval": ("inspecting", "test a run's champion"),
     "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
     "compare": ("compare", "tabulate and plot runs side by side"),
-    "bench": ("benchmarking", "measure speed on this machine"),
+    "bench": ("bench", "measure speed on this machine"),
     "list": ("list", "show the built-in tasks, strategies and neurons"),
 }
 
