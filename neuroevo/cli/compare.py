@@ -25,8 +25,9 @@ def compare_command(
 
     Args:
         plot: draw into this .png, .svg or .pdf file: learning curves, or with --against the score against that.
-        against: a cost, such as effective_acs or footprint, or a setting, such as network.hidden.
-        score: the figure that is set against it, and gets a confidence interval.
+        against: a cost, such as effective_acs or footprint, or a setting, such as network.hidden. With min: or max:
+            before it, less or more of it counts as better. A metric of the task needs one of the two for a front.
+        score: the figure that is set against it, and gets a confidence interval. It takes min: and max: too.
         labels: a name for each row, or for each DIR.
         columns: the costs, metrics and settings for the table to show.
         csv: write all figures into this file.

@@ -44,7 +44,7 @@ class Mark(NamedTuple):
     y: float
     interval: tuple[float, float] | None  # of y
     seeds: Sequence[tuple[float | str, float]]  # each one's own x and y
-    on_front: bool
+    place: int | None  # on the Pareto front, counted from its cheapest point
 
 
 @contextlib.contextmanager
@@ -98,7 +98,7 @@ def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str], suffix:
 
 def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> bytes:
     """The content of a picture file. Where marks outnumber the looks, only those on the front are named."""
-    front = sorted((mark for mark in marks if mark.on_front), key=lambda mark: mark.y)
+    front = sorted((mark for mark in marks if mark.place is not None), key=lambda mark: mark.place or 0)
     named = list(marks) if len(marks) <= len(COLOURS) * len(MARKERS) else front[-len(COLOURS) * len(MARKERS) :]
     others = [mark for mark in marks if mark not in named]
     labels = [mark.label for mark in named]

@@ -20,6 +20,15 @@ OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
 AS_NUMBERS = {"network.hidden": "Hidden neurons", "network.precision": "Bits of a weight"}
+SIGNS = {"min": -1, "max": 1}
+# Settings that stand for a cost, and whether a higher value is the cheaper one.
+SIZES = {"prune": True, "spike_cost": True} | dict.fromkeys(
+    (
+        *(f"network.{name}" for name in ("hidden", "precision", "ticks", "density", "max_delay")),
+        *("firing_target", "fan_in", "fan_out", "generations", "strategy.population"),
+    ),
+    False,
+)
 
 
 class Comparison:
@@ -30,7 +39,7 @@ class Comparison:
         labels: a name for each row, or for each of `folders`.
         columns: the figures and settings that tables show, in place of the usual ones.
         against: a figure or setting, to set `score` against.
-        score: a figure.
+        score: a figure. Like `against`, it may start with `min:` or `max:`, to say which way is better.
     """
 
     def __init__(
@@ -46,11 +55,11 @@ class Comparison:
         self.labels = _labels(self.groups, folders, labels) if labels else []
         results = [run.result or {} for g in self.groups for run in g.runs.values()]
         self.own = list(dict.fromkeys(f"task/{name}" for x in results for name in x.get("test_metrics", ())))
-        self.figures = FIGURES | {name: Figure(name, name, True) for name in self.own}
+        self.figures = FIGURES | {name: Figure(name, name, None) for name in self.own}
         known = [*self.figures, *(name for g in self.groups for name in g.settings)]
         self.columns = [_known("figure or setting", name, known) for name in columns]
-        self.against = against and _known("figure or setting", against, known)
-        self.score = _known("figure", score, list(self.figures))
+        self.against, self.x_sign = self._axis("figure or setting", against, known) if against else (None, None)
+        self.score, self.y_sign = self._axis("figure", score, list(self.figures))
         self.marks = self._marks(self.against) if self.against else {}
 
     def text(self) -> str:
@@ -110,6 +119,15 @@ class Comparison:
             y_title += " (mean and 95% interval)"
         return plots.scatter(marks, x_title, y_title, suffix)
 
+    def _axis(self, kind: str, text: str, known: Sequence[str]) -> tuple[str, int | None]:
+        """The name, and 1 if more is better or -1 if less is. That is None where nobody has said."""
+        prefix, _, rest = text.partition(":")
+        if prefix in SIGNS:
+            return _known(kind, rest, known), SIGNS[prefix]
+        name = _known(kind, text, known)
+        higher_is_better = self.figures[name].higher_is_better if name in self.figures else SIZES.get(name)
+        return name, None if higher_is_better is None else SIGNS["max" if higher_is_better else "min"]
+
     def _present(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if any(g.values(name) for g in self.groups)]
 
@@ -124,7 +142,7 @@ class Comparison:
         return Column("seeds", cells, numeric=True)
 
     def _is_on_front(self, row: int) -> bool:
-        return row in self.marks and self.marks[row].on_front
+        return row in self.marks and self.marks[row].place is not None
 
     def _front(self) -> list[Column]:
         cells = ["yes" if self._is_on_front(i) else "" for i in range(len(self.groups))]
@@ -148,7 +166,7 @@ class Comparison:
         points, legend = self._points(against), self._legend()
         numbers = {i: (n, y) for i, (value, y) in points.items() if (n := _as_number(against, value)) is not None}
         is_numeric = len(numbers) == len(points)
-        front = self._pareto(against, numbers) if is_numeric else set()  # words have no order, and so no front
+        front = self._pareto(numbers) if is_numeric else []  # words have no order, and so no front
         marks = {}
         for i, (value, y) in points.items():
             group, x = self.groups[i], numbers[i][0] if is_numeric else str(value)
@@ -157,7 +175,14 @@ class Comparison:
                 own_x, own_y = run.figure(against) if against in self.figures else x, run.figure(self.score)
                 if own_x is not None and own_y is not None:
                     seeds.append((own_x, own_y))
-            marks[i] = plots.Mark(legend[i], x, y, grouping.interval(group.values(self.score)), seeds, i in front)
+            marks[i] = plots.Mark(
+                legend[i],
+                x,
+                y,
+                grouping.interval(group.values(self.score)),
+                seeds,
+                front.index(i) if i in front else None,
+            )
         return marks
 
     def _points(self, against: str) -> dict[int, tuple[bool | float | str, float]]:
@@ -175,17 +200,20 @@ class Comparison:
             warnings.warn(f"left out, for lack of {self.score} or {against}: {lacking}. {mend}", stacklevel=1)
         return points
 
-    def _pareto(self, against: str, points: dict[int, tuple[float, float]]) -> set[int]:
-        """The rows on the front. Of a setting, less counts as better, except that more pruning is a smaller network."""
-        more_is_better = self.figures[against].higher_is_better if against in self.figures else against == "prune"
-        x_sign = -1 if more_is_better else 1
-        y_sign = 1 if self.figures[self.score].higher_is_better else -1
-        on_front = grouping.pareto([(x_sign * x, y_sign * y) for x, y in points.values()])
-        return set(itertools.compress(points, on_front))
+    def _pareto(self, points: dict[int, tuple[float, float]]) -> list[int]:
+        """The rows on the front, from the cheapest to the one with the best score."""
+        if self.x_sign is None or self.y_sign is None:
+            flag, name = ("--against", self.against) if self.x_sign is None else ("--score", self.score)
+            message = f"no Pareto front is marked, since only you know whether less or more of {name} is better."
+            warnings.warn(f"{message} Write {flag} min:{name} or {flag} max:{name}.", stacklevel=1)
+            return []
+        costs_and_scores = {row: (-self.x_sign * x, self.y_sign * y) for row, (x, y) in points.items()}
+        front = itertools.compress(costs_and_scores, grouping.pareto(list(costs_and_scores.values())))
+        return sorted(front, key=costs_and_scores.__getitem__)
 
 
 def _known(kind: str, name: str, known: Sequence[str]) -> str:
-    spellings = (name, name.replace("-", "_"), name.removeprefix("test_"), f"task/{name}")
+    spellings = (name, name.replace("-", "_"), name.removeprefix("test_"), f"task/{name}", f"test_{name}")
     for spelling in spellings:
         if spelling in known:
             return spelling

@@ -3,13 +3,13 @@
 import hashlib
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from neuroevo.reports import console
 from neuroevo.runs import config as configs
-from neuroevo.runs import folder
+from neuroevo.runs import fingerprints, folder
 
 CONFIDENCE = 0.95
 OF_RESULT = {"firing_rate": "test_firing_rate", "balanced_accuracy": "test_balanced_accuracy"}
@@ -36,10 +36,11 @@ class Seed(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Runs that differ in their seed alone."""
+    """Runs that differ in their seed alone: they have the same settings, on the same contents of their files."""
 
     settings: dict[str, Any]
     runs: dict[Any, Seed]
+    contents: dict[str, str]  # a digest of each file and data set that the runs rest on
 
     @property
     def name(self) -> str:
@@ -66,15 +67,36 @@ def group(folders: Iterable[Path]) -> list[Group]:
         folder.require_run(place)
         settings = configs.flatten(folder.read_settings(place))
         seed = settings.pop("seed", 0)
-        for name, copy in (("init", configs.INIT), ("network.mask", configs.MASK)):  # every run calls its copy so
-            if settings.get(name) == copy and (place / copy).is_file():
-                settings[name] = f"{copy}#{hashlib.sha256((place / copy).read_bytes()).hexdigest()[:6]}"
-        # The same seed again is a repeat or another task built in Python, and in neither case a further sample.
-        home = next((g for g in groups if g.settings == settings and seed not in g.runs), None)
+        contents = _contents(place, settings)
+        # The same seed again is a repeat, and no further sample.
+        alike = (g for g in groups if g.settings == settings and seed not in g.runs)
+        home = next((g for g in alike if g.contents | contents == contents | g.contents), None)
         if home is None:
-            groups.append(home := Group(settings, {}))
+            groups.append(home := Group(settings, {}, {}))
+        home.contents.update(contents)
         home.runs[seed] = Seed(place, folder.read_history(place), folder.read_result(place))
+    _show_contents(groups)
     return groups
+
+
+def _contents(place: Path, settings: Mapping[str, Any]) -> dict[str, str]:
+    """By the setting that names it, or else by what it is."""
+    found = {name.replace(".name", "", 1): digest for name, digest in fingerprints.contents(place).items()}
+    for name, copy in (("init", configs.INIT), ("network.mask", configs.MASK)):  # every run calls its copy so
+        if settings.get(name) == copy and (place / copy).is_file():
+            found[name] = hashlib.sha256((place / copy).read_bytes()).hexdigest()
+    return found
+
+
+def _show_contents(groups: Sequence[Group]) -> None:
+    """Where one name stands for several contents, each group's setting gets the start of its digest: a.csv#3f9c1e."""
+    for name in dict.fromkeys(name for g in groups for name in g.contents):
+        known = [g for g in groups if name in g.contents]
+        # What is no setting, such as a file that the task imports, shows only between rows that look the same.
+        meanings = {(g.settings.get(name, repr(g.settings)), g.contents[name]) for g in known}
+        if len(meanings) > len({shown for shown, _ in meanings}):
+            for g in known:
+                g.settings[name] = f"{g.settings.get(name, '')}#{g.contents[name][:6]}"
 
 
 def mean(values: Sequence[float]) -> float | None:
@@ -107,7 +129,7 @@ def pareto(points: Sequence[tuple[float, float]]) -> list[bool]:
 class Figure(NamedTuple):
     title: str  # in a table
     axis: str  # in a plot
-    higher_is_better: bool = False
+    higher_is_better: bool | None = False  # None where only the user knows
 
 
 FIGURES = {

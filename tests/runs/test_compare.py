@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+from unittest import mock
 from xml.etree import ElementTree
 
 import markdown
@@ -9,6 +10,7 @@ import pytest
 import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.axes import Axes
 from PIL import Image
 
 from neuroevo import cli
@@ -175,6 +177,47 @@ def test_the_front_of_pruned_runs(tmp_path, against):
     for prune, synapses, score in [(0.0, 100, 8), (0.5, 50, 9), (0.9, 10, 5)]:
         store(tmp_path / "all" / str(prune), score=score, top={"prune": prune}, result={"synapses": synapses})
     assert [row["pareto"] for row in rows("all", flags=["--against", against])] == ["False", "True", "True"]
+
+
+@pytest.mark.parametrize(
+    ("against", "score", "front"),
+    [
+        ("min:time", "score", [1, 2]),
+        ("max:task/time", "test_score", [2, 3]),
+        ("footprint", "min:task/time", [3, 1]),
+        ("task/time", "test_score", []),
+        ("footprint", "task/time", []),
+        ("network.gain", "test_score", []),
+    ],
+)
+def test_the_front_of_a_metric_runs_the_way_that_the_user_says(tmp_path, against, score, front, capsys):
+    for time, test_score, footprint in [(1, 5, 20), (2, 9, 30), (3, 7, 10)]:
+        result = {"test_metrics": {"time": time}, "footprint": footprint}
+        store(tmp_path / str(time), score=test_score, result=result, gain=time)
+    with mock.patch("matplotlib.axes.Axes.plot", autospec=True, side_effect=Axes.plot) as plot:
+        found = rows(1, 2, 3, flags=["--against", against, "--score", score, "--plot", "p.svg"])
+    assert [int(row["run"]) for row in found if row["pareto"] == "True"] == sorted(front)
+    assert ("min:" in capsys.readouterr().err) == (not front)
+    if against == "footprint" and front:  # the line starts at the smallest footprint
+        assert [call.args[1:] for call in plot.call_args_list if "drawstyle" in call.kwargs] == [([10, 20], [3, 1])]
+
+
+@pytest.mark.parametrize(
+    ("source", "column", "shown"),
+    [
+        ("task.train", "task.train", "a.csv#"),
+        ("task.name", "task", "t#"),
+        ("task.name imports b.py", "task imports b.py", "#"),
+    ],
+)
+def test_runs_on_other_contents_of_one_file_share_no_row(tmp_path, source, column, shown):
+    for seed, digest in enumerate(["aaaaaaaa", "bbbbbbbb", "aaaaaaaa"]):
+        place = store(tmp_path / f"s{seed}", seed, seed, top={"task": {"name": "t", "train": "a.csv"}})
+        files = {source: {"path": "/a", "from_run": "../a", "sha256": digest}}
+        (place / "sources.json").write_text(json.dumps({"format": 2, "files": files}))
+    found = [(row[column], row["seeds"]) for row in rows("s0", "s1", "s2")]
+    assert found == [(shown + "aaaaaa", "2"), (shown + "bbbbbb", "1")]
+    assert column not in rows("s0", "s2")[0]
 
 
 def test_labels_of_folders_name_the_rows_in_them(study, tmp_path):
