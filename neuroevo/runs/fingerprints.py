@@ -81,6 +81,13 @@ def read(folder: Path) -> dict[str, Any]:
     return empty | (files.read_json(folder / NAME) if (folder / NAME).exists() else {})
 
 
+def contents(folder: Path) -> dict[str, str]:
+    """The digest of each file that the run rests on, by its setting, and of its data."""
+    stored = read(folder)
+    digests = {name: entry["sha256"] for name, entry in stored["files"].items()} | {"data": stored["data"]}
+    return {name: digest for name, digest in digests.items() if digest}
+
+
 def _find(folder: Path, entry: Mapping[str, str]) -> Path:
     """Where it was, or else where it is if it has moved along with the run."""
     old, new = Path(entry["path"]), (folder / entry["from_run"]).resolve()

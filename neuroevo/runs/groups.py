@@ -20,9 +20,13 @@ class Seed(NamedTuple):
     folder: Path
     history: list[dict[str, Any]]
     result: dict[str, Any] | None
+    spike_cost: float = 0.0  # to add back to its validation score, beside runs that paid another
 
     def figure(self, name: str) -> float | None:
         """An entry of result.json, or "task/NAME". A run that has not finished has only its best validation so far."""
+        if name == "validation_score" and self.spike_cost:
+            paid, rate = ((self.result or {}).get(key) for key in (name, "validation_firing_rate"))
+            return None if paid is None or rate is None else paid + self.spike_cost * rate
         if self.result is None:
             return max(self.logged(name), default=None) if name == "validation_score" else None
         if name == "seconds":  # the result's own has start-up in it for some seeds, and not for others
@@ -76,6 +80,9 @@ def group(folders: Iterable[Path]) -> list[Group]:
         home.contents.update(contents)
         home.runs[seed] = Seed(place, folder.read_history(place), folder.read_result(place))
     _show_contents(groups)
+    if len({g.settings.get("spike_cost", 0) for g in groups}) > 1:
+        for g in groups:
+            g.runs.update({seed: x._replace(spike_cost=g.settings.get("spike_cost", 0)) for seed, x in g.runs.items()})
     return groups
 
 

@@ -220,6 +220,13 @@ def test_runs_on_other_contents_of_one_file_share_no_row(tmp_path, source, colum
     assert column not in rows("s0", "s2")[0]
 
 
+def test_validation_scores_under_unlike_spike_costs_are_shown_without_them(tmp_path):
+    store(tmp_path / "free", 0, 1)
+    store(tmp_path / "paid", 0, 1, top={"spike_cost": 8.0}, result={"validation_firing_rate": 0.25})
+    assert [row["validation_score"] for row in rows("free", "paid")] == ["3.0", "5.0"]
+    assert rows("paid")[0]["validation_score"] == "3.0"
+
+
 def test_labels_of_folders_name_the_rows_in_them(study, tmp_path):
     store(tmp_path / "other", 0, 1, ticks=9)
     labels = [row["label"] for row in rows("other", "all", flags=["--labels", "theirs", "ours"])]
