@@ -17,6 +17,23 @@ from neuroevo.model.network import max_delays
 STRICT = ["-std=c99", "-pedantic", "-Wall", "-Wextra", "-Wshadow", "-Wdouble-promotion", "-Werror"]
 SANITIZED = ["-fsanitize=address,undefined,float-cast-overflow", "-fno-sanitize-recover=all"]
 BOARD_TOOLS = ("arm-none-eabi-gcc", "qemu-system-arm")
+AVR_TOOLS = ("avr-gcc", "simavr", "unshare", "timeout")
+
+# Runs the self-test, writes to the serial port, and sleeps without interrupts, which ends simavr.
+AVR_MAIN = """
+#include <avr/interrupt.h>
+#include <avr/sleep.h>
+#include "net_test.c"
+int main(void)
+{
+    const char *verdict = net_self_test(net_step) ? "differs\\n" : "agrees\\n";
+    UCSR0B = 1 << TXEN0;
+    for (; *verdict; UDR0 = *verdict++) loop_until_bit_is_set(UCSR0A, UDRE0);
+    cli();
+    sleep_mode();
+    return 0;
+}
+"""
 
 # Reads steps from its input, and answers each with the outputs and the result.
 DRIVER = """
@@ -68,6 +85,20 @@ def run_c(folder, x, flags=SANITIZED):
     answers = execute(build(folder, "net.c", "driver.c", flags=flags), np.asarray(x, np.float32).tobytes())
     rows = np.frombuffer(answers, np.float32).reshape(len(x), -1)
     return rows[:, :-1], rows[:, -1].astype(int)
+
+
+def run_on_avr(folder, processor):
+    """Whether the self-test in this folder passes where an int has 16 bits."""
+    need(*AVR_TOOLS)
+    (folder / "avr.c").write_text(AVR_MAIN)
+    flags = [f"-mmcu={processor}", "-Os", "-std=gnu11", "-Wall", "-Wextra", "-Werror", "-DNET_NO_MAIN"]
+    subprocess.run(["avr-gcc", *flags, "net.c", "avr.c", "-o", "net.elf"], cwd=folder, check=True)
+    # After a crash simavr listens for a debugger, so it gets no network and a time limit.
+    emulator = ["unshare", "-rn", "timeout", "120", "simavr", "-m", processor, "-f", "16000000", "net.elf"]
+    done = subprocess.run(emulator, cwd=folder, capture_output=True, text=True, errors="replace")
+    said = done.stdout + done.stderr
+    assert done.returncode == 0 and ("agrees" in said or "differs" in said), said
+    return "agrees" in said
 
 
 def run_policy(policy, x):

@@ -5,7 +5,17 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from c_helpers import build, execute, need_multiply_add, random_inputs, random_policy, run_c, run_policy
+from c_helpers import (
+    DRIVER,
+    build,
+    execute,
+    need_multiply_add,
+    random_inputs,
+    random_policy,
+    run_c,
+    run_on_avr,
+    run_policy,
+)
 from gymnasium import spaces
 
 import neuroevo as ne
@@ -74,6 +84,62 @@ def test_each_bit_of_the_readout_is_the_policys(case, tmp_path):
     np.testing.assert_array_equal(results, wanted.argmax(1))
     if "neuron" in case:
         np.testing.assert_array_equal(run_c(tmp_path, x, NATIVE)[0], wanted)
+
+
+LARGE = [3.4028235e38, 3e38, 1e38, 1e30, 2.0**31, np.inf, np.nan]
+SMALL = [0.0, 1e-45, 1e-40, 1.1754944e-38, 2e-38, 1e-37, 1e-36]
+GRADED = {"hidden": (12, 12), "neuron": ("relu", "li"), "recurrence": "none"}
+EXTREMES = {
+    "float32": {"hidden": (12,), "gain": 4.0},
+    "int8": {"hidden": (12,), "gain": 4.0, "precision": "int8", "neuron": "cuba", "reset": "subtract"},
+    "graded": GRADED | {"decoding": Decoding(offset=(0.0,), spread=(0.3,))},
+    "graded, int4, sparse": GRADED | {"hidden": (24, 24), "precision": "int4", "kept": 0.15, "outputs": 20},
+    "actions": GRADED | {"precision": "int8", "decoding": Decoding(actions=ne.Continuous(3, -0.5, 0.5))},
+    "spikes": ONE | {"precision": "int4", "decoding": SPIKES},
+    **{code: ONE | {"precision": "int4", "encoder": code} for code in ("rate", "latency", "delta", "count")},
+}
+
+
+@slow
+@pytest.mark.parametrize("case", EXTREMES)
+def test_the_largest_and_the_smallest_inputs_give_the_policys_bits(case, tmp_path):
+    """Without biases and shifts, which would swallow the smallest. Each sequence starts from rest."""
+    need_multiply_add()
+    policy, rng = random_policy(**EXTREMES[case]), np.random.default_rng(0)
+    unbiased = {name: 0.0 for name in policy.params if name.endswith(("bias", "offset"))}
+    policy = dataclasses.replace(policy, params=policy.params | unbiased, shift=0.0)
+    ne.to_c(policy, tmp_path / "net.c")
+    (tmp_path / "driver.c").write_text(DRIVER)
+    program, seen = build(tmp_path, "net.c", "driver.c"), []
+    for values in [LARGE, SMALL, [*LARGE, *SMALL, *rng.normal(size=60)]] * 10:
+        x = np.float32(rng.choice(values, (12, policy.inputs)) * rng.choice([-1, 1], (12, policy.inputs)))
+        state, found = policy.reset(), np.frombuffer(execute(program, x.tobytes()), np.float32).reshape(12, -1)
+        for row, output in zip(x, found[:, :-1], strict=True):
+            state, wanted = policy.step(state, row)
+            np.testing.assert_array_equal(output, wanted)
+        seen.append(found)
+    assert len(np.unique(seen)) > 20
+
+
+@slow
+@pytest.mark.parametrize(
+    ("processor", "steps", "settings"),
+    [
+        ("atmega1284p", 6, {"hidden": (200,), "precision": "int2", "gain": 3.0}),  # 40,000 places in one matrix
+        ("atmega1284p", 4, {"hidden": (300,), "precision": "int3", "kept": 0.1}),  # a list of synapses
+        ("atmega1284p", 20, OWN | {"precision": "int8", "encoder": "rate"}),
+        ("atmega1284p", 4, {"hidden": (8,), "outputs": 120, "decoding": Decoding(actions=ne.Discrete((40, 40, 40)))}),
+        ("atmega328p", 20, {"hidden": (48,), "precision": "int8"}),  # an Arduino Uno, with 2 kB of RAM
+    ],
+)
+def test_an_avr_whose_int_has_16_bits_gives_the_same(processor, steps, settings, tmp_path):
+    need_multiply_add()
+    policy = random_policy(**settings)
+    x = random_inputs(policy)[:steps]
+    x[-1] = 3e38
+    assert len(np.unique(run_policy(policy, x))) > 3
+    ne.to_c(policy, tmp_path / "net.c", self_test=x)
+    assert run_on_avr(tmp_path, processor)
 
 
 @slow
@@ -182,7 +248,11 @@ def test_a_hand_worked_network_and_its_decay_into_silence(tmp_path):
     assert (size.constants, size.state) == (0, 12)  # one voltage, one readout, one spike
 
 
-def test_a_network_without_synapses_compiles(tmp_path):
+@pytest.mark.parametrize("neuron", ["lif", "relu"])
+def test_a_network_without_synapses_compiles(neuron, tmp_path):
     zeros = {"layer0.input": np.zeros((1, 2)), "layer0.recurrent": np.zeros((2, 2)), "readout.weight": np.zeros((2, 1))}
-    ne.to_c(ne.Policy(ne.Network(hidden=(2,), ticks=1, readout_tau=0), zeros | {"readout.bias": 2}), tmp_path / "net.c")
+    ne.to_c(
+        ne.Policy(ne.Network(hidden=(2,), neuron=neuron, ticks=1, readout_tau=0), zeros | {"readout.bias": 2}),
+        tmp_path / "net.c",
+    )
     assert run_c(tmp_path, [[1], [3]])[0].tolist() == [[2], [2]]

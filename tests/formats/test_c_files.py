@@ -46,7 +46,7 @@ int main(void)
     int wrong[5] = {0};
     for (int i = 0; i < 400000; i++) {
         float a = any(i %% 5 == 0), b = any(i %% 5 == 0), c = i %% 3 ? any(i %% 5 == 0) : flushed(-a * b);
-        wrong[0] += is_finite(c) && differs(fused(a, b, c), fmaf(a, b, c));
+        wrong[0] += differs(fused(a, b, c), fmaf(a, b, c));
         wrong[1] += differs(square_root(a), sqrtf(a));
         wrong[2] += differs(nearest(a), rintf(a));
         wrong[3] += differs(round_down(a), floorf(a));
@@ -77,7 +77,16 @@ def test_tables_hold_their_values_in_the_fewest_bytes(tmp_path):
     main = source.function("int main(void)", ["float x;", *source.loop("i", 400, reads), "return 0;"])
     code = source.paragraphs([*(table.lines for table in stored), main])
     (tmp_path / "read.c").write_text(
-        "\n".join(["#include <stdint.h>", "#include <stdio.h>", *source.routines(code), code])
+        "\n".join(
+            [
+                "#include <stdint.h>",
+                "#include <stdio.h>",
+                "#define ROM",
+                "typedef int Index;",
+                *source.routines(code),
+                code,
+            ]
+        )
     )
     found = np.frombuffer(execute(build(tmp_path, "read.c")), np.float32).reshape(400, -1).T
     np.testing.assert_array_equal(found, np.float32([values for values, _ in cases]))

@@ -162,7 +162,7 @@ def test_a_foreign_graph_runs_as_nirs_equations_say_flat_or_nested():
 def test_a_resting_voltage_that_cuba_cannot_hold_from_the_start_warns():
     cuba = nir.CubaLIF(*(np.full(INPUTS, x) for x in (0.002, 0.004, 1.0, 0.5, 1.0)))
     with pytest.warns(UserWarning, match="v_leak"):
-        np.testing.assert_allclose(ne.from_nir(chained(cuba), dt=1).params["layer0.bias"], 0.125)
+        np.testing.assert_allclose(ne.from_nir(chained(cuba), dt=1, tool="nir").params["layer0.bias"], 0.125)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from test_nir import INPUTS, chained, lif, random_policy
+from test_nir import INPUTS, X, assert_same_spikes, chained, euler, lif, random_policy, respond
 
 import neuroevo as ne
 from neuroevo.data.recipe import Recipe
@@ -97,8 +97,10 @@ def test_a_node_without_effect_is_named(through_a_file, edges, extra, message):
 def test_a_neurons_metadata_is_not_passed_over_in_silence(through_a_file):
     whole = nested()
     whole.nodes["layer"].nodes["lif"].metadata = {"reset": "subtract"}
-    with pytest.warns(UserWarning, match=r"'layer\.lif' \(reset\) is not read"):
+    with pytest.raises(ne.UsageError, match=r"'layer\.lif' \(reset\) describes a reset"):
         through_a_file(whole)
+    with pytest.warns(UserWarning, match=r"'layer\.lif' \(reset\) is not read"):
+        assert_the_files_weights(ne.from_nir(whole, dt=1, tool="nir"))
 
 
 @pytest.mark.parametrize(
@@ -131,8 +133,14 @@ def test_inputs_that_float32_cannot_hold_are_warned_of():
     decoding = Decoding(labels=("a", "b"), recipe=Recipe(origin=(1.7e9, 0.0, 0.0)))
     with pytest.warns(UserWarning, match="Subtract policy.decoding.origin"):
         assert ne.from_nir(ne.to_nir(random_policy(decoding))).decoding == decoding
-    with pytest.warns(UserWarning, match="Centre the inputs"):
-        ne.to_nir(dataclasses.replace(random_policy(), shift=np.full(INPUTS, 1e6)))
+
+
+def test_a_mean_that_a_float32_bias_cannot_cancel_changes_no_spike():
+    policy = dataclasses.replace(random_policy(ticks=1), shift=np.full(INPUTS, 4e6))
+    x, graph = X + np.float32(4e6 - 5), ne.to_nir(policy)
+    ours = respond(policy, x).spikes[0]
+    assert_same_spikes(euler(graph, x, 1e-3)["layer0"], ours)
+    assert_same_spikes(respond(ne.from_nir(graph), x).spikes[0], ours)
 
 
 def test_integer_weights_are_exported_on_their_grid():

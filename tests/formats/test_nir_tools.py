@@ -45,7 +45,7 @@ def test_delays_before_and_behind_weights_an_if_layer_and_a_cuba_readout():
     ("nodes", "message"),
     [
         ([nir.Delay(ONE * 1.4e-3)], "rounded to whole steps"),
-        ([nir.Affine(np.ones((3, 3)), ONE), nir.Delay(ONE / 1000)], "biases act from the start"),
+        ([nir.Affine(np.ones((3, 3)), ONE), nir.Delay(ONE / 1000)], "biases act from the first step"),
     ],
 )
 def test_delays_that_are_not_exact_warn(nodes, message):
@@ -68,7 +68,7 @@ FOREIGN = [
 
 
 @pytest.mark.parametrize(("tool", "node", "jump", "reset"), FOREIGN)
-def test_a_tools_file_is_read_its_way_or_else_recognised(tool, node, jump, reset, tmp_path):
+def test_a_tools_file_is_read_its_way_or_else_refused(tool, node, jump, reset, tmp_path):
     nir.write(tmp_path / "a.nir", chained(node))
     policy = warm_start.read(f"{tmp_path / 'a.nir'}:{tool}", {})
     params = policy.params
@@ -76,13 +76,25 @@ def test_a_tools_file_is_read_its_way_or_else_recognised(tool, node, jump, reset
     np.testing.assert_allclose(list(kept.values()), 0.5, rtol=1e-5)
     np.testing.assert_allclose(np.diag(params["layer0.input"]) * (1 - kept.get("layer0.tau_synapse", 0)), jump, 1e-4)
     assert policy.network.reset == reset
-    with pytest.raises((UserWarning, ne.UsageError), match=f"(?i)looks like a file from {tool}.*FILE.nir:{tool}"):
+    for dt in (None, 1):
+        with pytest.raises(ne.UsageError, match=f"(?i)looks like a file from {tool}.*FILE.nir:{tool}"):
+            ne.from_nir(chained(node), dt=dt)
+
+
+@pytest.mark.parametrize("node", [nir.LIF(np.array([0.7, 5, 20]), ONE, ZERO, ONE), nir.LI(20 * ONE, ONE, ZERO)])
+def test_sinabs_is_recognised_with_one_fast_neuron_or_without_spikes(node):
+    with pytest.raises(ne.UsageError, match="from Sinabs"):
         ne.from_nir(chained(node), dt=1)
+
+
+def test_a_neuron_that_hardly_leaks_is_not_taken_for_rockpools():
+    policy = ne.from_nir(chained(lif(3, tau=20.0, r=2e4)), dt=1)
+    np.testing.assert_allclose(policy.params["layer0.input"], np.eye(3))
 
 
 def test_an_if_node_with_unit_resistance_is_in_doubt_until_a_tool_is_named():
     graph = chained(nir.IF(ONE, ONE))
-    with pytest.warns(UserWarning, match="Norse or Sinabs or Spyx"):
+    with pytest.raises(ne.UsageError, match="Norse or Sinabs or Spyx"):
         ne.from_nir(graph, dt=1)
     assert ne.from_nir(graph, dt=1, tool="nir").params["layer0.input"][0, 0] == pytest.approx(1e-3)
     assert ne.from_nir(graph, tool="Sinabs").params["layer0.input"][0, 0] == 1
@@ -154,6 +166,8 @@ def test_neurons_that_nothing_depends_on_are_left_out():
         ("rockpool", {}, "--network.neuron cuba"),
         ("sinabs", {}, "--network.recurrence none"),
         ("snntorch", {"reset": "late"}, "--network.reset zero"),
+        ("spyx", {}, "--network.reset late"),
+        ("rockpool", {"neuron": "cuba"}, "--network.reset subtract"),
     ],
 )
 def test_what_a_tool_cannot_run_is_refused(tool, settings, message):
@@ -161,9 +175,7 @@ def test_what_a_tool_cannot_run_is_refused(tool, settings, message):
         ne.to_nir(random_policy(**settings), tool=tool)
 
 
-def test_what_a_tool_will_run_otherwise_warns():
-    with pytest.warns(UserWarning, match="--network.reset late"):
-        ne.to_nir(random_policy(), tool="spyx", readout=False)
+def test_a_leak_that_a_tool_cannot_run_is_left_to_its_user():
     with pytest.warns(UserWarning, match="ends before the readout's leak"):
         graph = ne.to_nir(random_policy(), tool="norse")
     decay = json.loads(graph.metadata["neuroevo"])["readout_left_out"]["decay"]

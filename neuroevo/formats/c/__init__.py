@@ -20,7 +20,9 @@ from neuroevo.formats import files, policy_file
 from neuroevo.formats.c import decoder, encoder, header, network, selftest
 from neuroevo.formats.c.selftest import Recording
 from neuroevo.formats.c.source import MARK, Source, packaged
+from neuroevo.model.net import cells_of
 from neuroevo.model.policy import Policy
+from neuroevo.model.precision import is_integer
 from neuroevo.model.trimming import trimmed
 
 FRAMES = 1024  # bytes of stack, beside a step's arrays, that the board watches
@@ -51,7 +53,7 @@ def to_c(
     """Writes the policy as NAME.c and NAME.h: C99 that needs no library and no allocation.
 
     Args:
-        policy: any policy. Neurons that its output does not depend on are left out.
+        policy: any policy. Spiking neurons that its output does not depend on are left out.
         path: NAME.c. The C names are `NAME_state`, `NAME_reset` and `NAME_step`.
         self_test: an episode from `ne.rollout`, or inputs `[steps, inputs]`. NAME_test.c replays it, and compares
             each step with the policy's.
@@ -69,19 +71,22 @@ def to_c(
         raise UsageError("the board runs the self-test. Pass self_test=ne.rollout(policy, task) too.")
 
     policy = _with_kind_of_input(policy, spikes)
-    small, source = trimmed(policy), Source(name)
+    # A graded neuron that overflows reaches the output even through weights of zero, as NaN.
+    only_spikes = policy.network.chip is not None or all(cell.binary for cell in cells_of(policy.network))
+    small, source = trimmed(policy) if only_spikes else policy, Source(name)
     step = network.advance(source, small, small.net(backend="xla"), encoder.encode(source, small))
-    decoded = decoder.decode(source, small)
-    for signature, body in zip(header.signatures(name), (source.reset(), step + decoded.lines), strict=True):
+    decoded = decoder.decode(source, small, only_spikes)
+    for signature, body in zip(header.signatures(name, policy), (source.reset(), step + decoded.lines), strict=True):
         source.function("", signature, body)
     contents = {
         path.name: source.text([f"{MARK}. {stem}.h says how to use it. */", f'#include "{stem}.h"']),
         f"{stem}.h": header.header(source, small, decoded),
     }
     if self_test is not None:
-        contents[f"{stem}_test.c"] = selftest.program(name, stem, policy, selftest.expected(policy, self_test))
+        contents[f"{stem}_test.c"] = selftest.program(source, stem, policy, selftest.expected(policy, self_test))
     if board:
-        contents[f"{stem}_board.c"] = selftest.fill("board.c", name, stem, watched=(source.stack_bytes + FRAMES) // 4)
+        watched = (source.stack_bytes + FRAMES) // 4
+        contents[f"{stem}_board.c"] = selftest.fill("board.c", name, stem, policy, watched=watched)
         contents[f"{stem}_board.ld"] = packaged("board.ld")
 
     paths = tuple(map(path.with_name, contents))
@@ -121,8 +126,10 @@ def _with_kind_of_input(policy: Policy, spikes: bool | None) -> Policy:
             kind = "booleans" if policy.decoding.spikes else "numbers"
             raise UsageError(f"this policy evolved on {kind}, and takes nothing else. Leave out `spikes`.")
         return policy
-    if spikes is None and policy_file.scaled_for_spikes(policy):
-        warnings.warn("this policy seems to have evolved on booleans. If so, pass spikes=True.", stacklevel=3)
+    # Other networks make the same of a boolean as of the number 0 or 1.
+    it_matters = policy.network.encoder in ("rate", "latency") or is_integer(policy.network.precision)
+    if spikes is None and it_matters and policy_file.scaled_for_spikes(policy):
+        raise UsageError("this policy seems to have evolved on booleans. Pass spikes=True if so, or else spikes=False.")
     return replace(policy, decoding=replace(policy.decoding, spikes=bool(spikes)))
 
 

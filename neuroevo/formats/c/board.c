@@ -16,7 +16,7 @@
 #define WATCHED_WORDS ${watched} /* of the stack */
 
 extern uint32_t stack_top[], zeroed_start[], zeroed_end[]; /* from the linker script */
-int ${name}_self_test(int (*step)(${name}_state *, const float *, float *));
+int ${name}_self_test(${result} (*step)(${name}_state *, const float *, float *));
 
 static uint64_t all_counts, most_counts;
 static uint32_t steps, most_stack;
@@ -50,14 +50,14 @@ static void finish(int passed)
     for (;;) semihost(0x18, passed ? 0x20026 : 0x20023);
 }
 
-static int measured_step(${name}_state *state, const float *input, float *output)
+static ${result} measured_step(${name}_state *state, const float *input, float *output)
 {
     volatile uint32_t *top, *word;
     __asm__ volatile("mov %0, sp" : "=r"(top));
     for (word = top - WATCHED_WORDS; word < top; word++) *word = UNTOUCHED;
 
     uint32_t before = TIMER_VALUE;
-    int result = ${name}_step(state, input, output);
+    ${result} result = ${name}_step(state, input, output);
     uint32_t counts = before - TIMER_VALUE;
 
     for (word = top - WATCHED_WORDS; word < top && *word == UNTOUCHED; word++) continue;

@@ -8,19 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.formats.c import expressions
-from neuroevo.formats.c.source import (
-    Lines,
-    Source,
-    comment,
-    loop,
-)
+from neuroevo.formats.c.source import Lines, Source, comment, literal, loop, whole_type
 from neuroevo.model import space_coding
 from neuroevo.model.actions import Continuous, Discrete, squash, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
+from neuroevo.model.precision import is_integer
 from neuroevo.model.spaces import Space
 
-MOST_CHOICES = 2**31  # combinations that an int can number
+MOST_CHOICES = 2**31  # combinations that an int32_t can number
 
 
 class Decoded(NamedTuple):
@@ -52,7 +48,18 @@ def first_choices(decoding: Decoding) -> list[int]:
     return [int(low) for leaf in decoding.action_space.leaves for low in leaf.low]
 
 
-def decode(source: Source, policy: Policy) -> Decoded:
+def result_type(policy: Policy) -> str:
+    """Of a step's result, and of a choice."""
+    decoding, largest = policy.decoding, policy.outputs
+    if isinstance(decoding.actions, Discrete):
+        combinations = math.prod(np.ravel(decoding.actions.count).tolist())
+        largest += max(map(abs, first_choices(decoding)))
+        largest = max(largest, combinations if combinations < MOST_CHOICES else 0)
+    return whole_type(largest)
+
+
+def decode(source: Source, policy: Policy, only_spikes: bool) -> Decoded:
+    """A network that has `only_spikes` cannot overflow its readout."""
     size, decoding, actions = policy.outputs, policy.decoding, policy.decoding.actions
     readout, offset = "state->readout[i]", policy.params["readout.offset"]
     if offset.any():
@@ -60,7 +67,8 @@ def decode(source: Source, policy: Policy) -> Decoded:
     if decoding.action_space is not None and is_mixed(decoding):
         return _mixed(source, decoding.action_space, size, readout)
     if actions is None:
-        return _values(source, decoding, size, readout)
+        value = _units(source, decoding, size, floored=is_integer(policy.network.precision) and not only_spikes)
+        return _values(source, decoding, size, readout, value)
     if isinstance(actions, Continuous):
         expressions.define(source, "squash", "An action: the readout's tanh, between its bounds.", squash)
         limits = _limits(source, "action", squash_limits(actions), size)
@@ -70,7 +78,7 @@ def decode(source: Source, policy: Policy) -> Decoded:
     if isinstance(actions.count, int):
         meaning = f"`output` gets the readout. The result is the action, from {firsts[0]} to {firsts[0] + size - 1}."
         return Decoded([*lines, f"return {_choice('output', 0, size, firsts[0])};"], meaning)
-    return _choices(source, actions.count, firsts, lines)
+    return _choices(source, actions.count, firsts, lines, result_type(policy))
 
 
 def _limits(source: Source, prefix: str, limits: Sequence[np.ndarray], size: int) -> str:
@@ -85,12 +93,12 @@ def _choice(readout: str, start: int, count: int, first: int = 0) -> str:
     """The C of a choice among `count` entries of the array `readout` from `start` on. It counts from `first`."""
     entries = f"{readout} + {start}" if start else readout
     place = f"largest({entries}, {count})"
-    return f"{place} + {first}" if first else place
+    return f"({whole_type(abs(first) + count)}){place} + {first}" if first else place
 
 
-def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines: Lines) -> Decoded:
+def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines: Lines, kind: str) -> Decoded:
     parts = list(zip([0, *itertools.accumulate(counts)], counts, strict=False))
-    signature = f"void {source.name}_choices(const float *output, int *choices)"
+    signature = f"void {source.name}_choices(const float *output, {kind} *choices)"
     source.function(
         "", signature, [f"choices[{k}] = {_choice('output', *part, firsts[k])};" for k, part in enumerate(parts)]
     )
@@ -101,7 +109,7 @@ def _choices(source: Source, counts: Sequence[int], firsts: Sequence[int], lines
         return Decoded([*lines, "return 0;"], "`output` gets the readout. The result is 0.", others)
     numbered = [f"result = result * {count} + {_choice('output', start, count)};" for start, count in parts]
     meaning = f"`output` gets the readout. The result numbers the choices, like the entries of an array [{listed}]."
-    return Decoded([*lines, "int result = 0;", *numbered, "return result;"], meaning, others)
+    return Decoded([*lines, f"{kind} result = 0;", *numbered, "return result;"], meaning, others)
 
 
 def _mixed(source: Source, space: Space, size: int, readout: str) -> Decoded:
@@ -120,8 +128,8 @@ def _mixed(source: Source, space: Space, size: int, readout: str) -> Decoded:
     return Decoded([*lines, "return 0;"], "`output` gets every number of the action, choices too. The result is 0.")
 
 
-def _values(source: Source, decoding: Decoding, size: int, readout: str) -> Decoded:
-    value, regression = _units(source, decoding, size), is_regression(decoding)
+def _values(source: Source, decoding: Decoding, size: int, readout: str, value: Callable[[str], str]) -> Decoded:
+    regression = is_regression(decoding)
     meaning = "`output` gets the readout"
     if regression and decoding.needs_float64:
         meaning += ". The result is 0."
@@ -152,12 +160,13 @@ def _values(source: Source, decoding: Decoding, size: int, readout: str) -> Deco
     return Decoded([*loop("i", size, body), *counted, *result], meaning, others)
 
 
-def _units(source: Source, decoding: Decoding, size: int) -> Callable[[str], str]:
-    """From the C of readout i to that of its value."""
+def _units(source: Source, decoding: Decoding, size: int, *, floored: bool) -> Callable[[str], str]:
+    """From the C of readout i to that of its value. If `floored`, minus infinity becomes the lowest float."""
+    floor = f"clipped({{}}, {literal(np.finfo(np.float32).min)}, {literal(np.inf)})" if floored else "{}"
     if decoding.needs_float64 or (decoding.offset, decoding.spread) == ((0.0,), (1.0,)):
-        return lambda readout: readout
+        return floor.format
     offset, spread = (
         source.table(f"target_{name}", np.broadcast_to(np.float32(getattr(decoding, name)), size))("i")
         for name in ("offset", "spread")
     )
-    return lambda readout: f"{offset} + {spread} * ({readout})"
+    return lambda readout: f"flushed({offset} + {floor.format(f'flushed({spread} * ({readout}))')})"

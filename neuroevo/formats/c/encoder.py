@@ -7,16 +7,12 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.c import expressions
-from neuroevo.formats.c.source import (
-    Lines,
-    Signal,
-    Source,
-    literal,
-    loop,
-)
+from neuroevo.formats.c.source import Lines, Signal, Source, literal, loop
 from neuroevo.kernels.scalar import keys
 from neuroevo.model import fit, inputs
 from neuroevo.model.policy import Policy
+
+SAFE_SHIFT = 1e30  # no float overflows when this is taken off it
 
 
 class Encoding(NamedTuple):
@@ -32,11 +28,12 @@ def encode(source: Source, policy: Policy) -> Encoding:
     if policy.network.chip is not None:
         fit.check_input(encoder, spikes)
     if spikes:
-        centred = "input[i] > 0.0f"
+        centred = "flushed(input[i]) > 0.0f"
     else:
-        centred = f"is_finite(input[i]) ? input[i] - {source.table('input_shift', policy.shift)('i')} : 0.0f"
+        shift = source.table("input_shift", policy.shift)("i")
+        centred = f"is_finite(input[i]) ? flushed(flushed(input[i]) - {shift}) : 0.0f"
     if encoder == "current":  # its scale is in the weights
-        signal = Signal("x", size, spikes)
+        signal = Signal("x", size, spikes, finite=np.abs(policy.shift).max() < SAFE_SHIFT)
         return Encoding([source.local(signal.kind, "x", size), *loop("i", size, [f"x[i] = {centred};"])], [], signal)
 
     z = f"({centred}) * {source.table('input_scale', policy.scale)('i')}"

@@ -7,12 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax import Array
 
-from neuroevo.formats.c.source import (
-    Lines,
-    Source,
-    literal,
-    table,
-)
+from neuroevo.formats.c.source import Lines, Source, literal, table
 from neuroevo.kernels import scalar
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
@@ -26,7 +21,7 @@ LONGEST = 60  # characters of an expression, beyond which it gets a name
 
 
 def statements(
-    source: Source, name: str, program: Program, inputs: Sequence[str], *, fuses: bool
+    source: Source, name: str, program: Program, inputs: Sequence[str], *, fuses: bool, flushes: bool = False
 ) -> tuple[Lines, list[str]]:
     """The program's definitions of temporaries, and the C of each output.
 
@@ -35,6 +30,7 @@ def statements(
         name: what their names begin with.
         inputs: the C of each input. Each is read among the definitions, so that outputs may then overwrite it.
         fuses: whether products and sums become multiply-adds, as in the `events` kernel. A fence prevents it.
+        flushes: whether each subnormal result becomes zero, as it does in the policy.
     """
     fusions = program.fusions() if fuses else {}
     products = {step.args[k] for step, k in fusions.items()}
@@ -53,6 +49,8 @@ def statements(
             value = _fused(program, step, fusions[step], values)
         else:
             value = _expression(program, step, [values[i] for i in step.args])
+            if flushes and step.dtype == FLOAT and step.op in OPERATORS:
+                value = f"flushed({value})"
         is_needed_twice = uses[position] > 1 or step.op == "lookup" or len(value) > LONGEST
         if not re.fullmatch(r"-?[\w.+-]+", value) and (is_needed_twice or step.op == "input"):
             lines.append(f"{KINDS[step.dtype]} t{len(lines)} = {value};")
@@ -66,7 +64,7 @@ def define(source: Source, name: str, note: str, function: Callable[..., Array])
     parameters = list(inspect.signature(function).parameters)
     lines, (result,) = statements(source, name, scalar.elementwise_program(function), parameters, fuses=False)
     signature = f"static float {name}({', '.join(f'float {parameter}' for parameter in parameters)})"
-    source.function(note, signature, [*lines, f"return {result};"])
+    source.function(note, signature, [*lines, f"return flushed({result});"])
 
 
 def _atom(value: str) -> str:
@@ -119,7 +117,7 @@ def _expression(program: Program, step: Instruction, args: list[str]) -> str:
     if op in ("add", "sub", "mul", "shl"):  # only unsigned numbers may overflow
         unsigned = f" {OPERATORS[op]} ".join(f"(uint32_t){atom}" for atom in atoms)
         return f"(int32_t)({unsigned})" if given == INT else unsigned
-    return f" {OPERATORS[op]} ".join(atoms)
+    return f"({KINDS[given]}){atoms[0]} {OPERATORS[op]} {atoms[1]}"  # a small constant may be an int of 16 bits
 
 
 def _compare_integers(op: str, dtype: np.dtype, atoms: list[str]) -> str:

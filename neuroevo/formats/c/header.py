@@ -5,32 +5,23 @@ from collections.abc import Iterator, Sequence
 
 from neuroevo.formats.c import decoder
 from neuroevo.formats.c.decoder import Decoded
-from neuroevo.formats.c.source import (
-    MARK,
-    Lines,
-    Source,
-    comment,
-    identifiers,
-    indented,
-    paragraphs,
-    quoted,
-)
+from neuroevo.formats.c.source import MARK, Lines, Source, comment, identifiers, indented, paragraphs, quoted
 from neuroevo.model.actions import Continuous, Discrete, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
 from neuroevo.model.spaces import Space
 
 
-def signatures(name: str) -> tuple[str, str]:
+def signatures(name: str, policy: Policy) -> tuple[str, str]:
     return (
         f"void {name}_reset({name}_state *state)",
-        f"int {name}_step({name}_state *state, const float *input, float *output)",
+        f"{decoder.result_type(policy)} {name}_step({name}_state *state, const float *input, float *output)",
     )
 
 
 def header(source: Source, policy: Policy, decoded: Decoded) -> str:
     prefix, network, decoding = source.name.upper(), policy.network, policy.decoding
-    reset, step = signatures(source.name)
+    reset, step = signatures(source.name, policy)
     sizes = " and ".join(map(str, network.hidden))
     about = f"{sizes} hidden neurons, {network.precision} weights, {network.ticks} ticks a step"
     fields = [field.declaration for field in source.ordered_fields]

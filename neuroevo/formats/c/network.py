@@ -11,16 +11,7 @@ import numpy as np
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.c import expressions
 from neuroevo.formats.c.encoder import Encoding, delayed
-from neuroevo.formats.c.source import (
-    Lines,
-    Signal,
-    Source,
-    identifiers,
-    literal,
-    loop,
-    quoted,
-    table,
-)
+from neuroevo.formats.c.source import Lines, Signal, Source, Table, block, identifiers, literal, loop, quoted, table
 from neuroevo.kernels import scalar
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Layer, Quantised, Readout, Unsupported, Weights
@@ -29,6 +20,7 @@ from neuroevo.model.net import Net, layers_for
 from neuroevo.model.network import chip_of, layers
 from neuroevo.model.policy import Policy
 
+NAN = literal(np.nan)
 WORTH_LISTING = 16  # bytes that a list of synapses must save, to pay for its longer code
 
 
@@ -42,7 +34,7 @@ def advance(source: Source, policy: Policy, net: Net, encoding: Encoding) -> Lin
         name, size = f"layer{index}", layer.bias.size
         assert layer.input is not None
         weights = _matrix(policy, f"{name}.input", layer.input)
-        outputs = Signal(f"state->{name}_out", size, cell.binary)
+        outputs = Signal(f"state->{name}_out", size, cell.binary, cell.binary or bool(policy.network.chip))
         source.field(
             outputs.kind, f"{name}_out", (size,), f"the {'spikes' if cell.binary else 'outputs'} of the last tick"
         )
@@ -75,12 +67,12 @@ def _layer(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer,
             weight = weights.weight(source.table(f"{name}_self", weights.values)("i"))
             own = f"{outputs.name}[i]"
             current += f" + ({own} ? {weight} : 0.0f)" if cell.binary else f" + {own} * ({weight})"
-        elif weights.values.any():
+        elif weights.values.any() or not outputs.finite:
             _product(source, f"{name}_recurrent", weights, outputs)
             before = [source.local("float", "feedback", size), f"{name}_recurrent({outputs.name}, feedback);"]
             current += " + feedback[i]"
 
-    _neuron(source, policy, index, cell, layer)
+    _neuron(source, policy, index, cell, layer, outputs)
     signature = f"static void {name}_tick({source.state} *state, const float *drive)"
     source.function(f"One tick of layer {index}.", signature, [*before, *_update(name, outputs, current)])
 
@@ -91,7 +83,7 @@ def _saturating_layer(source: Source, policy: Policy, cell: Cell, layer: Layer, 
     variable, low, high = cell.accumulator
     weights = _matrix(policy, "layer0.recurrent", layer.recurrent)
     _saturating_product(source, "layer0_recurrent", weights, outputs, low, high)
-    total = _neuron(source, policy, 0, cell, layer)[variable]
+    total = _neuron(source, policy, 0, cell, layer, outputs)[variable]
     body = [
         f"layer0_input(x, {total});",
         f"layer0_recurrent({outputs.name}, {total});",
@@ -106,7 +98,7 @@ def _update(name: str, outputs: Signal, current: str) -> Lines:
     return loop("i", outputs.size, [f"{outputs.name}[i] = {f'!is_zero({output})' if outputs.binary else output};"])
 
 
-def _neuron(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer) -> list[str]:
+def _neuron(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer, outputs: Signal) -> list[str]:
     """Defines the update of one neuron, and gives the arrays of its state."""
     name, size = f"layer{index}", layer.bias.size
     try:
@@ -130,10 +122,11 @@ def _neuron(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer
         source.table(f"{name}_constant{k}", np.asarray(values))("i") if k in read else ""
         for k, values in enumerate(layer.coefficients)
     ]
-    inputs = [*constants, *(f"{variable}[i]" for variable in variables), "current"]
-    body, (*new, output) = expressions.statements(source, name, program, inputs, fuses=True)
+    flushes = not outputs.finite  # a spike does not show so small a difference, and a graded output does
+    inputs = [*constants, *(f"{variable}[i]" for variable in variables), "flushed(current)" if flushes else "current"]
+    body, (*new, output) = expressions.statements(source, name, program, inputs, fuses=True, flushes=flushes)
     body += [f"{variable}[i] = flushed({value});" for variable, value in zip(variables, new, strict=True)]
-    signature = f"static float {name}_neuron({source.state} *state, int i, float current)"
+    signature = f"static float {name}_neuron({source.state} *state, Index i, float current)"
     source.function(
         f"Updates neuron i of layer {index}, and gives its output.", signature, [*body, f"return {output};"]
     )
@@ -146,7 +139,7 @@ def _readout(source: Source, policy: Policy, readout: Readout, spikes: Signal, f
     _product(source, "readout_input", weights, spikes, np.asarray(readout.bias))
     level = source.field("float", "readout", (size,), "before its offset") + "[i]"
     decay = source.table("readout_decay", np.asarray(readout.decay))("i")
-    leaked = f"flushed(fused({decay}, {level}, drive[i]))" if fuses else f"flushed({decay} * {level}) + drive[i]"
+    leaked = f"fused({decay}, {level}, drive[i])" if fuses else f"flushed(flushed({decay} * {level}) + drive[i])"
     body = [source.local("float", "drive", size), f"readout_input({spikes.name}, drive);"]
     body += loop("i", size, [f"{level} = {leaked};"])
     source.function("One tick of the leaky readout.", f"static void readout_tick({source.state} *state)", body)
@@ -205,7 +198,7 @@ def _product(source: Source, name: str, weights: Matrix, events: Signal, bias: n
     pre, post = weights.values.shape
     synapses = np.count_nonzero(weights.values)
     result = "y[i]"
-    if not synapses:
+    if not synapses and events.finite:
         body, result = [], "0.0f"
     elif weights.whole_sums:
         largest = int(np.abs(weights.values.astype(np.int64)).sum(0).max())
@@ -231,17 +224,25 @@ def _rows(source: Source, name: str, weights: Matrix, events: Signal, add: Calla
     values, (pre, post) = weights.values, weights.values.shape
     factor = "" if weights.rows is None else f" * {source.table(f'{name}_scale', weights.rows)('pre')}"
     whole = table(f"{name}_weights", values)
-    listed = [
-        table(f"{name}_starts", np.cumsum([0, *np.count_nonzero(values, axis=1)])),
-        table(f"{name}_targets", np.nonzero(values)[1]),
-        table(f"{name}_weights", values[values != 0]),
-    ]
+    listed = _listed(name, values) if whole.size else [whole]
     if sum(part.size for part in listed) + WORTH_LISTING <= whole.size:
         start, target, value = map(source.add, listed)
-        body = [f"int post = {target('k')};", add("post", weights.weight(value("k")) + factor)]
-        row = loop("k", f"(int){start('pre + 1')}", body, start=start("pre"))
+        body = [f"Index post = {target('k')};", add("post", weights.weight(value("k")) + factor)]
+        row = loop("k", f"(Index){start('pre + 1')}", body, start=start("pre"))
+        if not events.finite:  # as in the policy, infinity times a weight of zero is NaN
+            absent = [f"if (k < (Index){start('pre + 1')} && {target('k')} == post) k++;", f"else y[post] = {NAN};"]
+            row += block("if (!is_finite(x[pre]))", [f"Index k = {start('pre')};", *loop("post", post, absent)])
     else:
         value = source.add(whole)
         row = loop("post", post, [add("post", weights.weight(value(f"pre * {post} + post")) + factor)])
     silent = "!x[pre]" if events.binary else "is_zero(x[pre])"
     return loop("pre", pre, [f"if ({silent}) continue;", *row])
+
+
+def _listed(name: str, values: np.ndarray) -> list[Table]:
+    """Where each row's synapses start, and the target and weight of each."""
+    return [
+        table(f"{name}_starts", np.cumsum([0, *np.count_nonzero(values, axis=1)])),
+        table(f"{name}_targets", np.nonzero(values)[1]),
+        table(f"{name}_weights", values[values != 0]),
+    ]

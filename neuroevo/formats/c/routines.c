@@ -25,10 +25,10 @@ static int is_zero(float x)
     return (to_bits(x) & 0x7fffffffu) == 0;
 }
 
-/* Zero for a subnormal number, as in the policy. */
+/* Zero for a subnormal number, as on the processors that run the policy. */
 static float flushed(float x)
 {
-    return to_bits(x) & 0x7f800000u ? x : 0.0f;
+    return to_bits(x) & 0x7f800000u ? x : from_bits(to_bits(x) & 0x80000000u);
 }
 
 static float absolute(float x)
@@ -102,12 +102,12 @@ static float square_root(float x)
 static float fused(float a, float b, float c)
 {
 #if defined(__GNUC__) && defined(__OPTIMIZE__) && (defined(__FP_FAST_FMAF) || defined(__ARM_FEATURE_FMA))
-    (void)to_bits, (void)from_bits;
-    return __builtin_fmaf(a, b, c);
+    return flushed(__builtin_fmaf(a, b, c));
 #else
     uint32_t x = to_bits(a), y = to_bits(b), z = to_bits(c);
     int ex = (int)(x >> 23 & 0xff), ey = (int)(y >> 23 & 0xff), ez = (int)(z >> 23 & 0xff);
-    if (!ex || !ey || !ez || ex == 0xff || ey == 0xff || ez == 0xff) return a * b + c;
+    if (!ex || !ey || !ez || ex == 0xff || ey == 0xff) return flushed(a * b + c);
+    if (ez == 0xff) return c; /* even if a * b alone would overflow */
     /* Each term is a whole number of 61 or 62 bits, times a power of two. */
     int64_t product = (int64_t)((x & 0x7fffffu) | 0x800000u) * (((y & 0x7fffffu) | 0x800000u) << 7) * 128;
     int64_t addend = (int64_t)((z & 0x7fffffu) | 0x800000u) << 37;
@@ -128,7 +128,7 @@ static float fused(float a, float b, float c)
 }
 
 /* An entry of a table that has so many bits for each, the lowest bits first. */
-static int unpack(const uint8_t *table, uint32_t index, int bits)
+static int unpack(const ROM uint8_t *table, uint32_t index, int bits)
 {
     uint32_t first = index * (uint32_t)bits;
     unsigned pair = table[first / 8] | (unsigned)table[first / 8 + 1] << 8;
@@ -136,10 +136,10 @@ static int unpack(const uint8_t *table, uint32_t index, int bits)
 }
 
 /* The place of the largest value: the first of equals, or the first NaN. */
-static int largest(const float *values, int count)
+static Index largest(const float *values, Index count)
 {
-    int best = 0;
-    for (int i = 1; i < count && values[best] == values[best]; i++) {
+    Index best = 0;
+    for (Index i = 1; i < count && values[best] == values[best]; i++) {
         if (!(values[i] <= values[best])) best = i;
     }
     return best;
@@ -148,7 +148,7 @@ static int largest(const float *values, int count)
 /* JAX's random numbers: Threefry-2x32 with 20 rounds (Salmon and others, 2011), of the block (0, counter). */
 static void threefry(const uint32_t *key, uint32_t counter, uint32_t *block)
 {
-    static const uint8_t rotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
+    static const ROM uint8_t rotations[8] = {13, 15, 26, 6, 17, 29, 16, 24};
     uint32_t schedule[3] = {key[0], key[1], key[0] ^ key[1] ^ 0x1bd11bdau};
     uint32_t a = key[0], b = counter + key[1];
     for (uint32_t group = 1; group <= 5; group++) {

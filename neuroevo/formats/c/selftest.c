@@ -8,6 +8,8 @@
 #define STEPS ${steps}
 #define TOLERANCE ${tolerance} /* of an output, against its size or 1 */
 
+${rom}
+
 /* Floats stand as their bits. */
 ${tables}
 
@@ -26,7 +28,7 @@ static int agrees(float found, float wanted)
 }
 
 /* The number of steps that differ. `step` is ${name}_step, or a function that calls it, as to time it. */
-int ${name}_self_test(int (*step)(${name}_state *, const float *, float *))
+int ${name}_self_test(${result} (*step)(${name}_state *, const float *, float *))
 {
     static ${name}_state state;
     static float input[${NAME}_INPUTS], output[${NAME}_OUTPUTS];
@@ -47,7 +49,7 @@ int ${name}_self_test(int (*step)(${name}_state *, const float *, float *))
 int main(void)
 {
     int differences = ${name}_self_test(${name}_step);
-    printf("%d of %d steps differ from the policy\n", differences, STEPS);
+    printf("%d of %ld steps differ from the policy\n", differences, (long)STEPS);
     return differences != 0;
 }
 #endif

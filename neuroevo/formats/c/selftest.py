@@ -11,11 +11,7 @@ from jax import Array
 
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.c import decoder
-from neuroevo.formats.c.source import (
-    initialised,
-    literal,
-    packaged,
-)
+from neuroevo.formats.c.source import Source, initialised, literal, packaged, rom
 from neuroevo.model import precision, space_coding
 from neuroevo.model.actions import Discrete
 from neuroevo.model.net import Net, NetState, is_exact
@@ -86,22 +82,25 @@ def _inputs(policy: Policy, recording: Recording) -> np.ndarray:
     return np.asarray(jax.vmap(policy.decoding.flatten)(observations), np.float32)
 
 
-def program(name: str, stem: str, policy: Policy, wanted: Expected) -> str:
+def program(source: Source, stem: str, policy: Policy, wanted: Expected) -> str:
     def words(array: str, values: np.ndarray) -> str:
         bits = np.ascontiguousarray(values, np.float32).view(np.uint32).ravel()
-        return "\n".join(initialised(f"static const uint32_t {array}[{bits.size}]", map(hex, bits)))
+        return "\n".join(initialised(f"static const ROM uint32_t {array}[{bits.size}]", map(hex, bits)))
 
-    results = initialised(f"static const int32_t results[{len(wanted.results)}]", map(str, wanted.results))
+    results = initialised(f"static const ROM int32_t results[{len(wanted.results)}]", map(str, wanted.results))
     return fill(
         "selftest.c",
-        name,
+        source.name,
         stem,
+        policy,
+        rom="\n".join(rom(source.constant_bytes + 4 * sum(array.size for array in wanted))),
         steps=len(wanted.inputs),
         tolerance=literal(0.0 if precision.is_integer(policy.network.precision) else TOLERANCE),
         tables="\n".join([words("inputs", wanted.inputs), words("outputs", wanted.outputs), *results]),
     )
 
 
-def fill(template: str, name: str, stem: str, **values: object) -> str:
+def fill(template: str, name: str, stem: str, policy: Policy, **values: object) -> str:
     """One of this package's files, for the export whose files begin with `stem` and whose C names with `name`."""
-    return string.Template(packaged(template)).substitute(name=name, NAME=name.upper(), stem=stem, **values)
+    names = {"name": name, "NAME": name.upper(), "stem": stem, "result": decoder.result_type(policy)}
+    return string.Template(packaged(template)).substitute(names, **values)

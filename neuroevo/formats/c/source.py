@@ -29,6 +29,8 @@ PRAGMAS = """\
 #pragma STDC FP_CONTRACT OFF
 #endif"""
 
+AVR_FLASH = 64_000  # bytes of constants that an AVR's `__flash` reaches
+
 
 def packaged(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text()
@@ -45,6 +47,20 @@ def literal(value: float | np.generic) -> str:
         return f"from_bits({int(single.view(np.uint32)):#x}u)"
     usual = single == 0 or 1e-4 <= abs(single) < 1e9
     return (np.format_float_positional if usual else np.format_float_scientific)(single, trim="0") + "f"
+
+
+def whole_type(largest: int) -> str:
+    """The type for whole numbers up to this magnitude. An int may have only 16 bits."""
+    return "int" if largest < 2**15 else "int32_t"
+
+
+def rom(size: int) -> Lines:
+    """Defines ROM, which marks constants, for a program with so many bytes of them. An AVR would copy them to RAM."""
+    on_avr = ["#define ROM __flash /* on an AVR, constants stay in flash */"]
+    if size > AVR_FLASH:
+        on_avr.append(f'#error "These are {size} bytes of constants, and an AVR reaches {AVR_FLASH} in its flash."')
+    is_avr = "defined(__FLASH) && !defined(__STRICT_ANSI__) && !defined(__cplusplus)"
+    return [f"#if {is_avr}", *on_avr, "#else", "#define ROM", "#endif"]
 
 
 def quoted(text: object) -> str:
@@ -82,7 +98,7 @@ def block(head: str, body: Sequence[str]) -> Lines:
 
 
 def loop(index: str, count: int | str, body: Sequence[str], start: int | str = 0) -> Lines:
-    return block(f"for (int {index} = {start}; {index} < {count}; {index}++)", body)
+    return block(f"for (Index {index} = {start}; {index} < {count}; {index}++)", body)
 
 
 def function(signature: str, body: Sequence[str]) -> Lines:
@@ -104,6 +120,7 @@ class Table(NamedTuple):
     lines: Lines  # its definition
     size: int  # in bytes
     at: Callable[[str], str]  # from the C of an index to the C of that entry: a float, or a whole number
+    entries: int
 
 
 def table(name: str, values: np.ndarray) -> Table:
@@ -111,7 +128,7 @@ def table(name: str, values: np.ndarray) -> Table:
     values = np.ascontiguousarray(values).ravel()
     is_float = values.dtype.kind == "f"
     if len(np.unique(values.view(np.uint32) if is_float else values)) == 1:
-        return Table([], 0, lambda index: literal(values[0]))
+        return Table([], 0, lambda index: literal(values[0]), values.size)
     return _floats(name, values) if is_float else _integers(name, values.astype(np.int64))
 
 
@@ -120,8 +137,8 @@ def smallest_integer(low: int, high: int) -> np.dtype:
 
 
 def _plain(name: str, kind: str, values: np.ndarray, spell: Callable[..., str] = literal) -> Table:
-    lines = initialised(f"static const {kind} {name}[{values.size}]", map(spell, values))
-    return Table(lines, values.nbytes, lambda index: f"{name}[{index}]")
+    lines = initialised(f"static const ROM {kind} {name}[{values.size}]", map(spell, values))
+    return Table(lines, values.nbytes, lambda index: f"{name}[{index}]", values.size)
 
 
 def _read_as(stored: Table, form: str) -> Table:
@@ -150,7 +167,7 @@ def _integers(name: str, values: np.ndarray) -> Table:
     stream = np.unpackbits((values - low).astype(np.uint8)[:, None], axis=1, count=bits, bitorder="little")
     packed = _plain(name, "uint8_t", np.append(np.packbits(stream, bitorder="little"), np.uint8(0)), "{:#04x}".format)
     origin = f" {'-' if low < 0 else '+'} {abs(low)}" if low else ""
-    return packed._replace(at=lambda index: f"(unpack({name}, {index}, {bits}){origin})")
+    return packed._replace(at=lambda index: f"(unpack({name}, {index}, {bits}){origin})", entries=values.size)
 
 
 class Signal(NamedTuple):
@@ -159,6 +176,7 @@ class Signal(NamedTuple):
     name: str  # in C
     size: int
     binary: bool  # uint8_t of 0 or 1, and else float
+    finite: bool = True  # whatever the input
 
     @property
     def kind(self) -> str:
@@ -183,10 +201,12 @@ class Source:
         self.fields: list[Field] = []
         self.parts: list[Lines] = []
         self.constant_bytes = self.stack_bytes = 0
+        self.longest = 0  # the most entries of an array. No index, nor any part of one, is larger
 
     def add(self, stored: Table) -> Callable[[str], str]:
         self.parts.append(stored.lines)
         self.constant_bytes += stored.size
+        self.longest = max(self.longest, stored.entries)
         return stored.at
 
     def table(self, name: str, values: np.ndarray) -> Callable[[str], str]:
@@ -195,11 +215,13 @@ class Source:
 
     def field(self, kind: str, name: str, shape: tuple[int, ...], note: str, rest: str = "0") -> str:
         self.fields.append(Field(kind, name, shape, rest, note))
+        self.longest = max(self.longest, math.prod(shape))
         return f"state->{name}"
 
     def local(self, kind: str, name: str, size: int) -> str:
         """The declaration of an array on the stack."""
         self.stack_bytes += SIZES[kind] * size
+        self.longest = max(self.longest, size)
         return f"{kind} {name}[{size}];"
 
     def function(self, note: str, signature: str, body: Sequence[str]) -> None:
@@ -234,7 +256,14 @@ class Source:
 
     def text(self, opening: Lines) -> str:
         code = paragraphs(self.parts)
-        return paragraphs([opening, [PRAGMAS], *([routine] for routine in routines(code))]) + "\n" + code
+        index = f"typedef {whole_type(self.longest)} Index; /* counts the entries of any array here */"
+        return (
+            paragraphs(
+                [opening, [PRAGMAS], rom(self.constant_bytes), [index], *([routine] for routine in routines(code))]
+            )
+            + "\n"
+            + code
+        )
 
 
 def routines(code: str) -> list[str]:

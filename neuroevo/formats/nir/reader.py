@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from neuroevo.base import migrations
 from neuroevo.base.errors import UsageError, check_number, require
 from neuroevo.formats import files
 from neuroevo.formats.nir import delays, tools
@@ -46,7 +47,8 @@ def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | 
         graph: a .nir file or a `nir.NIRGraph`.
         dt: the time step in ms that the network was made for. Needed unless the graph's metadata or the tool has one.
         tool: what wrote the graph: norse, rockpool, sinabs, snntorch or spyx. The neurons then act as that tool's do by
-            default. With nir, or with none, they follow NIR's equations.
+            default. With nir, they follow NIR's equations. So they do with none, but a graph that looks like one of
+            those tools' is then refused.
     """
     nir, name, writer = require("nir", "nir"), "the NIR graph", tools.find(tool)
     if dt is not None:
@@ -55,7 +57,6 @@ def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | 
         name, graph = str(graph), read_graph(Path(graph))
     if not isinstance(graph, nir.NIRGraph):
         raise UsageError(f"from_nir takes a .nir file or a nir.NIRGraph, not a {type(graph).__name__}.")
-    advice = None  # for a graph that looks like another tool's
     try:
         ours = "neuroevo" in graph.metadata
         own = files.check_format(Path(name), json.loads(graph.metadata["neuroevo"])) if ours else {}
@@ -64,18 +65,14 @@ def from_nir(graph: str | Path | Graph, dt: float | None = None, *, tool: str | 
         if ours:  # it says itself for which tool it was written
             writer = tools.find(own.get("tool"))
         elif tool is None:
-            advice = tools.advice(flat, step)
+            tools.check_follows_equations(flat, step)
         elif writer is tools.SPYX:
             flat = tools.rewired_from_spyx(flat)
-        policy = _policy(flat, writer, step, own)
+        return _policy(flat, writer, step, own)
     except UsageError as error:
-        reason = f"{error} It {advice}" if advice else error
-        raise UsageError(f"cannot import {name}: {reason}") from None
+        raise UsageError(f"cannot import {name}: {error}") from None
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise UsageError(f"cannot import {name}: its shapes, edges or metadata do not fit ({error!r}).") from None
-    if advice:
-        warnings.warn(f"{name} {advice} If it does follow the equations, name the tool nir.", stacklevel=1)
-    return policy
 
 
 def _stated_step(graph: Graph) -> float | None:
@@ -119,9 +116,7 @@ def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any])
 
     lags, exact = delays.axonal(graph, names, layers, end, dt)
     if not exact and not own:
-        warnings.warn(
-            "here the graph's biases act from the start, whatever its delays. Its first steps differ.", stacklevel=1
-        )
+        warnings.warn("the graph's delay lines start full here: its biases act from the first step on.", stacklevel=1)
     longest = own.get("max_delay", [0] * len(lags))
     longest = [max(int(each.max()), most) for each, most in zip(lags, longest, strict=False)]
     if longest[0]:
@@ -154,7 +149,8 @@ def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any])
         max_delay=_one_or_each(longest),
         **_typical(layers),
     )
-    return Policy(network, params, shift=shift, scale=scale, decoding=Decoding.from_json(own.get("decoding", {})))
+    decoding = Decoding.from_json(migrations.decoding(own.get("decoding", {})))
+    return Policy(network, params, shift=shift, scale=scale, decoding=decoding)
 
 
 def _is_readout(graph: FlatGraph, source: str, width: int, name: str, dt: float) -> bool:
@@ -260,7 +256,7 @@ def _check_node(name: str, node: Node, size: int) -> None:
     count = len(values(node, "r"))
     if count not in (1, size):
         raise UsageError(f"the shapes do not fit: node {name!r} has {count} neurons, but gets {size} values.")
-    if node.metadata:  # some tools note there what NIR cannot say, such as a reset by subtraction
+    if node.metadata:
         warnings.warn(
             f"the metadata of the NIR node {name!r} ({', '.join(node.metadata)}) is not read. "
             "The node follows NIR's equations alone.",

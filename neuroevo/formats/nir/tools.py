@@ -11,14 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.formats.nir.graph import (
-    SPIKING,
-    STATEFUL,
-    FlatGraph,
-    Node,
-    kind,
-    values,
-)
+from neuroevo.formats.nir.graph import SPIKING, STATEFUL, FlatGraph, Node, kind, values
 
 ROUNDING = 1e-6  # files hold float32, so a ratio this near to 1 is meant as 1
 SLOWEST_SYNAPSE = 1e-4  # the share that it loses in a tick. Ours has unit gain, so it must lose some
@@ -222,20 +215,27 @@ def rewired_from_spyx(graph: FlatGraph) -> FlatGraph:
     return graph._replace(feeders=feeders)
 
 
-def advice(graph: FlatGraph, dt: float | None) -> str | None:
-    """If the graph looks like such a file, the words that say so. They follow its name, or "It"."""
+def check_follows_equations(graph: FlatGraph, dt: float | None) -> None:
+    """Refuses a graph that looks like a file from a tool that means something else by it.
+
+    A file does not say what wrote it. One that does follow the equations may look the same, so we do not guess.
+    """
     found = set[str]()
     for name, node in graph.nodes.items():
-        if kind(node) in SPIKING:
+        if kind(node) in STATEFUL:
             found |= {tool.name for tool in _writers(name, node, dt or 1.0)}
-    names = [tool.name for tool in TOOLS.values() if tool.name in found]
-    if not names:
-        return None
-    first = names[0].lower()
-    return (
-        f"looks like a file from {' or '.join(names)}. Read by NIR's equations, such a network fires far too little. "
-        f"Name the tool: tool={first!r} in Python, or --init FILE.nir:{first}."
-    )
+            if re.search("reset|subtract|refract", str(node.metadata), re.IGNORECASE):
+                raise UsageError(
+                    f"the metadata of node {name!r} ({', '.join(node.metadata)}) describes a reset, which is not read. "
+                    "To go by NIR's equations alone, pass tool='nir' in Python, or --init FILE.nir:nir."
+                )
+    if names := [tool.name for tool in TOOLS.values() if tool.name in found]:
+        first = names[0].lower()
+        raise UsageError(
+            f"it looks like a file from {' or '.join(names)}, whose networks fire far too little by NIR's equations. "
+            f"Name the tool: tool={first!r} in Python, or --init FILE.nir:{first}. "
+            "If the graph does follow the equations, name the tool nir."
+        )
 
 
 def _writers(name: str, node: Node, dt: float) -> list[Tool]:
@@ -243,17 +243,20 @@ def _writers(name: str, node: Node, dt: float) -> list[Tool]:
     r = values(node, "r")
     if kind(node) == "IF":
         return [NORSE, SINABS, SPYX] if (r == 1).all() else []
-    tau = np.ravel(getattr(node, "tau_mem" if kind(node) == "CubaLIF" else "tau")).astype(float)
+    tau = _taus(node)[0]
+    if (r == 1).all() and (tau >= 1).any():  # a second or more: it is meant in steps
+        return [SINABS]
+    if kind(node) == "LI":
+        return []
     with np.errstate(all="ignore"):
         ticks, step = 1000 * tau / dt, tau * (1 - r)
-        if re.search(r"LIF\w*Torch", name) or np.allclose(r, ticks * np.exp(-1 / ticks), rtol=1e-4, atol=0):
-            return [ROCKPOOL]
+        decayed = np.allclose(r, ticks * np.exp(-1 / ticks), rtol=1e-4, atol=0) and not np.allclose(r, ticks)
+    if decayed or re.search(r"LIF\w*Torch", name):
+        return [ROCKPOOL]
     # Spyx counts time in steps unless it is told otherwise.
     if any(np.allclose(step, usual, rtol=1e-3, atol=0) for usual in (1, dt, dt / 1000)):
         return [SPYX]
     if not (r == 1).all():
         return []
-    if (tau >= 1).all():
-        return [SINABS]
     without_w_in = kind(node) == "CubaLIF" and (values(node, "w_in", 1.0) == 1).all()
     return [NORSE] if without_w_in or (snap(ticks) < 1).all() else []

@@ -57,12 +57,17 @@ def to_nir(
     reader = tools.find(tool)
     _check(policy, reader)
     nir, dt = require("nir", "nir"), _step(policy, reader, dt)
-    _warn_of_far_inputs(policy)
+    if np.any(policy.decoding.origin):
+        warnings.warn(
+            "the graph does not take raw inputs: they are too large for float32. Subtract policy.decoding.origin "
+            "from them first, in float64. The graph's metadata has it too.",
+            stacklevel=1,
+        )
     policy = trimmed(policy) if readout else _with_all_spikes(policy)
     # snnTorch 1.0 rewires a cycle of two nodes wrongly, and Spyx drops one of three. Only one step suits snnTorch.
     relay = reader is SNNTORCH or (tool is None and not readout and dt == SNNTORCH.step)
 
-    chain: Nodes = {"input": nir.Input(np.array([policy.inputs])), **_input_delays(policy, dt)}
+    chain: Nodes = {"input": nir.Input(np.array([policy.inputs])), **_input_nodes(policy, dt)}
     loops, own = list[tuple[str, Nodes, str]](), _own_metadata(policy, readout, reader)
     for index in range(len(policy.network.hidden)):
         forward, loop = _hidden_layer(policy, index, reader, dt, relay)
@@ -104,14 +109,23 @@ def _with_all_spikes(policy: Policy) -> Policy:
     return trimmed(dataclasses.replace(policy, params={**policy.params, "readout.weight": ones}))
 
 
-def _input_delays(policy: Policy, dt: float) -> Nodes:
-    """An input counts as its mean until it arrives, so the mean is taken off before the delay."""
-    if INPUT_DELAY not in policy.params:
-        return {}
-    nodes = {"input_delay": _node("Delay", delay=policy.params[INPUT_DELAY] * (dt / 1000))}
-    if not policy.shift.any():
-        return nodes
-    return {"input_shift": _node("Affine", weight=np.eye(policy.inputs), bias=-policy.shift), **nodes}
+def _input_nodes(policy: Policy, dt: float) -> Nodes:
+    nodes = {}
+    if not _shift_goes_into_biases(policy):
+        nodes["input_shift"] = _node("Affine", weight=np.eye(policy.inputs), bias=-policy.shift)
+    if INPUT_DELAY in policy.params:
+        nodes["input_delay"] = _node("Delay", delay=policy.params[INPUT_DELAY] * (dt / 1000))
+    return nodes
+
+
+def _shift_goes_into_biases(policy: Policy) -> bool:
+    """Whether the first layer's biases can take off the inputs' means. If not, a node of its own does."""
+    if INPUT_DELAY in policy.params:  # an input counts as its mean until it arrives
+        return not policy.shift.any()
+    # A float32 bias cannot cancel a mean that is large beside the input's spread.
+    cancelled = np.abs(policy.shift * policy.scale) @ np.abs(policy.params["layer0.input"])
+    rounding = np.finfo(np.float32).eps * cancelled
+    return bool((rounding <= TOLERATED_ROUNDING * np.abs(policy.params.get("layer0.threshold", 1.0))).all())
 
 
 def _hidden_layer(policy: Policy, index: int, tool: Tool, dt: float, relay: bool) -> tuple[Nodes, Nodes]:
@@ -119,7 +133,7 @@ def _hidden_layer(policy: Policy, index: int, tool: Tool, dt: float, relay: bool
     name, layer = f"layer{index}", layers(policy.network)[index]
     bias = policy.params[f"{name}.bias"]
     weight = _matrix(policy, f"{name}.input", rows=1.0 if index else policy.scale[:, None])
-    if index == 0 and INPUT_DELAY not in policy.params:
+    if index == 0 and _shift_goes_into_biases(policy):
         bias = bias - weight @ policy.shift
     neurons, factor = _neurons(policy, index, tool, dt)
     forward = {f"{name}_input": _node("Affine", weight=weight * factor[:, None], bias=bias * factor), name: neurons}
@@ -217,24 +231,6 @@ def _own_metadata(policy: Policy, readout: bool, tool: Tool) -> dict[str, Any]:
     }
 
 
-def _warn_of_far_inputs(policy: Policy) -> None:
-    """A graph holds float32, which cannot subtract a large mean from an input that varies little."""
-    if np.any(policy.decoding.origin):
-        warnings.warn(
-            "the graph does not take raw inputs: they are too large for float32. Subtract policy.decoding.origin "
-            "from them first, in float64. The graph's metadata has it too.",
-            stacklevel=1,
-        )
-    cancelled = np.abs(policy.shift * policy.scale) @ np.abs(policy.params["layer0.input"])
-    rounding = np.finfo(np.float32).eps * cancelled
-    if (rounding > TOLERATED_ROUNDING * np.abs(policy.params.get("layer0.threshold", 1.0))).any():
-        warnings.warn(
-            "the inputs' means are so large beside their spread that the graph's float32 biases may change its spikes. "
-            "Centre the inputs before evolving.",
-            stacklevel=1,
-        )
-
-
 def _each_layer(network: Network, setting: str) -> list[str]:
     return np.broadcast_to(getattr(network, setting), len(network.hidden)).tolist()
 
@@ -281,11 +277,7 @@ def _check_nodes(network: Network, tool: Tool) -> None:
 def _check_reset(ours: str, theirs: str, tool: Tool) -> None:
     if ours == theirs:
         return
-    if theirs == "zero":
-        cause = "NIR cannot express a reset by subtraction" if tool is NIR else f"{tool.name} imports a reset to zero"
-        raise UsageError(f"{cause}. Evolve with --network.reset zero.")
-    warnings.warn(
-        f"{tool.name} resets otherwise than this network, which will fire differently there. "
-        f"To match it, evolve on from this run with --init and --network.reset {theirs}.",
-        stacklevel=1,
-    )
+    cause = f"{tool.name} runs a graph with the reset {theirs!r}, where this network has {ours!r}"
+    if tool is NIR:
+        cause = "NIR cannot express a reset by subtraction"
+    raise UsageError(f"{cause}. Evolve on from this policy with --init and --network.reset {theirs}.")
