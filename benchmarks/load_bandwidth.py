@@ -10,7 +10,8 @@ import numpy as np
 
 from neuroevo import kernels
 from neuroevo.bench.timing import median_seconds
-from neuroevo.kernels.events import ffi, sparse
+from neuroevo.kernels.events import sparse
+from neuroevo.kernels.events import ffi
 
 
 def stream(code, _, group):

@@ -11,7 +11,7 @@ import pytest
 import neuroevo as ne
 from neuroevo import kernels
 from neuroevo.kernels import cell, events
-from neuroevo.kernels.events import ffi, projection
+from neuroevo.kernels.events import ffi
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import backends
 
@@ -22,7 +22,7 @@ PARAMS = {"layer0.input": [[0.9, 0.6]], "readout.weight": [[1.0], [2.0]]}
 @pytest.fixture
 def unchecked():
     """Forgets what is known of this installation, before and after the test."""
-    caches = events._check_installation, ffi._register, backends._say
+    caches = ffi.check_installation, ffi._register, backends._say
     for cache in caches:
         cache.cache_clear()
     yield
@@ -33,7 +33,7 @@ def unchecked():
 def test_auto_falls_back_if_jaxlib_refuses_the_version_of_the_kernel(monkeypatch, unchecked):
     monkeypatch.setattr(ffi, "API_VERSION", (0, 9999))
     # Another function, so that JAX does not find the program that it has compiled already.
-    monkeypatch.setattr(projection, "_emit_product", lambda *x, emit=projection._emit_product: emit(*x))
+    monkeypatch.setattr(ffi, "_emit_copy", lambda *x, emit=ffi._emit_copy: emit(*x))
     with pytest.warns(UserWarning, match=r"not events: JAX .* does not take its native code .*9999"):
         assert backends.choose("auto", NETWORK, 1, 1) == "xla"
     with pytest.raises(ne.UsageError, match=r"native code.*--backend xla"):

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell as cells
-from neuroevo.kernels.events import code, ffi, loop, sparse
+from neuroevo.kernels.events import code, ffi, layers, sparse
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Readout, Spec, rest
 from neuroevo.kernels.neurons import MODELS, Neuron, spike
 
@@ -144,7 +144,7 @@ def test_event_projection_is_a_matrix_product(axes):
 @pytest.mark.parametrize("lanes, accumulators", [(4, 24), (8, 12), (16, 24)])
 def test_events_on_the_vector_widths_of_other_cpus(monkeypatch, lanes, accumulators):
     other = code.machine()._replace(lanes=lanes, accumulators=accumulators)
-    for module in (code, loop, sparse):
+    for module in (code, layers, sparse):
         monkeypatch.setattr(module, "machine", lambda: other)
     assert_parity("events", *case(4, size=400 + lanes, rank=1, outputs=21))
 

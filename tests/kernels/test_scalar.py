@@ -10,7 +10,7 @@ import scipy.special
 from jax import lax
 
 from neuroevo.kernels import scalar
-from neuroevo.kernels.events import ffi, update
+from neuroevo.kernels.events import ffi, programs
 from neuroevo.kernels.layer import Unsupported
 
 LANES = 8
@@ -22,10 +22,10 @@ def emit(code, program, group):
     with group() as (given, result, _):
 
         def read(i):
-            return update.from_word(code, code.read(code.row(given, i), 0, LANES), program.inputs[i])
+            return programs.from_word(code, code.read(code.row(given, i), 0, LANES), program.inputs[i])
 
-        for i, value in enumerate(update.emit_program(code, program, read, LANES)):
-            code.write(code.row(result, i), 0, update.to_word(code, value))
+        for i, value in enumerate(programs.emit_program(code, program, read, LANES)):
+            code.write(code.row(result, i), 0, programs.to_word(code, value))
 
 
 def native(function, *arguments):

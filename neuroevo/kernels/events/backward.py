@@ -14,11 +14,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr
 
-from neuroevo.kernels import events, surrogate, xla
-from neuroevo.kernels.events import ffi, loop, sparse, update
-from neuroevo.kernels.events.batch import Group, Traversal
-from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Value, machine
-from neuroevo.kernels.events.memory import Layout, carve, leaves, typed, words
+from neuroevo.kernels import surrogate, xla
+from neuroevo.kernels.events import ffi, layers, programs, sparse
+from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Layout, Value, carve, leaves, machine, typed, words
+from neuroevo.kernels.events.ffi import Group, Traversal
 from neuroevo.kernels.layer import Inputs, Layer, Quantised, Spec, State, Trace, Unsupported, Weights, extent
 
 SHORTEST = 4  # ticks. With fewer, clearing and summing each example's own gradients costs more than it saves
@@ -34,7 +33,7 @@ def suits(spec: Spec, layer: Layer, inputs: Inputs) -> bool:
     if spec.voltage or extent(inputs)[0] * spec.ticks < SHORTEST or (full and layer.bias.size > WIDEST):
         return False
     try:
-        update.program_of(surrogate.pulled_back(spec.cell.jaxpr))
+        programs.program_of(surrogate.pulled_back(spec.cell.jaxpr))
     except Unsupported:
         return False
     return True
@@ -51,11 +50,11 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Results:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _run(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> Results:
-    return events.run(spec, layer, state, inputs)
+    return layers.run(spec, layer, state, inputs)
 
 
 def _forward(spec: Spec, *operands: Any) -> tuple[Results, Operands]:
-    return events.run(spec, *operands), operands
+    return layers.run(spec, *operands), operands
 
 
 def _backward(spec: Spec, operands: Operands, cotangents: Results) -> Operands:
@@ -90,7 +89,7 @@ def _dense(layer: Layer) -> Any:
 
 def _layout(spec: Spec, steps: int, size: int, outputs: int) -> Layout:
     return {
-        "forward": (loop.scratch_words(size, 0),),
+        "forward": (layers.scratch_words(size, 0),),
         "neurons": (steps, spec.ticks, len(spec.cell.rest) + 1, size),  # before each tick: the state, and the current
         "readouts": (steps, spec.ticks, max(outputs, 1)),  # before each tick
         **dict.fromkeys(("output", "output adjoint", "current adjoint"), (size,)),
@@ -115,7 +114,7 @@ def _emit(code: Code, static: tuple[Spec, ClosedJaxpr], group: Group) -> None:
         outputs = 0 if layer.readout is None else layer.readout.bias.shape[0]
         memory = carve(code, scratch, _layout(spec, extent(inputs)[0], layer.bias.shape[0], outputs))
         operands, results = (None, layer, inputs), (state, Trace(None, None, None))
-        example = loop.Example(code, replace(spec, spikes=False), operands, results, typed(memory["forward"], I32))
+        example = layers.Example(code, replace(spec, spikes=False), operands, results, typed(memory["forward"], I32))
         _record(code, example, memory)
 
         buffers = _Buffers(layer, transposed, trace, adjoint, gradient, drive, memory)
@@ -134,7 +133,7 @@ def _emit(code: Code, static: tuple[Spec, ClosedJaxpr], group: Group) -> None:
                         code.clear(buffer)
 
 
-def _record(code: Code, example: loop.Example, memory: Any) -> None:
+def _record(code: Code, example: layers.Example, memory: Any) -> None:
     """The forward pass, which leaves on the tape all that each tick began with."""
     state = example.state
     with code.loop(example.length) as step, code.loop(example.spec.ticks) as tick:
@@ -150,7 +149,9 @@ def _record(code: Code, example: loop.Example, memory: Any) -> None:
         example.deliver(step, tick)
 
 
-def _tick(code: Code, pulled_back: ClosedJaxpr, example: loop.Example, of: _Buffers, step: Value, tick: Value) -> None:
+def _tick(
+    code: Code, pulled_back: ClosedJaxpr, example: layers.Example, of: _Buffers, step: Value, tick: Value
+) -> None:
     """Takes the adjoints from after a tick to before it, and adds the tick's share to each gradient."""
     layer, adjoint, gradient = of.layer, of.adjoint, of.gradient
     output, of_output, of_current = (of.memory[name] for name in ("output", "output adjoint", "current adjoint"))
@@ -177,7 +178,7 @@ def _tick(code: Code, pulled_back: ClosedJaxpr, example: loop.Example, of: _Buff
     sources = [*layer.coefficients, *(code.row(tape, k) for k in range(tape.shape[0])), *adjoint.cell, of_output]
 
     def neurons(at: Value, width: int) -> None:
-        fired, *pulled, current = update.emit(code, pulled_back, [code.read(x, at, width) for x in sources], width)
+        fired, *pulled, current = programs.emit(code, pulled_back, [code.read(x, at, width) for x in sources], width)
         count = len(layer.coefficients)
         sums = [*gradient.coefficients, gradient.bias, code.row(of.drive, step, tick)]
         for total, value in zip(sums, [*pulled[:count], current, current], strict=True):

@@ -1,13 +1,14 @@
-"""A thin layer over llvmlite's builder: loops, arrays and portable vectors."""
+"""A thin layer over llvmlite's builder: loops, portable vectors, arrays, and scratch memory cut into named arrays."""
 
 import contextlib
 import functools
 import hashlib
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import llvmlite.binding as llvm
 from llvmlite import ir
 
@@ -165,3 +166,68 @@ class Code(ir.IRBuilder):
             bits = self.zext(self.bitcast(vector, ir.IntType(vector.type.count)), I64)
             word, shift = self.or_(word, self.shl(bits, I64(shift))), shift + vector.type.count
         return word
+
+
+SLACK = aligned(1)
+
+Layout = Mapping[Hashable, tuple[int, ...]]  # the shape of each array in a block of memory, in 4-byte words
+Block = dict[Hashable, Buffer]
+Tree = Any  # with a Buffer in place of each array
+
+
+def words(layout: Layout) -> int:
+    return sum(aligned(math.prod(shape)) for shape in layout.values())
+
+
+def carve(code: Code, memory: Buffer, layout: Layout, block: Value = 0) -> Block:
+    """The float arrays of one of several blocks that lie end to end."""
+    start = code.row(Buffer(memory.pointer, F32, (0, words(layout))), block)
+    buffers, offset = {}, 0
+    for name, shape in layout.items():
+        buffers[name] = Buffer(code.address(start, offset), F32, shape)
+        offset += aligned(math.prod(shape))
+    return buffers
+
+
+def on_cache_line(code: Code, memory: Buffer) -> Buffer:
+    """The memory from its first whole cache line on, which skips fewer than SLACK words. XLA promises no such start."""
+    gap = code.and_(code.neg(code.ptrtoint(memory.pointer, I64)), I64(4 * SLACK - 1))
+    return Buffer(code.address(typed(memory, I8), gap), F32, ())
+
+
+def typed(buffer: Buffer, element: ir.Type) -> Buffer:
+    return buffer._replace(element=element)
+
+
+def copy(code: Code, source: Buffer, target: Buffer, size: int) -> None:
+    code.blocks(size, machine().lanes, lambda at, width: code.write(target, at, code.read(source, at, width)))
+
+
+def leaves(tree: Tree) -> list[Buffer]:
+    return jax.tree.leaves(tree, is_leaf=is_buffer)
+
+
+def is_buffer(node: object) -> bool:
+    return isinstance(node, Buffer)
+
+
+@contextlib.contextmanager
+def repeat(code: Code, count: int) -> Iterator[Value]:
+    """A loop, unless it would run once."""
+    with code.loop(count) if count != 1 else contextlib.nullcontext(0) as i:
+        yield i
+
+
+@contextlib.contextmanager
+def each_bit(code: Code, mask: Value) -> Iterator[Value]:
+    """A loop over the positions of the set bits of an int64, which has at least one."""
+    remaining = code.variable(mask)
+    body, end = code.append_basic_block(), code.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+    bits = code.load(remaining)
+    yield code.intrinsic("cttz", bits, BIT(1))
+    bits = code.and_(bits, code.sub(bits, I64(1)))
+    code.store(bits, remaining)
+    code.cbranch(code.icmp_unsigned("!=", bits, I64(0)), body, end)
+    code.position_at_end(end)

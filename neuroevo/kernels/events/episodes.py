@@ -6,18 +6,50 @@ takes up the next, so the time follows the steps that are really taken.
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from neuroevo.kernels import events
+import jax
+import numpy as np
+from jax import Array
+
+from neuroevo.kernels import scalar
 from neuroevo.kernels.episode import Inputs, Spec, State
-from neuroevo.kernels.events import ffi, programs, sparse, update
-from neuroevo.kernels.events.code import F32, I8, I32, I64, POINTER, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import Batch, Lanes, Network, each_bit, repeat
-from neuroevo.kernels.events.memory import SLACK, Layout, Tree, carve, copy, leaves, on_cache_line, typed, words
-from neuroevo.kernels.events.narrow import Narrow
-from neuroevo.kernels.events.wide import Wide
+from neuroevo.kernels.events import ffi, programs, sparse
+from neuroevo.kernels.events.code import (
+    F32,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    SLACK,
+    Buffer,
+    Code,
+    Layout,
+    Tree,
+    Value,
+    carve,
+    constant,
+    copy,
+    each_bit,
+    leaves,
+    machine,
+    on_cache_line,
+    repeat,
+    typed,
+    words,
+)
+from neuroevo.kernels.events.ffi import Batch
+from neuroevo.kernels.events.layers import check as check_cell
+from neuroevo.kernels.events.networks import Lanes, Narrow, Network, Wide
 from neuroevo.kernels.layer import Layer, Unsupported
 from neuroevo.kernels.scalar import Program
+
+LONGEST = 4000  # instructions of a function for `prepare`. XLA is quicker to compile more
+FEW = 256  # up to this many members run one by one, since scalar code is quicker to compile
+
+Function = Callable[..., Sequence[Array]]
+
 
 # Long vectors and dense matrices suit XLA's loops better than code that is written out number by number.
 LIMITS = {"inputs": 64, "operations": 4000, "constants": 512}
@@ -31,12 +63,9 @@ class _Static(NamedTuple):
     most: int  # lanes that there is memory for
 
 
-prepare = programs.prepare
-
-
 def check(spec: Spec) -> None:
     for cell in spec.cells:
-        events.check(cell)
+        check_cell(cell)
     sizes = {
         "inputs": spec.x.shape[1],
         "operations": len(spec.sense.instructions) + len(spec.act.instructions),
@@ -189,7 +218,7 @@ class _Loop:
         @functools.cache
         def read(i: int) -> Value:
             row = code.row(self.world, i) if i < size else code.row(typed(self.given, I32), i - size)
-            return update.from_word(code, code.read(row, 0, lanes), program.inputs[i])
+            return programs.from_word(code, code.read(row, 0, lanes), program.inputs[i])
 
         def write(i: int, value: Value) -> None:
             if i >= size:
@@ -199,6 +228,61 @@ class _Loop:
                 code.write(code.row(self.x, i - size), 0, number)
             elif not program.keeps(i):
                 read(i)  # the old value may still be needed
-                code.write(code.row(self.world, i), 0, update.to_word(code, value))
+                code.write(code.row(self.world, i), 0, programs.to_word(code, value))
 
-        update.emit_program(code, program, read, lanes, write)
+        programs.emit_program(code, program, read, lanes, write)
+
+
+def prepare(function: Function, *like: jax.ShapeDtypeStruct) -> Function:
+    """`function`, natively if it can be. It takes arrays like these, and gives vectors of int32.
+
+    This is for what comes before an episode: its start, and its noise. XLA compiles each draw of random numbers as half
+    a dozen kernels, which takes far longer than this does.
+    """
+    closed = jax.make_jaxpr(function)(*like)
+    try:
+        program, _ = scalar.translate(closed)
+    except Unsupported:
+        return function
+    if len(program.instructions) > LONGEST:
+        return function
+    results = [jax.ShapeDtypeStruct(aval.shape, np.int32) for aval in closed.out_avals]
+    emit, scratch = functools.partial(_emit_function, program), words(_function_layout(program, machine().lanes))
+
+    def call(*arguments: Array) -> Sequence[Array]:
+        operands = [x if x.dtype in (np.float32, np.int32) else scalar.pack(x) for x in arguments]
+        return ffi.call(emit, None, operands, results, scratch=scratch, grouped=False)
+
+    return call
+
+
+def _function_layout(program: scalar.Program, lanes: int) -> Layout:
+    return {"inputs": (len(program.inputs), lanes), "outputs": (len(program.outputs), lanes)}
+
+
+def _emit_function(program: scalar.Program, code: Code, _: None, whole: ffi.Whole) -> None:
+    batch = Batch(code, whole, ())
+    lanes = machine().lanes if batch.size > FEW else 1
+    memory = carve(code, whole.scratch, _function_layout(program, lanes))
+    inputs, outputs = typed(memory["inputs"], I32), typed(memory["outputs"], I32)
+
+    def transfer(first: Value, arrays: Sequence[Buffer], table: Buffer) -> None:
+        """Copies the members from `first` on to the columns of `inputs`, or from those of `outputs`."""
+        with repeat(code, lanes) as lane:  # spare lanes repeat the last member
+            start, member = 0, code.intrinsic("umin", code.plus(first, lane), I64(batch.size - 1))
+            for array in batch.pick(arrays, member):
+                with repeat(code, math.prod(array.shape)) as i:
+                    row = code.row(table, code.plus(start, i))
+                    if table is inputs:
+                        code.write(row, lane, code.scalar(typed(array, I32), i))
+                    else:
+                        code.write(array, i, code.scalar(row, lane))
+                start += math.prod(array.shape)
+
+    def read(i: int) -> Value:
+        return programs.from_word(code, code.read(code.row(inputs, i), 0, lanes), program.inputs[i])
+
+    with code.loop(batch.size, step=lanes) as first:
+        transfer(first, whole.operands, inputs)
+        programs.emit_program(code, program, read, lanes, lambda i, value: code.write(code.row(outputs, i), 0, value))
+        transfer(first, whole.results, outputs)

@@ -1,10 +1,12 @@
-"""XLA's foreign function interface: its C structs, and a JAX primitive that runs generated code through it."""
+"""Compiles generated code and calls it through XLA's foreign function interface, once for all axes of any `vmap`."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import re
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from ctypes import c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,14 +15,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import llvmlite.binding as llvm
+import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
-from neuroevo.kernels.events.batch import GROUP, Traversal, groups
 from neuroevo.kernels.events.code import (
     ELEMENTS,
+    F32,
     I8,
     I32,
     I64,
@@ -28,11 +32,62 @@ from neuroevo.kernels.events.code import (
     POINTER,
     Buffer,
     Code,
+    Tree,
     Value,
     aligned,
+    copy,
+    is_buffer,
+    leaves,
     machine,
 )
 from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.outside import outside_transforms
+
+GROUP = 4  # the most examples that take turns
+
+# `with group() as (operands, results, scratch)` opens a loop over the examples of a group.
+Group = Callable[[], contextlib.AbstractContextManager[tuple[Any, Any, Buffer]]]
+
+
+class Traversal(NamedTuple):
+    """How a call walks its batch."""
+
+    turns: int = GROUP  # examples that take turns, so that the core need not wait for one's spikes and their rows
+    skimmed: tuple[int, ...] = ()  # operands of which little is read, whatever their size
+
+
+@contextlib.contextmanager
+def groups(
+    code: Code,
+    batch: tuple[int, ...],
+    traversal: Traversal,
+    trees: tuple[PyTreeDef, PyTreeDef],
+    buffers: Sequence[Buffer],
+    scratch: Buffer,
+) -> Iterator[Group]:
+    """Opens the loops over all groups. `buffers` are the leaves of the operands' tree, then of the results'."""
+    rank, operands = len(batch), buffers[: trees[0].num_leaves]
+    read = [x for k, x in enumerate(operands) if k not in traversal.skimmed]
+
+    def traffic(axis: int) -> int:
+        return sum(math.prod(x.shape[rank:]) for x in read if x.shape[axis] > 1)
+
+    # The axis along which most data changes goes outermost, so that the inner ones find it in the cache.
+    order = sorted((axis for axis in range(rank) if batch[axis] > 1), key=traffic, reverse=True)
+    size = max(n for n in range(1, traversal.turns + 1) if batch[order[-1]] % n == 0) if order else 1
+    with contextlib.ExitStack() as loops:
+        first = {a: loops.enter_context(code.loop(batch[a], step=size if a == order[-1] else 1)) for a in order}
+
+        @contextlib.contextmanager
+        def group() -> Iterator[tuple[Any, Any, Buffer]]:
+            with code.loop(size) as member:
+                position: dict[int, Value] = first | {a: code.plus(first[a], member) for a in order[-1:]}
+                leaves = [code.row(x, *(position.get(a, 0) for a in range(rank))) for x in buffers]
+                parts = leaves[: len(operands)], leaves[len(operands) :]
+                yield *map(jax.tree.unflatten, trees, parts), code.row(scratch, member)  # type: ignore[misc]
+
+        yield group
+
 
 Signature = tuple[tuple[tuple[int, ...], str], ...]  # the shapes and types of arrays
 
@@ -237,3 +292,80 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
         kernel.emit(code, kernel.static, Whole(kernel.batch, *trees, scratch))
     code.ret(POINTER(None))
     return module
+
+
+class Batch:
+    """The episodes of a call in one order, in which those with the same weights follow each other."""
+
+    def __init__(self, code: Code, whole: Whole, weights: Tree) -> None:
+        self.code, self.shape = code, whole.batch
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1]
+        varying = [axis for axis in axes if any(x.shape[axis] > 1 for x in leaves(weights))]
+        self.order = varying + [axis for axis in axes if axis not in varying]
+        self.size = math.prod(self.shape)
+        self.sharing = self.size // math.prod(self.shape[axis] for axis in varying)  # episodes of one candidate
+
+    def pick(self, tree: Tree, episode: Value) -> Tree:
+        """That episode's part of each buffer."""
+        code, position = self.code, {}
+        for axis in reversed(self.order):
+            position[axis] = code.urem(episode, I64(self.shape[axis]))
+            episode = code.udiv(episode, I64(self.shape[axis]))
+        indices = [position.get(axis, 0) for axis in range(len(self.shape))]
+        return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=is_buffer)
+
+
+@functools.cache
+def check_installation() -> None:
+    """Compiles, registers and calls a small kernel: only that shows whether jaxlib and the system accept our code."""
+    check_abi()
+    given = np.float32([1, 2, 4])
+    try:
+        with outside_transforms():
+            result = np.asarray(call(_emit_copy, None, given, given, scratch=1, grouped=False))
+    except (RuntimeError, OSError) as error:
+        reason = str(error).partition("\n")[0][:200]
+        raise Unsupported(f"JAX {jax.__version__} does not take its native code ({reason})") from error
+    if not np.array_equal(result, given):
+        raise Unsupported(f"its native code gives wrong results under JAX {jax.__version__}")
+
+
+def _emit_copy(code: Code, static: None, whole: Whole) -> None:
+    copy(code, whole.operands, whole.results, whole.results.shape[0])
+
+
+class _Addresses(NamedTuple):
+    function: int
+    sent: int
+    answers: tuple[int, ...]
+
+
+class HostCall:
+    """A call from compiled code to Python. It fills `sent`, calls `function()`, and gives what `answer` then holds.
+
+    It costs a few microseconds. JAX's own callbacks cost several times that, and slow down the launch of their program.
+
+    `sent` is a float32 vector, and `answer` a pytree of contiguous float32 arrays. `function` must not raise. This
+    object must live as long as any program that it was traced into.
+    """
+
+    def __init__(self, function: Callable[[], None], sent: np.ndarray, answer: Any) -> None:
+        self._function, self._sent, self._answer = ctypes.CFUNCTYPE(None)(function), sent, answer
+
+    def __call__(self, sent: Array, after: Array) -> Any:
+        """XLA takes the call for a pure function. So in a loop `after`, which is not read, must be of its carry."""
+        function = ctypes.cast(self._function, ctypes.c_void_p).value or 0
+        answers = tuple(leaf.ctypes.data for leaf in jax.tree.leaves(self._answer))
+        addresses = _Addresses(function, self._sent.ctypes.data, answers)
+        return call(_emit_host_call, addresses, (sent, after), self._answer, scratch=1, grouped=False)
+
+
+def _emit_host_call(code: Code, addresses: _Addresses, whole: Whole) -> None:
+    def at(address: int, like: Buffer) -> Buffer:
+        return Buffer(code.inttoptr(I64(address), POINTER), F32, like.shape)
+
+    sent = whole.operands[0]
+    copy(code, sent, at(addresses.sent, sent), math.prod(sent.shape))
+    code.call(code.inttoptr(I64(addresses.function), ir.FunctionType(ir.VoidType(), []).as_pointer()), [])
+    for address, answer in zip(addresses.answers, leaves(whole.results), strict=True):
+        copy(code, at(address, answer), answer, math.prod(answer.shape))

@@ -1,75 +1,134 @@
-"""A function of small arrays as one native call, for what comes before an episode: its start, and its noise.
-
-XLA compiles each draw of random numbers as half a dozen kernels, which takes far longer than this does.
-"""
+"""Emits a scalar program, such as a neuron's update or an environment's step, as vector instructions."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
-import jax
 import numpy as np
-from jax import Array
+from jax.extend.core import ClosedJaxpr
+from llvmlite import ir
 
 from neuroevo.kernels import scalar
-from neuroevo.kernels.events import ffi, update
-from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Value, machine
-from neuroevo.kernels.events.lanes import Batch, repeat
-from neuroevo.kernels.events.memory import Layout, carve, typed, words
+from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
-LONGEST = 4000  # instructions. XLA is quicker to compile more
-FEW = 256  # up to this many members run one by one, since scalar code is quicker to compile
+ELEMENTS = {FLOAT: F32, INT: I32, UNSIGNED: I32, BOOL: BIT}
+SIGNS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
+INTRINSICS = {"abs": "fabs", "floor": "floor", "round": "roundeven", "sqrt": "sqrt", "fence": "arithmetic.fence"}
+# The builder's method for each operation on integers and bools, where its name is another.
+METHODS = {"and": "and_", "or": "or_", "not": "not_", "div": "sdiv", "rem": "srem", "shr": "ashr"}
+UNSIGNED_METHODS = METHODS | {"div": "udiv", "rem": "urem", "shr": "lshr"}
 
-Function = Callable[..., Sequence[Array]]
 
-
-def prepare(function: Function, *like: jax.ShapeDtypeStruct) -> Function:
-    """`function`, natively if it can be. It takes arrays like these, and gives vectors of int32."""
-    closed = jax.make_jaxpr(function)(*like)
+@functools.lru_cache(maxsize=128)
+def program_of(closed: ClosedJaxpr) -> Program:
     try:
-        program, _ = scalar.translate(closed)
-    except Unsupported:
-        return function
-    if len(program.instructions) > LONGEST:
-        return function
-    results = [jax.ShapeDtypeStruct(aval.shape, np.int32) for aval in closed.out_avals]
-    emit, scratch = functools.partial(_emit, program), words(_layout(program, machine().lanes))
-
-    def call(*arguments: Array) -> Sequence[Array]:
-        operands = [x if x.dtype in (np.float32, np.int32) else scalar.pack(x) for x in arguments]
-        return ffi.call(emit, None, operands, results, scratch=scratch, grouped=False)
-
-    return call
+        return scalar.translate(closed)[0]
+    except Unsupported as reason:
+        raise Unsupported(f"the neuron's step {reason}") from None
 
 
-def _layout(program: scalar.Program, lanes: int) -> Layout:
-    return {"inputs": (len(program.inputs), lanes), "outputs": (len(program.outputs), lanes)}
+def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int) -> list[Value]:
+    """The results of a cell's jaxpr, for vectors of `width` neurons."""
+    return emit_program(code, program_of(closed), arguments.__getitem__, width)
 
 
-def _emit(program: scalar.Program, code: Code, _: None, whole: ffi.Whole) -> None:
-    batch = Batch(code, whole, ())
-    lanes = machine().lanes if batch.size > FEW else 1
-    memory = carve(code, whole.scratch, _layout(program, lanes))
-    inputs, outputs = typed(memory["inputs"], I32), typed(memory["outputs"], I32)
+def emit_program(
+    code: Code,
+    program: Program,
+    read: Callable[[int], Value],
+    width: int,
+    write: Callable[[int, Value], None] = lambda position, value: None,
+) -> list[Value]:
+    """The program's outputs. `read` and `write` are those of `Program.run`, on vectors of each value's type."""
 
-    def transfer(first: Value, arrays: Sequence[Buffer], table: Buffer) -> None:
-        """Copies the members from `first` on to the columns of `inputs`, or from those of `outputs`."""
-        with repeat(code, lanes) as lane:  # spare lanes repeat the last member
-            start, member = 0, code.intrinsic("umin", code.plus(first, lane), I64(batch.size - 1))
-            for array in batch.pick(arrays, member):
-                with repeat(code, math.prod(array.shape)) as i:
-                    row = code.row(table, code.plus(start, i))
-                    if table is inputs:
-                        code.write(row, lane, code.scalar(typed(array, I32), i))
-                    else:
-                        code.write(array, i, code.scalar(row, lane))
-                start += math.prod(array.shape)
+    fusions = program.fusions()
 
-    def read(i: int) -> Value:
-        return update.from_word(code, code.read(code.row(inputs, i), 0, lanes), program.inputs[i])
+    def perform(step: Instruction, args: list[Value]) -> Value:
+        kind = ir.VectorType(ELEMENTS[step.dtype], width)
+        if step.op == "constant":
+            return constant(float(step.value) if step.dtype == FLOAT else int(step.value), width, kind.element)
+        if step.op == "select":
+            return code.select(*args)
+        if step.op == "bitcast":
+            return code.bitcast(args[0], kind)
+        if step.op == "lookup":
+            return _lookup(code, step.value, args[0], kind)
+        source = program.instructions[step.args[0]].dtype
+        if step.op == "convert":
+            return _convert(code, args[0], source, step.dtype, kind)
+        if source != FLOAT:
+            return _on_integers(code, step.op, args, source)
+        if step in fusions:
+            return _fused(code, step.op, args, fusions[step])
+        return _on_floats(code, step.op, args)
 
-    with code.loop(batch.size, step=lanes) as first:
-        transfer(first, whole.operands, inputs)
-        update.emit_program(code, program, read, lanes, lambda i, value: code.write(code.row(outputs, i), 0, value))
-        transfer(first, whole.results, outputs)
+    return program.run(perform, read, write)
+
+
+def from_word(code: Code, words: Value, dtype: np.dtype) -> Value:
+    width = words.type.count
+    if dtype == BOOL:
+        return code.icmp_unsigned("!=", words, constant(0, width, I32))
+    return code.bitcast(words, ir.VectorType(ELEMENTS[dtype], width))
+
+
+def to_word(code: Code, value: Value) -> Value:
+    kind = ir.VectorType(I32, value.type.count)
+    return code.zext(value, kind) if value.type.element == BIT else code.bitcast(value, kind)
+
+
+def _on_floats(code: Code, op: str, args: list[Value]) -> Value:
+    if op in SIGNS:
+        return (code.fcmp_unordered if op == "ne" else code.fcmp_ordered)(SIGNS[op], *args)
+    if op in INTRINSICS:
+        return code.intrinsic(INTRINSICS[op], *args)
+    if op == "rem":
+        return _remainder(code, *args)
+    return getattr(code, f"f{op}")(*args)
+
+
+def _fused(code: Code, op: str, args: list[Value], product: int) -> Value:
+    """A sum with a product. This chooses them, and not LLVM, so that rounding is the same at any width."""
+    (a, b), other = args[product].operands, args[1 - product]
+    if op == "add":
+        return code.multiply_add(a, b, other)
+    return code.multiply_add(code.fneg(a), b, other) if product else code.multiply_add(a, b, code.fneg(other))
+
+
+def _on_integers(code: Code, op: str, args: list[Value], dtype: np.dtype) -> Value:
+    if op in SIGNS:
+        return (code.icmp_signed if dtype == INT else code.icmp_unsigned)(SIGNS[op], *args)
+    if op == "neg":
+        return code.sub(constant(0, args[0].type.count, I32), args[0])
+    return getattr(code, (METHODS if dtype == INT else UNSIGNED_METHODS).get(op, op))(*args)
+
+
+def _remainder(code: Code, x: Value, y: Value) -> Value:
+    """In float64, where it is exact for quotients up to 2^29. LLVM's own calls the C library for each lane."""
+    wide = ir.VectorType(ir.DoubleType(), x.type.count)
+    name = f"llvm.trunc.v{wide.count}f64"
+    truncate = code.module.globals.get(name) or ir.Function(code.module, ir.FunctionType(wide, [wide]), name)
+    a, b = code.fpext(x, wide), code.fpext(y, wide)
+    rest = code.fptrunc(code.fsub(a, code.fmul(code.call(truncate, [code.fdiv(a, b)]), b)), x.type)
+    return code.select(code.fcmp_ordered("<", code.intrinsic("fabs", x), code.intrinsic("fabs", y)), x, rest)
+
+
+def _convert(code: Code, x: Value, source: np.dtype, target: np.dtype, kind: ir.VectorType) -> Value:
+    if target == FLOAT:
+        return (code.sitofp if source == INT else code.uitofp)(x, kind)
+    whole = (code.fptosi if target == INT else code.fptoui)(x, kind)
+    # Out of range the result is poison, which would spread to all that uses it. Frozen, it is just some number.
+    frozen = ir.Instruction(code.block, kind, "freeze", [whole])
+    code._insert(frozen)
+    return frozen
+
+
+def _lookup(code: Code, table: bytes, indices: Value, kind: ir.VectorType) -> Value:
+    stored = code.table(table, align=4)
+    result = kind(ir.Undefined)
+    for lane in map(I32, range(kind.count)):
+        index = code.extract_element(indices, lane)
+        address = code.gep(stored, [index], source_etype=kind.element)
+        result = code.insert_element(result, code.load(address, typ=kind.element), lane)
+    return result

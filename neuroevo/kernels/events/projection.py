@@ -11,8 +11,8 @@ from jax import Array
 from neuroevo.base.hoisting import per_example
 from neuroevo.kernels import xla
 from neuroevo.kernels.events import ffi, sparse
-from neuroevo.kernels.events.batch import Group, Traversal
 from neuroevo.kernels.events.code import I32, I64, Code, Value
+from neuroevo.kernels.events.ffi import Group, Traversal
 from neuroevo.kernels.layer import LowRank, Quantised, SpikeList, Undelayed, Weights
 
 Matrix = Array | Quantised
@@ -82,6 +82,7 @@ def _emit_sort(code: Code, static: None, group: Group) -> None:
 
 def project(x: Array, weights: Weights) -> Array:
     """`x @ weights`, for x `[T, H, I]`."""
+    ffi.check_installation()
     if not can_list(x) or isinstance(weights, LowRank):
         return per_example(xla.project, x, weights)
     return per_example(_project, (x, list_spikes(x)), weights)

@@ -1,4 +1,4 @@
-"""A small network's weights, copied into the form in which `narrow.py` reads them.
+"""A small network's weights, copied into the form in which `networks.Narrow` reads them.
 
 Each neuron has one row for all that it feeds: its own layer, and then the next layer or the readout. Everything is
 padded with zeros to whole vectors, and a row of zeros stands for "no neuron". A low-rank matrix is multiplied out.
@@ -11,9 +11,22 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from neuroevo.kernels.episode import Spec
-from neuroevo.kernels.events.code import F32, I16, I32, I64, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import repeat
-from neuroevo.kernels.events.memory import Block, Layout, Tree, copy
+from neuroevo.kernels.events.code import (
+    F32,
+    I16,
+    I32,
+    I64,
+    Block,
+    Buffer,
+    Code,
+    Layout,
+    Tree,
+    Value,
+    constant,
+    copy,
+    machine,
+    repeat,
+)
 from neuroevo.kernels.layer import LowRank, Quantised
 
 Matrix = Any  # any kind of weights, with Buffers for arrays

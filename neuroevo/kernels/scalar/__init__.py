@@ -4,12 +4,9 @@ Slices, stacks, sums, small products, branches and short loops all become wiring
 elementwise, so it runs across the lanes of a vector. `program.py` lists the operations that are left.
 """
 
-from neuroevo.kernels.scalar.evaluation import evaluate, from_word, to_word
-from neuroevo.kernels.scalar.exact import elementwise_program, exactly
-from neuroevo.kernels.scalar.hoisted import Noise
+from neuroevo.kernels.scalar.evaluation import elementwise_program, evaluate, exactly, from_word, pack, to_word, unpack
 from neuroevo.kernels.scalar.program import Instruction, Program
-from neuroevo.kernels.scalar.translation import translate
-from neuroevo.kernels.scalar.words import pack, unpack
+from neuroevo.kernels.scalar.translation import Noise, translate
 
 __all__ = [
     "Instruction",

@@ -1,23 +1,96 @@
-"""Walks a jaxpr, with a `Scalar` for each entry of each array. Calls and loops are written out in full."""
+"""Walks a jaxpr, with a `Scalar` for each entry of each array. Calls and loops are written out in full.
+
+Values that depend on no argument but the key are `Hoisted`: JAX computes them outside the program, once for all
+candidates.
+"""
 
 import functools
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.scalar import arrays, elementwise, hoisted, indexing, keys, linalg
+from neuroevo.kernels.scalar import arrays, elementwise, evaluation, keys
 from neuroevo.kernels.scalar.arrays import Scalars, constants, each
 from neuroevo.kernels.scalar.elementwise import held_as
-from neuroevo.kernels.scalar.hoisted import Call, Hoisted, Noise
 from neuroevo.kernels.scalar.program import DTYPES, UNSIGNED, Program, Scalar, apply, assemble, reachable
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A function of earlier hoisted values and of NumPy arrays, which gives a list of arrays."""
+
+    function: Callable[..., Sequence[Array]] | None  # None gives the key
+    args: Sequence["Hoisted | np.ndarray"] = ()
+    cause: str = ""  # why it could not be worked out at once, if it needs no key
+    serial: int = field(default_factory=_serials.__next__)
+
+
+@dataclass(frozen=True, eq=False)
+class Hoisted:
+    call: Call
+    index: int  # among the call's results
+    aval: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Noise:
+    """The hoisted entries that a program reads, after its other inputs."""
+
+    entries: Sequence[tuple[Hoisted, Sequence[int]]]  # places in the value's words
+
+    @property
+    def size(self) -> int:
+        return sum(len(places) for _, places in self.entries)
+
+    @property
+    def largest(self) -> int:
+        """The most numbers that an array holds on the way to them."""
+        return max([self.size, *(value.aval.size for value in self._values())])
+
+    @property
+    def cause(self) -> str:
+        return next((value.call.cause for value in self._values() if value.call.cause), "uses random numbers")
+
+    def _values(self) -> Iterator[Hoisted]:
+        seen, waiting = set(), [value for value, _ in self.entries]
+        while waiting:
+            value = waiting.pop()
+            if value not in seen:
+                seen.add(value)
+                waiting += [arg for arg in value.call.args if isinstance(arg, Hoisted)]
+                yield value
+
+    def draw(self, key: Array) -> Array:
+        """The entries for one key, as words `[size]`."""
+        results: dict[Call, Sequence[Array]] = {}
+
+        def read(value: Hoisted | np.ndarray) -> Any:
+            return results[value.call][value.index] if isinstance(value, Hoisted) else value
+
+        for call in sorted({value.call for value in self._values()}, key=lambda call: call.serial):
+            results[call] = [key] if call.function is None else call.function(*map(read, call.args))
+        parts = [(evaluation.pack(read(value)), places) for value, places in self.entries]
+        return jnp.concatenate([x if len(places) == len(x) else x[np.array(places)] for x, places in parts])
+
+
+def _evaluator(jaxpr: Any, equation: Any, variables: Sequence[Any]) -> Callable[..., Sequence[Array]]:
+    """One equation of `jaxpr`, as a function of the values of these variables."""
+    alone = jaxpr.replace(constvars=[], invars=list(variables), eqns=[equation], outvars=list(equation.outvars))
+    return lambda *values: jax.core.eval_jaxpr(alone, [], *values)
+
 
 MAX_ENTRIES, MAX_TABLE = 1024, 2**16  # of an array that varies, and of a constant one
 MAX_INSTRUCTIONS = 8000  # a longer program takes seconds to compile
@@ -27,8 +100,8 @@ MAX_PAIRS = 2**18  # entries of an operand times entries of the result, where a 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr") | {"custom_vmap_call": "call"}
 CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
-RULES = arrays.RULES | indexing.RULES | linalg.RULES | keys.RULES
-QUADRATIC = {*indexing.RULES, *linalg.RULES, "dot_general", "sort", "top_k"}
+RULES = arrays.RULES | arrays.INDEXING | arrays.ALGEBRA | keys.RULES
+QUADRATIC = {*arrays.INDEXING, *arrays.ALGEBRA, "dot_general", "sort", "top_k"}
 WIRING = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "concatenate", "copy")
 
 Value = Scalars | Hoisted
@@ -167,7 +240,7 @@ class _Walk:
             for v, x in zip(equation.invars, operands, strict=True)
             if not isinstance(v, Literal)
         }
-        call = Call(hoisted.evaluator(jaxpr, equation, list(given)), list(given.values()), cause)
+        call = Call(_evaluator(jaxpr, equation, list(given)), list(given.values()), cause)
         return [Hoisted(call, i, v.aval) for i, v in enumerate(equation.outvars)]
 
     def _expand(self, equation: Any, operands: list[Value]) -> Sequence[Value]:

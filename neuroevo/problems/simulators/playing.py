@@ -155,9 +155,9 @@ class Player:
 
 def _host_call(backend: str, function: Callable[[], None], sent: np.ndarray, answer: Tree) -> HostCall:
     if backend == "events":
-        from neuroevo.kernels.events import host
+        from neuroevo.kernels.events import ffi
 
-        return host.Call(function, sent, answer)
+        return ffi.HostCall(function, sent, answer)
 
     def call(_: object, result: Any, argument: Any, after: Any) -> None:  # where generated code cannot run
         sent[:] = np.asarray(argument)

@@ -1,14 +1,20 @@
-"""The code of a layer's time loop. The records of `layer.py` arrive with a `Buffer` in place of each array."""
+"""The layer op on a CPU. In its code, the records of `layer.py` have a `Buffer` in place of each array."""
 
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from neuroevo.kernels.events import sparse, update
-from neuroevo.kernels.events.batch import Group
-from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, machine
-from neuroevo.kernels.events.memory import copy
-from neuroevo.kernels.layer import Spec, extent
+import jax
+import jax.numpy as jnp
+from jax import Array
 
+from neuroevo.kernels.cell import Cell
+from neuroevo.kernels.events import ffi, programs, projection, sparse
+from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, copy, machine
+from neuroevo.kernels.events.ffi import Group
+from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, extent
+
+NARROW = 64  # neurons. In a wider layer, examples that took turns would push the weights out of the cache
 FACTORS = 2  # up to this many analog inputs, such as a low-rank mutation's, stay in registers
 
 
@@ -100,7 +106,7 @@ class Example:
         if state.feedback is not None:
             current = code.fadd(current, code.read(state.feedback, offset, width))
         arguments = [code.read(x, offset, width) for x in (*self.layer.coefficients, *state.cell)]
-        *cell, out = update.emit(code, self.spec.cell.jaxpr, [*arguments, current], width)
+        *cell, out = programs.emit(code, self.spec.cell.jaxpr, [*arguments, current], width)
         fired = code.fcmp_unordered("!=", out, constant(0, width))
         writes = [*zip(state.cell, cell, strict=True), (self.output, out)]
         if not self.products:  # or else `deliver` counts, and touches only those that fired
@@ -148,3 +154,45 @@ def emit_layer(code: Code, spec: Spec, group: Group) -> None:
             each(Example.fire, step, tick)
             each(Example.deliver, step, tick)
         each(Example.read_out, step)
+
+
+def check(cell: Cell) -> None:
+    """Raises Unsupported if the neuron has no scalar program, or no generated code runs in this installation."""
+    programs.program_of(cell.jaxpr)
+    ffi.check_installation()
+
+
+def _floats(*shape: int) -> Array:
+    """Stands for a result, of which only the shape is known."""
+    return cast(Array, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+
+def prepare(inputs: Inputs) -> Inputs:
+    """Lists a sequence's input spikes, which would otherwise take each candidate a quarter of its time."""
+    x, undelayed = inputs.x, inputs.undelayed
+    inputs = inputs._replace(undelayed=None)
+    if x is None or len(x) < 2 or not projection.can_list(x):
+        return inputs
+    ffi.check_installation()
+    if undelayed is not None and projection.can_list(undelayed.sent.T):
+        return inputs._replace(listed=projection.list_delayed(undelayed, math.prod(x.shape[:2])))
+    return inputs._replace(listed=projection.list_spikes(x))
+
+
+def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "") -> tuple[State, Trace]:
+    check(spec.cell)
+    (size,), (steps, held) = layer.bias.shape, extent(inputs)
+    inputs = inputs._replace(length=jnp.asarray(inputs.length, jnp.int32))
+    if inputs.listed is not None:  # of x, only T and H are needed then
+        inputs = inputs._replace(x=jnp.zeros((steps, held, 0), bool))
+    trace = Trace(
+        None if layer.readout is None else _floats(steps, layer.readout.bias.size),
+        *(_floats(steps, spec.ticks, size) if wanted else None for wanted in (spec.spikes, spec.voltage)),
+    )
+    scratch = scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1])
+    updated = len(jax.tree.leaves(state))
+    operands = state, sparse.operands(layer), inputs
+    count = len(jax.tree.leaves(operands))
+    skimmed = () if inputs.listed is None else (count - 2, count - 1)  # the list is mostly empty room
+    traversal = ffi.Traversal(ffi.GROUP if size <= NARROW else 1, skimmed)
+    return ffi.call(emit_layer, spec, operands, (state, trace), scratch=scratch, updated=updated, traversal=traversal)

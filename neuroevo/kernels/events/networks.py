@@ -1,21 +1,126 @@
-"""A small spiking network's part of a step in the episode kernel. All spikes of a layer are the bits of one word.
+"""The network's part of a step in the episode kernel: `Wide` runs any network, and `Narrow` runs small ones faster."""
 
-Each candidate's weights are first copied into a slot (see `slots.py`), which its episodes share. A word with no bit
-left points at the slot's row of zeros, so rows are added in bursts of a fixed length, with few branches to mispredict.
-"""
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
-from collections.abc import Hashable, Sequence
-from typing import NamedTuple
-
+import numpy as np
 from llvmlite import ir
 
+from neuroevo.kernels import layer
 from neuroevo.kernels.episode import Spec
-from neuroevo.kernels.events import slots, update
-from neuroevo.kernels.events.code import BIT, F32, I32, I64, Buffer, Code, Value, constant, machine
-from neuroevo.kernels.events.lanes import Collect, Lanes, each_bit, repeat
-from neuroevo.kernels.events.memory import Block, Layout, Tree, carve, copy, typed, words
+from neuroevo.kernels.events import programs, slots
+from neuroevo.kernels.events.code import (
+    BIT,
+    F32,
+    I8,
+    I32,
+    I64,
+    Block,
+    Buffer,
+    Code,
+    Layout,
+    Tree,
+    Value,
+    carve,
+    constant,
+    copy,
+    each_bit,
+    machine,
+    repeat,
+    typed,
+    words,
+)
+from neuroevo.kernels.events.ffi import Batch
+from neuroevo.kernels.events.layers import Example, scratch_words
 from neuroevo.kernels.events.slots import padded
 from neuroevo.kernels.layer import Quantised
+
+Collect = Callable[[Value, Buffer], None]  # takes a lane and its readout
+
+
+class Lanes(NamedTuple):
+    """What a network's code is given."""
+
+    width: int  # the number of lanes
+    batch: Batch
+    layers: Tree  # of all episodes
+    states: Tree
+    episodes: Buffer  # [width] int64: the one that each lane has
+    memory: Buffer  # the network's own
+
+
+class Network(Protocol):
+    """Emits the layers' part of the kernel. A mask has a bit for each lane."""
+
+    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None: ...
+
+    @staticmethod
+    def words(spec: Spec, layers: Tree, count: int) -> int:
+        """The memory that it needs for this many lanes."""
+
+    def enter(self, lane: Value, episode: Value, others: Value) -> None:
+        """The lane takes up an episode. `others` is the mask of the other lanes that have one."""
+
+    def leave(self, lane: Value, episode: Value) -> None:
+        """The episode has ended, and its state has to be in the results."""
+
+    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
+        """One step of each lane in the mask, from the floats x `[H * I, lanes]`."""
+
+
+def _wide_layout(spec: Spec) -> Layout:
+    """Of the one lane at work. Between steps, all of an episode's state is in the results."""
+    shapes: dict[Hashable, tuple[int, ...]] = {"x": (1, *spec.x.shape)}
+    for i, (inputs, size) in enumerate(zip((spec.x.shape[-1], *spec.sizes), spec.sizes, strict=False)):
+        shapes[i, "scratch"] = (scratch_words(size, inputs),)
+        if i + 1 < len(spec.sizes):
+            shapes[i, "spikes"] = (1, spec.ticks, size)
+    return shapes
+
+
+class Wide:
+    """Any network: the layer op's own code, on the weights where they lie."""
+
+    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None:
+        self.code, self.spec, self.lanes = code, spec, lanes
+
+    @staticmethod
+    def words(spec: Spec, layers: Tree, count: int) -> int:
+        return words(_wide_layout(spec))
+
+    def enter(self, lane: Value, episode: Value, others: Value) -> None:
+        pass
+
+    def leave(self, lane: Value, episode: Value) -> None:
+        pass
+
+    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
+        code, spec, lanes = self.code, self.spec, self.lanes
+        memory = carve(code, lanes.memory, _wide_layout(spec))
+        with each_bit(code, occupied) as lane:
+            given = typed(memory["x"], I8 if spec.x.dtype == np.bool_ else F32)
+            with repeat(code, x.shape[0]) as i:
+                value = code.scalar(code.row(x, i), lane)
+                code.write(given, i, code.fptoui(value, I8) if given.element is I8 else value)
+            layers, states = lanes.batch.pick((lanes.layers, lanes.states), code.scalar(lanes.episodes, lane))
+            for i, (cell, weights, state) in enumerate(zip(spec.cells, layers, states, strict=True)):
+                scratch, spikes = typed(memory[i, "scratch"], I32), memory.get((i, "spikes"))
+                inputs: Tree = given, None, scratch  # the last stands in for the length, which no phase uses
+                trace: Tree = None, spikes, None
+                operands, results = (state, weights, layer.Inputs(*inputs)), (state, layer.Trace(*trace))
+                self._ticks(Example(code, layer.Spec(cell, spec.ticks), operands, results, scratch))
+                given = spikes or given
+            collect(lane, states[-1].readout)
+
+    def _ticks(self, example: Example) -> None:
+        if example.held == 1 and not example.direct:
+            example.project(0)
+        with self.code.loop(self.spec.ticks) as tick:
+            if example.held > 1 and not example.direct:
+                example.project(0, tick)
+            example.fire(0, tick)
+            example.deliver(0, tick)
+
 
 MOST = 64  # neurons in a layer, and outputs
 BURST = 4
@@ -27,7 +132,7 @@ class _Memory(NamedTuple):
     slot: Block
 
 
-def _layout(spec: Spec) -> Layout:
+def _lane_layout(spec: Spec) -> Layout:
     """Of one lane."""
     shapes: dict[Hashable, tuple[int, ...]] = {"slot": (2,), "readout": (padded(spec.outputs),)}
     for i, (cell, size) in enumerate(zip(spec.cells, spec.sizes, strict=True)):
@@ -43,12 +148,16 @@ def _offsets(size: int) -> range:
 
 
 class Narrow:
-    """A `lanes.Network`."""
+    """A small spiking network, in which all spikes of a layer are the bits of one word.
+
+    Each candidate's weights are first copied into a slot (see `slots.py`), which its episodes share. A word with no bit
+    left points at the slot's row of zeros, so rows are added in bursts of a fixed length, with few branches to predict.
+    """
 
     def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None:
         self.code, self.spec, self.lanes, self.width = code, spec, lanes, machine().lanes
         self.forms = slots.forms(spec, lanes.layers)
-        self.lane_layout, self.slot_layout = _layout(spec), slots.layout(spec, self.forms)
+        self.lane_layout, self.slot_layout = _lane_layout(spec), slots.layout(spec, self.forms)
         self.slots = Buffer(code.address(lanes.memory, lanes.width * words(self.lane_layout)), F32, ())
         code.clear(lanes.memory._replace(shape=(self.words(spec, lanes.layers, lanes.width),)))
         self.candidate, self.newest = code.variable(I64(-1)), code.variable(I64(0))  # the last one copied, and its slot
@@ -59,7 +168,7 @@ class Narrow:
 
     @staticmethod
     def words(spec: Spec, layers: Tree, count: int) -> int:
-        return count * (words(_layout(spec)) + words(slots.layout(spec, slots.forms(spec, layers))))
+        return count * (words(_lane_layout(spec)) + words(slots.layout(spec, slots.forms(spec, layers))))
 
     def enter(self, lane: Value, episode: Value, others: Value) -> None:
         code, batch, own = self.code, self.lanes.batch, self._lane(lane)
@@ -179,13 +288,13 @@ class Narrow:
             if feedback:
                 current = code.fadd(current, feedback[k])
             arguments = [*(self._read(x, offset) for x in (*coefficients, *state)), current]
-            *new, output = update.emit(code, cell.jaxpr, arguments, self.width)
+            *new, output = programs.emit(code, cell.jaxpr, arguments, self.width)
             for buffer, value in zip(state, new, strict=True):
                 code.write(buffer, offset, value)
             if form.recurrence == "self":
                 code.write(lane[i, "feedback"], offset, code.fmul(output, self._read(slot[i, "diagonal"], offset)))
             fired.append(code.fcmp_unordered("!=", output, constant(0, self.width)))
-            code.write(counts, offset, code.add(self._read(counts, offset), update.to_word(code, fired[-1])))
+            code.write(counts, offset, code.add(self._read(counts, offset), programs.to_word(code, fired[-1])))
         while len(fired) % 2 == 0:  # fewer and longer vectors pack into a word more cheaply
             both = ir.VectorType(I32, 2 * fired[0].type.count)(list(range(2 * fired[0].type.count)))
             fired = [code.shuffle_vector(a, b, both) for a, b in zip(fired[::2], fired[1::2], strict=True)]
