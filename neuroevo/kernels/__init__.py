@@ -8,7 +8,7 @@ import jax
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice
-from neuroevo.kernels import ordered, xla
+from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported, Weights, check_shapes
 
@@ -53,7 +53,7 @@ def refusal(backend: str, reason: Unsupported) -> UsageError:
 def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:
     """Runs a layer. `backend` is a name in BACKENDS; "pallas:OPTIONS" sets that kernel's block shapes."""
     if backend == "xla":
-        return (xla if spec.cell.accumulator is None else ordered).run(spec, layer, state, inputs)
+        return (xla.run if spec.cell.accumulator is None else xla.run_in_order)(spec, layer, state, inputs)
     try:
         check_shapes(spec, layer, state, inputs)
         if backend == "events" and spec.cell.trains:

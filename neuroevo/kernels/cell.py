@@ -14,16 +14,25 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from neuroevo.base import hoisting
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels.neurons import Neuron, Values
-from neuroevo.kernels.outside import without_mesh
 
 SCALAR = jax.ShapeDtypeStruct((), jnp.float32)
+ROUNDED_MARK = "neuroevo.rounded"
 Amend = Callable[[JaxprEqn, list[Array], list[Array]], list[Array]]
 
 
 @jax.jit
 def rounded(product: Array) -> Array:
     """The same value, in a form that no compiler can merge with a later sum into one fused multiply-add."""
-    return jax.lax.max(product, jnp.finfo(jnp.float32).min)
+    with jax.named_scope(ROUNDED_MARK):
+        return jax.lax.max(product, jnp.finfo(jnp.float32).min)
+
+
+def is_marked(equation: JaxprEqn, primitive: str, mark: str) -> bool:
+    """Whether the equation applies this primitive, and was traced directly inside `jax.named_scope(mark)`.
+
+    A mark lets us find our own functions in a user's trace. Unlike a new primitive, it needs no rule in any compiler.
+    """
+    return equation.primitive.name == primitive and str(equation.source_info.name_stack).rstrip(")").endswith(mark)
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,18 @@ class Cell:
             function = jax.vmap(function)
         *state, output = function(*(jnp.broadcast_to(c, current.shape) for c in coefficients), *state, current)
         return tuple(state), output
+
+
+def without_mesh() -> contextlib.AbstractContextManager[object]:
+    """A jaxpr remembers the mesh that it was traced under. One that is traced in here serves under any."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Leaves any enclosing `jit`, `grad`, `vmap` or `shard_map`, so that results are arrays and not tracers."""
+    with jax.core.eval_context(), without_mesh(), jax.disable_jit(False), jax.transfer_guard("allow"):
+        yield
 
 
 @contextlib.contextmanager

@@ -14,6 +14,7 @@ Values = Mapping[str, Array]
 Step = Callable[[Values, Values, Array, float], tuple[Values, Array]]
 
 SURROGATE_SLOPE = 5.0
+SPIKE_MARK = "neuroevo.spike"  # see `cell.is_marked`
 WEIGHT_NAMES = ("input", "recurrent", "bias")
 
 
@@ -44,13 +45,18 @@ class Neuron:
                 raise UsageError(f"a neuron parameter cannot be named {name!r}. Rename it.")
 
 
-@jax.custom_jvp
 def spike(excess: Array) -> Array:
     """1 where `excess` (voltage minus threshold) is above zero, else 0, with the SuperSpike surrogate gradient."""
+    with jax.named_scope(SPIKE_MARK):
+        return _spike(excess)
+
+
+@jax.custom_jvp
+def _spike(excess: Array) -> Array:
     return jnp.where(excess > 0, jnp.float32(1), jnp.float32(0))
 
 
-@spike.defjvp
+@_spike.defjvp
 def _superspike(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     return spike(primals[0]), tangents[0] / (1 + SURROGATE_SLOPE * jnp.abs(primals[0])) ** 2
 

@@ -11,7 +11,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.interpreters.partial_eval import dce_jaxpr
 
 from neuroevo.kernels import neurons
-from neuroevo.kernels.cell import SCALAR, Cell, evaluate, plain_tracing
+from neuroevo.kernels.cell import SCALAR, Cell, evaluate, is_marked, plain_tracing
 from neuroevo.kernels.layer import State
 
 Tree = TypeVar("Tree")  # a pytree of arrays
@@ -38,19 +38,13 @@ def for_training(cell: Cell, truncation: int | None) -> Cell:
 def _with_slope(closed: ClosedJaxpr) -> ClosedJaxpr:
     def update(slope: Array, *arguments: Array) -> list[Array]:
         def amend(equation: JaxprEqn, operands: list[Array], results: list[Array]) -> list[Array]:
-            return [_spike(operands[0], slope)] if _is_spike(equation) else results
+            is_spike = is_marked(equation, "custom_jvp_call", neurons.SPIKE_MARK)
+            return [_spike(operands[0], slope)] if is_spike else results
 
         return evaluate(closed, amend, *arguments)
 
     with plain_tracing():
         return jax.make_jaxpr(update)(SCALAR, *closed.in_avals)
-
-
-def _is_spike(equation: JaxprEqn) -> bool:
-    if equation.primitive.name != "custom_jvp_call":
-        return False
-    source = equation.params["call_jaxpr"].jaxpr.debug_info.func_src_info
-    return source.startswith(f"spike at {neurons.__file__}:")
 
 
 @functools.lru_cache(maxsize=128)

@@ -13,8 +13,8 @@ import numpy as np
 from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.kernels.cell import outside_transforms
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.outside import outside_transforms
 from neuroevo.model.genome import Coding
 from neuroevo.model.net import build, cells_of
 from neuroevo.model.network import Network, layers

@@ -14,8 +14,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from neuroevo.kernels.cell import outside_transforms
 from neuroevo.kernels.layer import Layer, LowRank, Readout
-from neuroevo.kernels.outside import outside_transforms
 from neuroevo.model import chip as chips
 from neuroevo.model import precision
 from neuroevo.model.chip import Chip, Circuit

@@ -11,9 +11,8 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from neuroevo.kernels import axons, episode, layer, scalar
-from neuroevo.kernels.cell import Cell
+from neuroevo.kernels.cell import Cell, without_mesh
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.outside import without_mesh
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import InputLine

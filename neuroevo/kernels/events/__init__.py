@@ -1,6 +1,6 @@
 """The CPU back end: native code, generated with LLVM, that reads only the weight rows of neurons that fired.
 
-code, programs     the tools for writing code: loops, vectors and memory, and a scalar program as vector instructions
+code, programs     tools for writing code: loops, vectors, memory, and a scalar program as vector instructions
 ffi                compiles a kernel, and calls it from XLA
 sparse             lists of events, and their products with weights
 projection         the same for input spikes, outside the time loop

@@ -22,6 +22,7 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
+from neuroevo.kernels.cell import outside_transforms
 from neuroevo.kernels.events.code import (
     ELEMENTS,
     F32,
@@ -41,7 +42,6 @@ from neuroevo.kernels.events.code import (
     machine,
 )
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.outside import outside_transforms
 
 GROUP = 4  # the most examples that take turns
 

@@ -139,7 +139,7 @@ def _platform(*, platforms: Sequence[Any], **_: Any) -> Scalars:
 
 
 # Each takes arrays, the primitive's parameters, and `result`, which has the shape and dtype of the first result.
-_BASIC: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("copy", "stop_gradient", "name", "sharding_constraint", "pvary"), lambda x, **_: x),
     **dict.fromkeys(("optimization_barrier", "device_put"), lambda *x, **_: list(x)),
     "squeeze": lambda x, result, **_: x.reshape(result.shape),

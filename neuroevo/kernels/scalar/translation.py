@@ -19,6 +19,7 @@ from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import Literal
 
+from neuroevo.kernels.cell import ROUNDED_MARK, is_marked
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.scalar import arrays, elementwise, evaluation, keys
 from neuroevo.kernels.scalar.arrays import Scalars, constants, each
@@ -246,8 +247,8 @@ class _Walk:
     def _expand(self, equation: Any, operands: list[Value]) -> Sequence[Value]:
         name, params = equation.primitive.name, equation.params
         self._spend(1)
-        if name == "jit" and params["name"] == "rounded" and equation.outvars[0].aval.dtype == np.float32:
-            return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]  # see `cell.rounded`
+        if is_marked(equation, "max", ROUNDED_MARK) and equation.outvars[0].aval.dtype == np.float32:
+            return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]
         if name in CALLS:
             return self.call(params[CALLS[name]], operands)
         if name == "call_hi_primitive":  # later series of JAX keep some of `jnp` as one equation until they compile
