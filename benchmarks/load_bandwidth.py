@@ -10,8 +10,7 @@ import numpy as np
 
 from neuroevo import kernels
 from neuroevo.bench.timing import median_seconds
-from neuroevo.kernels.events import sparse
-from neuroevo.kernels.events import ffi
+from neuroevo.kernels.events import ffi, sparse
 
 
 def stream(code, _, group):
