@@ -1,4 +1,4 @@
-"""`neuroevo bench`: measures the product through its public interface.
+"""`neuroevo bench`, and in scripts/ the measurements behind the manual's other figures.
 
-Two files look below it: `indrnn.py` calls the layer op, and `blocks.py` asks the pallas kernel which shapes to time.
+The workloads are timed through the public interface, as a user's program would run them.
 """

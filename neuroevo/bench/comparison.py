@@ -4,9 +4,8 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from neuroevo.bench import blocks, generations, indrnn, parity, plain
-from neuroevo.bench.generations import Window
-from neuroevo.bench.timing import Effort, Speed
+from neuroevo.bench import baseline, indrnn, parity, timing
+from neuroevo.bench.timing import Effort, Speed, Window
 from neuroevo.bench.workloads import WORKLOADS, Workload
 
 Row = dict[str, Any]  # a `Speed`'s fields, and what else is known of it
@@ -49,20 +48,20 @@ def _row(speed: Speed, **more: object) -> Row:
 
 def _indrnn_rows(wanted: Comparison) -> Iterator[Row]:
     for method in indrnn.methods():
-        yield _row(indrnn.measure(method, wanted.sizes.get("steps", indrnn.STEPS), wanted.effort))
+        yield _row(indrnn.compiled(method, wanted.sizes.get("steps", indrnn.STEPS), wanted.effort)())
 
 
 def _workload_rows(wanted: Comparison, name: str) -> Iterator[Row]:
     shape = WORKLOADS[name]._replace(**wanted.sizes)
     steps = shape.population * shape.batch * shape.steps
     if wanted.baseline:
-        speed = plain.measure(shape, wanted.effort)
+        speed = baseline.compiled(shape, wanted.effort)()
         yield _row(speed, strategy="Open_ES", steps_per_second=steps / speed.seconds)
     for strategy in wanted.strategies:
         shared: Row = {"strategy": strategy}
         if wanted.split and not (wanted.blocks or wanted.check):
-            shared["search_seconds"] = generations.search_seconds(shape, strategy, wanted.effort)
-        offered = blocks.backends(shape.hidden, shape.batch, episodes=shape.closed_loop)
+            shared["search_seconds"] = timing.search_seconds(shape, strategy, wanted.effort)
+        offered = timing.block_shapes(shape.hidden, shape.batch, episodes=shape.closed_loop)
         for backend in offered if wanted.blocks else wanted.backends:
             try:
                 for row in _backend_rows(wanted, name, shape, strategy, backend):
@@ -78,9 +77,9 @@ def _backend_rows(wanted: Comparison, name: str, shape: Workload, strategy: str,
     if wanted.check and backend != "xla":
         agreement = parity.check(parity.Kind(name, strategy=strategy, network={}), shape, backend).agreement
     if not wanted.of_runs:
-        yield _row(generations.first_generation(shape, strategy, backend, wanted.effort), agreement=agreement)
+        yield _row(timing.first_generation(shape, strategy, backend, wanted.effort)(), agreement=agreement)
         return
     targets: Sequence[float | None] = wanted.rates
     for rate in targets or [None]:
-        speed = generations.default_runs(shape, strategy, backend, wanted.seeds, wanted.window, rate)
+        speed = timing.default_runs(shape, strategy, backend, wanted.seeds, wanted.window, rate)
         yield _row(speed, firing_target=rate, agreement=agreement)

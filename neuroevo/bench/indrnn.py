@@ -12,7 +12,7 @@ from jax import Array
 
 from neuroevo import kernels
 from neuroevo.base.errors import RunError
-from neuroevo.bench import blocks, timing
+from neuroevo.bench import timing
 from neuroevo.kernels import cell, layer
 from neuroevo.kernels.neurons import MODELS
 
@@ -23,7 +23,7 @@ CPU_UNROLL = 50  # for a CPU, all 1,000 steps take many minutes to compile
 def methods() -> list[str]:
     """Two programs written by hand, then the op's back ends on the present device."""
     native = ["events"] if jax.default_backend() == "cpu" else []
-    return ["scan", "unrolled", "xla", *native, *blocks.backends(FEATURES, 1, "self")]
+    return ["scan", "unrolled", "xla", *native, *timing.block_shapes(FEATURES, 1, "self")]
 
 
 def _scanned(unroll: int, x: Array, u: Array) -> Array:
@@ -43,8 +43,8 @@ def _through_op(backend: str, x: Array, u: Array) -> Array:
     return trace.spikes[:, 0]
 
 
-def measure(method: str, steps: int, effort: timing.Effort) -> timing.Speed:
-    """Times one of `methods()`, and checks its result against NumPy's."""
+def compiled(method: str, steps: int, effort: timing.Effort) -> timing.Timer:
+    """One of `methods()`, after its result is checked against NumPy's."""
     rng = np.random.default_rng(0)
     x, u = rng.normal(size=(steps, FEATURES)).astype(np.float32), rng.uniform(-0.9, 0.9, FEATURES).astype(np.float32)
     if method == "scan":
@@ -55,11 +55,11 @@ def measure(method: str, steps: int, effort: timing.Effort) -> timing.Speed:
     else:
         function = functools.partial(_through_op, method)
     call = functools.partial(jax.jit(function), jnp.asarray(x), jnp.asarray(u))
-    speed = timing.measure(method, call, effort)
+    timer = timing.compiled(method, call, effort)
 
     expected = np.zeros((steps + 1, FEATURES))
     for step in range(steps):
         expected[step + 1] = np.maximum(x[step] + u * expected[step], 0)
     if not np.allclose(call(), expected[1:], atol=1e-4):
         raise RunError(f"{method} gives a wrong IndRNN sequence on this device. Use --backend xla.")
-    return speed
+    return timer

@@ -74,17 +74,17 @@ class Kind(NamedTuple):
 
 
 INT8 = {"precision": "int8"}
-KINDS = {
+KINDS = {  # The report takes them in this order. Integer weights are the default for most networks.
+    "int8": Kind("spikes-128", network=INT8),
+    "episodes-int8-early-ends": Kind("control-256", _early_ends, network=INT8),
+    "low-rank-int8": Kind("spikes-700", strategy="low_rank_es", network=INT8),
     "episodes": Kind("control-64"),
     "spikes": Kind("spikes-128"),
-    "int8": Kind("spikes-128", network=INT8),
     "low-rank": Kind("spikes-700", strategy="low_rank_es"),
     "analog": Kind("spikes-128", _analog),
     "bfloat16": Kind("spikes-700", network={"precision": "bfloat16"}),
     "single-steps": Kind("control-64", _single_steps),
-    "episodes-int8-early-ends": Kind("control-256", _early_ends, network=INT8),
     "episodes-low-rank": Kind("control-256", strategy="low_rank_es"),
-    "low-rank-int8": Kind("spikes-700", strategy="low_rank_es", network=INT8),
     "wide-layers": Kind("spikes-128", network={"hidden": (300, 100), "neuron": "alif", "recurrence": ("full", "self")}),
 }
 

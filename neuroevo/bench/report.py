@@ -1,24 +1,58 @@
-"""Works through the report's cases within a time budget, and rewrites the file after each.
+"""Works through the report's cases within a time budget, and rewrites its file after each.
 
-This process never starts JAX's back end: it would claim most of a GPU's memory, which the worker needs.
+Compiling takes most of the time, so cases go in waves, with a worker process for each case of a wave. This process
+never starts JAX's back end: it would claim most of a GPU's memory, which the workers need.
 """
 
+import collections
 import contextlib
 import fnmatch
+import itertools
+import json
+import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 import neuroevo as ne
-from neuroevo.bench import cases, tables
-from neuroevo.bench.cases import Case
+from neuroevo.bench import cases, parity
+from neuroevo.bench.cases import Case, Machine, Mode
 from neuroevo.bench.worker import GRACE_SECONDS, Outcome, Worker
 
-SHARES = 12  # a case is stopped when it has had its shares of the budget; most take far less
-LEAST_SHARE_SECONDS = 40.0  # or compiling would be taken for a hang
-CLOSING_SECONDS = 2 * GRACE_SECONDS + 4  # for starting this process, and stopping the last worker
-PATIENCE = 2  # pallas cases that may time out before the others that use it go last
+CASE_SHARE = 1 / 4  # of the budget, after which a case is stopped
+LEAST_CASE_SECONDS = 120.0  # or compiling would be taken for a hang
+CLOSING_SECONDS = 2 * GRACE_SECONDS + 4  # for starting this process, and stopping the last workers
+PATIENCE = 2  # waves in which a pallas case may time out before the others that use it go last
+CROWDED = ("RESOURCE_EXHAUSTED", "Unable to initialize backend")  # errors that other workers may have caused
+REHEARSAL = (
+    "**A rehearsal on a CPU.** Sizes are tiny and pallas is interpreted, so no time or score here means anything."
+)
+
+Outcomes = Mapping[tuple[str, ...], Outcome]  # by each case's path
+Row = Sequence[str]
+ABSENT = Outcome("not reached")
+
+
+class Crew:
+    """The workers for the present mode. Those of the mode before are closed, which frees the device's memory."""
+
+    def __init__(self) -> None:
+        self._mode: Mode | None = None
+        self._workers: list[Worker] = []
+
+    def workers(self, mode: Mode, count: int) -> list[Worker]:
+        if mode != self._mode:
+            self.close()
+            self._mode = mode
+        self._workers += [Worker(_environment(mode)) for _ in range(count - len(self._workers))]
+        return self._workers[:count]
+
+    def close(self) -> None:
+        while self._workers:
+            self._workers.pop().close()
 
 
 def write(path: Path, minutes: float, only: Sequence[str], tell: Callable[[str], None]) -> list[Outcome]:
@@ -31,37 +65,73 @@ def write(path: Path, minutes: float, only: Sequence[str], tell: Callable[[str],
         tell: is given a line after each case.
     """
     deadline = time.monotonic() + 60 * minutes - CLOSING_SECONDS
-    share = max(60 * minutes / SHARES, LEAST_SHARE_SECONDS)
+    limit = max(60 * minutes * CASE_SHARE, LEAST_CASE_SECONDS)
     _require_writable(path)
-    with contextlib.closing(Worker(_one_device(os.environ))) as worker:
-        examined = worker.call(cases.examine, max(min(3 * share, deadline - time.monotonic()), 1.0))
+    with contextlib.closing(Crew()) as crew:
+        examined = crew.workers("untimed", 1)[0].call(cases.examine, min(limit, deadline - time.monotonic()))
         if examined.status != "done":
             _save(path, None, {("device",): examined})
             return [examined]
-        chosen = select(cases.plan(examined.value), only)
-        outcomes = {case.path: Outcome("not reached") for case in chosen}
-        _save(path, examined.value, outcomes)
-        for count, (case, outcome) in enumerate(work_through(chosen, worker, share, deadline), 1):
-            outcomes[case.path] = outcome
-            _save(path, examined.value, outcomes)
-            tell(f"{count}/{len(chosen)} {case.name}: {outcome.status} in {outcome.seconds:.1f} s")
+        machine = examined.value
+        chosen = select(cases.plan(machine), only)
+        chosen = [case._replace(call=partial(cases.on_platform, machine.platform, case.call)) for case in chosen]
+        outcomes = {case.path: ABSENT for case in chosen}
+        _save(path, machine, outcomes)
+        with contextlib.closing(work_through(chosen, crew, machine.workers, limit, deadline)) as results:
+            for case, outcome in results:
+                outcomes[case.path] = outcome
+                _save(path, machine, outcomes)
+                count = sum(each is not ABSENT for each in outcomes.values())
+                tell(f"{count}/{len(chosen)} {case.name}: {outcome.status} in {outcome.seconds:.1f} s")
     return list(outcomes.values())
 
 
-def work_through(plan: Sequence[Case], worker: Worker, share: float, deadline: float) -> Iterator[tuple[Case, Outcome]]:
-    """Runs cases in order, each for at most its shares of `share` seconds, until `time.monotonic()` is `deadline`."""
+def work_through(
+    plan: Sequence[Case], crew: Crew, width: int, limit: float, deadline: float
+) -> Generator[tuple[Case, Outcome], None, None]:
+    """Runs waves of up to `width` cases, each for at most `limit` seconds, until `time.monotonic()` is `deadline`."""
     waiting, hangs = list(plan), 0
-    while waiting and (left := deadline - time.monotonic()) > 0:
+    while waiting and time.monotonic() < deadline:
         if hangs >= PATIENCE:  # a kernel that always hangs must not use up the time of the other back ends
             waiting.sort(key=lambda case: case.pallas)
-        case = waiting.pop(0)
-        limit = case.shares * share
-        outcome = worker.call(case.call, min(limit, left))
-        if outcome.status == "timed out" and left < limit:
-            return  # the budget ended, through no fault of this case
-        if outcome.status == "timed out" and case.pallas:
-            hangs += 1
-        yield case, outcome
+        mode, alike = next(itertools.groupby(waiting, lambda case: case.mode))
+        wave = list(alike)[: 1 if mode == "alone" else width]
+        waiting, hung = waiting[len(wave) :], False
+        for case, outcome in _run_wave(wave, crew.workers(mode, len(wave)), limit, deadline):
+            if outcome.status == "timed out" and time.monotonic() >= deadline:
+                continue  # the budget ended, through no fault of this case
+            hung |= outcome.status == "timed out" and case.pallas
+            if len(wave) > 1 and outcome.status == "failed" and any(text in outcome.detail for text in CROWDED):
+                place = next((i for i, other in enumerate(waiting) if other.mode == "alone"), len(waiting))
+                waiting.insert(place, case._replace(mode="alone"))
+            yield case, outcome
+        hangs += hung
+
+
+def _run_wave(
+    wave: Sequence[Case], workers: Sequence[Worker], limit: float, deadline: float
+) -> Iterator[tuple[Case, Outcome]]:
+    """Starts the cases together. When all have compiled, those that are to be timed get the device in turn."""
+    compiled, seconds = [], min(limit, deadline - time.monotonic())
+    with ThreadPoolExecutor(len(wave)) as threads:
+        pairs = zip(wave, workers, strict=True)
+        calls = {threads.submit(worker.call, case.call, seconds): (case, worker) for case, worker in pairs}
+        try:
+            for call in as_completed(calls):
+                (case, worker), outcome = calls[call], call.result()
+                if outcome.status == "compiled":
+                    compiled.append((case, worker, outcome))
+                else:
+                    yield case, outcome
+        except BaseException:  # such as Ctrl-C, which must not wait for the calls
+            for worker in workers:
+                worker.interrupt()
+            raise
+    for case, worker, first in compiled:
+        if (left := deadline - time.monotonic()) > 0:
+            outcome = worker.call(None, min(limit, left))
+            detail = f"{first.detail}\n{outcome.detail}".strip()
+            yield case, outcome._replace(seconds=first.seconds + outcome.seconds, detail=detail)
 
 
 def select(plan: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
@@ -75,11 +145,15 @@ def select(plan: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
     return [case for case in plan if not patterns or any(matches(case, pattern) for pattern in patterns)]
 
 
-def _one_device(environment: Mapping[str, str]) -> dict[str, str]:
+def _environment(mode: Mode) -> dict[str, str]:
     """The baseline uses one device, so the rest must too. And a compilation cache would falsify the start-up times."""
-    first_gpu = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     own = {"CUDA_VISIBLE_DEVICES": first_gpu, "JAX_NUM_CPU_DEVICES": "1", "JAX_ENABLE_COMPILATION_CACHE": "false"}
-    return {**environment, **own}
+    if mode != "alone":
+        own["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    if mode == "untimed":  # XLA would compile and time many variants of each matrix product
+        own["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_autotune_level=0".strip()
+    return {**os.environ, **own}
 
 
 def _require_writable(path: Path) -> None:
@@ -89,9 +163,145 @@ def _require_writable(path: Path) -> None:
         raise ne.UsageError(f"cannot write {path}: {path.parent} is no writable folder. Choose another --report.")
 
 
-def _save(path: Path, machine: cases.Machine | None, outcomes: tables.Outcomes) -> None:
+def _save(path: Path, machine: Machine | None, outcomes: Outcomes) -> None:
     """Replaces the file in one step, so that it is whole whenever the command is stopped."""
-    render = tables.as_json if path.suffix.lower() == ".json" else tables.as_markdown
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(render(machine, outcomes), encoding="utf-8")
-    partial.replace(path)
+    render = as_json if path.suffix.lower() == ".json" else as_markdown
+    unfinished = path.with_name(f".{path.name}.partial")
+    unfinished.write_text(render(machine, outcomes), encoding="utf-8")
+    unfinished.replace(path)
+
+
+def summary(outcomes: Iterable[Outcome]) -> str:
+    counts = collections.Counter(map(_status, outcomes))
+    return "Cases: " + ", ".join(f"{count} {status}" for status, count in counts.items()) + "."
+
+
+def _status(outcome: Outcome) -> str:
+    if isinstance(outcome.value, parity.Parity) and not outcome.value.sound:
+        return "DISAGREED"
+    return outcome.status
+
+
+def as_json(machine: Machine | None, outcomes: Outcomes) -> str:
+    def entry(outcome: Outcome) -> dict[str, object]:
+        measured = outcome.value._asdict() if outcome.value else {}
+        finite = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in measured.items()}
+        return {"status": _status(outcome), "seconds": outcome.seconds, "detail": outcome.detail, "measured": finite}
+
+    head = {"machine": machine.description, "rehearsal": machine.rehearsal} if machine else {}
+    return json.dumps({**head, "cases": {"/".join(path): entry(x) for path, x in outcomes.items()}}, indent=2) + "\n"
+
+
+def as_markdown(machine: Machine | None, outcomes: Outcomes) -> str:
+    parts = ["# neuroevo on " + (machine.description if machine else "a device that did not start")]
+    if machine and machine.rehearsal:
+        parts.append(REHEARSAL)
+    parts.append(summary(outcomes.values()))
+    for title, rows in (
+        (
+            f"Parity with xla\n\nA candidate agrees if its fitness is within {parity.TOLERANCE:.0%} of the "
+            f"population's deviation. Rounding can move a spike, so a kernel passes if {parity.ENOUGH:.0%} do.",
+            _parities,
+        ),
+        (
+            "Generation times\n\n`run` is generations 20 to 60 of a default run, with its validation and logs. The "
+            "other rows are a first generation, called on its own. The baseline is Open_ES on vmap(scan). At a "
+            "workload's own population, programs were compiled side by side, and then timed one at a time.",
+            _speeds,
+        ),
+        ("Block shapes\n\nA generation of open_es, the fastest first. `pallas` is the rule's own choice.", _blocks),
+        ("IndRNN\n\nh = relu(x + u h) on 1,000 features, by hand and through the layer op.", _recurrences),
+        ("Default runs\n\nThe time to a validation score counts from the end of the first generation.", _runs),
+    ):
+        heading, *body = rows(outcomes)
+        if body:
+            lines = (f"| {' | '.join(row)} |" for row in (heading, ["---"] * len(heading), *body))
+            parts += [f"## {title}", "\n".join(lines)]
+    notes = [
+        f"### {'/'.join(path)}: {outcome.status}\n\n" + "\n".join(f"    {line}" for line in outcome.detail.splitlines())
+        for path, outcome in outcomes.items()
+        if outcome.detail
+    ]
+    if notes:
+        parts += ["## Errors and warnings", *notes]
+    return "\n\n".join(parts) + "\n"
+
+
+def _section(outcomes: Outcomes, name: str) -> dict[tuple[str, ...], Outcome]:
+    return {path[1:]: outcome for path, outcome in outcomes.items() if path[0] == name}
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "-" if value is None else format(value, style)
+
+
+def _cell(outcome: Outcome, field: str, style: str) -> str:
+    return _figure(getattr(outcome.value, field, None), style)
+
+
+def _milliseconds(outcome: Outcome) -> str:
+    return f"{1e3 * outcome.value.seconds:,.3f}" if outcome.value else outcome.status
+
+
+def _speedup(outcome: Outcome, over: Outcome) -> str:
+    return f"{over.value.seconds / outcome.value.seconds:.2f}x" if outcome.value and over.value else "-"
+
+
+def _measured(outcome: Outcome, over: Outcome) -> Row:
+    others = ("firing_rate", ".1%"), ("fitness_mean", ".4g"), ("start_seconds", ".1f")
+    return _milliseconds(outcome), _speedup(outcome, over), *(_cell(outcome, *column) for column in others)
+
+
+def _parities(outcomes: Outcomes) -> Iterator[Row]:
+    yield "kernel", "verdict", "candidates that agree", "firing rate", "on xla"
+    for (kind,), outcome in _section(outcomes, "parity").items():
+        verdict = _status(outcome)
+        if verdict == "done":
+            verdict = "passed, with a warning below" if outcome.detail else "passed"
+        shares = (_cell(outcome, name, ".1%") for name in ("agreement", "firing_rate", "reference_firing_rate"))
+        yield kind, verdict, *shares
+
+
+def _speeds(outcomes: Outcomes) -> Iterator[Row]:
+    yield "workload", "population", "program", "ms", "over the baseline", "firing rate", "mean fitness", "start-up s"
+    speeds = _section(outcomes, "speed")
+    for path in sorted(speeds, key=lambda path: (path[0], int(path[1]), path[2:])):
+        workload, population, *program = path
+        baseline = speeds.get((workload, population, "baseline"), ABSENT)
+        yield workload, population, ", ".join(program), *_measured(speeds[path], baseline)
+
+
+def _blocks(outcomes: Outcomes) -> Iterator[Row]:
+    yield "workload", "--backend", "ms", "over the rule", "firing rate", "mean fitness", "start-up s"
+    blocks = _section(outcomes, "blocks")
+    for shape in dict.fromkeys(path[:2] for path in blocks):
+        rule = outcomes.get(("speed", *shape, "pallas", "open_es"), ABSENT)
+        timed = {"pallas": rule} | {path[2]: outcome for path, outcome in blocks.items() if path[:2] == shape}
+        for backend in sorted(timed, key=lambda backend: getattr(timed[backend].value, "seconds", math.inf)):
+            yield shape[0], f"`{backend}`", *_measured(timed[backend], rule)
+
+
+def _recurrences(outcomes: Outcomes) -> Iterator[Row]:
+    yield "method", "ms", "over scan", "start-up s"
+    scan = outcomes.get(("indrnn", "scan"), ABSENT)
+    for (method,), outcome in _section(outcomes, "indrnn").items():
+        yield method, _milliseconds(outcome), _speedup(outcome, scan), _cell(outcome, "start_seconds", ".1f")
+
+
+def _runs(outcomes: Outcomes) -> Iterator[Row]:
+    yield "task", "test score", "firing rate", "generations", "back end", "start-up s", "whole run s", "time to"
+    for (task,), outcome in _section(outcomes, "run").items():
+        if not (run := outcome.value):
+            yield task, outcome.status, *["-"] * 6
+            continue
+        result = run.result
+        yield (
+            task,
+            _figure(result["test_score"], ".4g"),
+            _figure(result["test_firing_rate"], ".1%"),
+            f"{result['generations']}" + (", cut short" if result["stopped"] == "minutes" else ""),
+            result["backend"],
+            f"{run.start_seconds:.1f}",
+            f"{result['seconds']:.1f}",
+            f"{run.goal:g}: " + ("never" if run.goal_seconds is None else f"{run.goal_seconds:.1f} s"),
+        )

@@ -20,7 +20,7 @@ DETAIL_CHARACTERS = 2000
 
 
 class Outcome(NamedTuple):
-    status: Literal["done", "failed", "crashed", "timed out", "not reached"]
+    status: Literal["done", "compiled", "failed", "crashed", "timed out", "not reached"]
     seconds: float = 0.0
     value: Any = None  # what the call returned
     detail: str = ""  # the error, the worker's last output, or the warnings of a call that is done
@@ -34,8 +34,11 @@ class Worker:
         self._environment = {**environment, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         self._process: subprocess.Popen[bytes] | None = None
 
-    def call(self, function: Callable[[], object], seconds: float) -> Outcome:
-        """`function` and its result must survive pickling. Returns within about `seconds`, whatever it does."""
+    def call(self, function: Callable[[], object] | None, seconds: float) -> Outcome:
+        """Returns within about `seconds`, whatever `function` does. It and its result must survive pickling.
+
+        If the result is a function, the status is "compiled", and the worker keeps that function for `call(None)`.
+        """
         began = time.monotonic()
         process = self._process or self._start()
         self._output.truncate(0)
@@ -67,6 +70,11 @@ class Worker:
                 stderr=self._output,
             )
         return self._process
+
+    def interrupt(self) -> None:
+        """Ends a call that another thread is waiting for."""
+        if process := self._process:
+            process.kill()
 
     def close(self) -> None:
         if self._process is None:
@@ -101,9 +109,13 @@ def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     faulthandler.enable()
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, BrokenPipeError):
+        kept: Any = None
         while True:
             function, seconds = connection.recv()
             faulthandler.dump_traceback_later(seconds, exit=True)
-            connection.send(_attempt(function))
+            outcome, usable = _attempt(function or kept)
+            kept = outcome.value if callable(outcome.value) else None
+            connection.send((outcome._replace(status="compiled", value=None) if kept else outcome, usable))
+            del outcome
             faulthandler.cancel_dump_traceback_later()
             gc.collect()  # frees the last call's device memory

@@ -9,11 +9,10 @@ import jax
 import neuroevo as ne
 from neuroevo.base import devices
 from neuroevo.base.errors import RunError, UsageError, check_choice, check_count, check_number
-from neuroevo.bench import comparison, parity, tables
+from neuroevo.bench import comparison, parity
 from neuroevo.bench import report as reports
 from neuroevo.bench.comparison import Comparison, Row
-from neuroevo.bench.generations import Window
-from neuroevo.bench.timing import Effort
+from neuroevo.bench.timing import Effort, Window
 from neuroevo.bench.workloads import WORKLOADS
 from neuroevo.model import backends as choice
 from neuroevo.reports import terminal
@@ -172,4 +171,4 @@ def _report(path: Path, minutes: float, only: Sequence[str]) -> None:
     outcomes = reports.write(path, minutes, only, terminal.say)
     if not any(outcome.status == "done" for outcome in outcomes):
         raise RunError(f"no case ran to its end. {path} says why.")
-    terminal.say(f"{tables.summary(outcomes)} The report is in {path}.")
+    terminal.say(f"{reports.summary(outcomes)} The report is in {path}.")

@@ -2,10 +2,11 @@
 
 import ast
 import dataclasses
+import importlib
 import json
 import math
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from unittest import mock
 
 import jax
@@ -13,8 +14,7 @@ import numpy as np
 import pytest
 
 import neuroevo as ne
-from neuroevo import bench
-from neuroevo.bench import generations, indrnn, parity, plain, timing, workloads
+from neuroevo.bench import baseline, indrnn, parity, timing, workloads
 from neuroevo.bench.workloads import Workload
 from neuroevo.cli import main
 from neuroevo.kernels import events
@@ -71,7 +71,7 @@ def test_the_baseline_computes_the_whole_workload(shape):
         x, y = workloads.spike_trains(shape)
         assert x.mean() == pytest.approx(0.05, abs=0.003)
         expected = np.mean([log_likelihood(weights, x[i], y[i]) for i in jax.random.choice(key, 512, (shape.batch,))])
-    assert jax.jit(plain.fitness_of(shape))(weights, key) == pytest.approx(expected, rel=1e-4)
+    assert jax.jit(baseline.fitness_of(shape))(weights, key) == pytest.approx(expected, rel=1e-4)
 
 
 def test_compiling_is_no_part_of_a_time_and_an_outlier_does_not_move_it(monkeypatch):
@@ -81,7 +81,7 @@ def test_compiling_is_no_part_of_a_time_and_an_outlier_does_not_move_it(monkeypa
     def call():
         clock.now += next(durations)
 
-    assert timing.measure("xla", call, timing.Effort(3)) == timing.Speed("xla", seconds=2.0, start_seconds=30.0)
+    assert timing.compiled("xla", call, timing.Effort(3))() == timing.Speed("xla", seconds=2.0, start_seconds=30.0)
 
 
 def test_the_headline_is_the_median_seed_of_generations_20_to_60_beside_the_baseline(capsys, monkeypatch):
@@ -95,8 +95,8 @@ def test_the_headline_is_the_median_seed_of_generations_20_to_60_beside_the_base
             if callback(SimpleNamespace(generation=generation)):
                 return SimpleNamespace(history=history, result={"backend": "events"})
 
-    monkeypatch.setattr(generations, "ne", SimpleNamespace(evolve=evolve, strategy=ne.strategy))
-    monkeypatch.setattr(plain, "measure", lambda *_: timing.Speed("baseline", 5.0, 1.0))
+    monkeypatch.setattr(timing, "ne", SimpleNamespace(evolve=evolve, strategy=ne.strategy))
+    monkeypatch.setattr(baseline, "compiled", lambda *_: lambda: timing.Speed("baseline", 5.0, 1.0))
     _, ours = rows(capsys, "control-64 --strategies open_es --no-split")
     expected = {"seconds": 0.25, "step_seconds": 0.2, "speedup": 20, "firing_rate": 0.1, "steps_per_second": 1_024_000}
     assert {name: ours[name] for name in expected} == pytest.approx(expected)
@@ -136,21 +136,32 @@ def test_episodes_that_miss_the_whole_kernel_are_named(recwarn):
 
 def test_indrnn_refuses_to_time_a_wrong_result(monkeypatch):
     once = timing.Effort(1, 0.0)
-    assert indrnn.measure("xla", 4, once).seconds > 0
+    assert indrnn.compiled("xla", 4, once)().seconds > 0
     monkeypatch.setattr(indrnn, "_through_op", lambda backend, x, u: jax.nn.relu(x))
     with pytest.raises(RuntimeError, match="wrong IndRNN"):
-        indrnn.measure("xla", 4, once)
+        indrnn.compiled("xla", 4, once)
 
 
-def test_the_benchmark_uses_the_public_interface_alone():
-    for path in Path(bench.__file__).parent.glob("*.py"):
-        if path.name in ("indrnn.py", "blocks.py"):
-            continue
+def test_the_workloads_are_timed_through_the_public_interface():
+    for path in (Path(module.__file__) for module in (workloads, baseline, timing)):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("neuroevo"):
-                assert node.module.startswith("neuroevo.bench"), path
+                assert node.module.startswith("neuroevo.bench") or node.names[0].name == "pallas", path
             if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
                 assert node.attr in ("_replace", "_asdict") or ast.unparse(node.value) == "self", (path, node.attr)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in Path(timing.__file__).parent.glob("scripts/*.py")))
+def test_what_a_script_imports_exists(name):
+    try:
+        script = importlib.import_module(f"neuroevo.bench.scripts.{name}")
+    except ModuleNotFoundError as error:
+        assert not error.name.startswith("neuroevo")
+        pytest.skip(f"it needs {error.name}")
+    modules = {key: value for key, value in vars(script).items() if isinstance(value, ModuleType)}
+    for node in ast.walk(ast.parse(Path(script.__file__).read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in modules:
+            assert hasattr(modules[node.value.id], node.attr), ast.unparse(node)
 
 
 def test_every_kind_of_kernel_names_a_real_network_and_workload():

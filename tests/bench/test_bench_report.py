@@ -2,22 +2,25 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
+import threading
 import time
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 from run_helpers import ended, python
 
 import neuroevo as ne
-from neuroevo.bench import cases, parity, report, tables
+from neuroevo.bench import cases, parity, report
 from neuroevo.bench.cases import Machine
 from neuroevo.bench.timing import Speed
 from neuroevo.bench.worker import Outcome, Worker
 
-GPU = Machine("a card", False, dict.fromkeys(cases.WORKLOADS, ("pallas:rows=1", "pallas:rows=4")), ["scan", "unrolled"])
+GPU = Machine("a card", "gpu", 8, dict.fromkeys(cases.WORKLOADS, ("pallas:rows=1",)), ["scan", "unrolled"])
 PARENT = """
 import sys, jax
 from neuroevo import cli
@@ -52,26 +55,82 @@ def test_an_error_a_crash_and_a_hang_are_recorded_and_the_rest_go_on():
             os.kill(process, 0)
 
 
-class Simulated:
-    """A worker and a clock. A case's call gives the seconds that it would take."""
+def test_a_worker_keeps_a_compiled_case_until_it_is_its_turn():
+    with contextlib.closing(Worker(os.environ)) as worker:
+        assert worker.call(partial(partial, int, "7"), 60)[::2] == ("compiled", None)
+        assert worker.call(None, 60)[::2] == ("done", 7)
 
-    now = 0.0
+
+class Simulated:
+    """A crew, its workers and a clock. Calls of one wave begin together, and timing takes 2 s."""
+
+    def __init__(self, first_seconds, later_seconds, hangs=lambda case: False, crowded=False):
+        self.seconds, self.hangs, self.crowded = (first_seconds, later_seconds), hangs, crowded
+        self.now, self.mode, self.lock = 15.0, None, threading.Lock()  # the device has been examined by now
 
     def monotonic(self):
         return self.now
 
-    def call(self, function, seconds):
-        self.now += min(function(), seconds)
-        return Outcome("done" if function() < seconds else "timed out")
+    def workers(self, mode, count):
+        self.wave = SimpleNamespace(began=self.now, seconds=self.seconds[mode == self.mode], size=count, busy=count)
+        self.mode = mode
+        return [self] * count
+
+    def call(self, case, limit):
+        with self.lock:
+            if case is None:
+                assert self.wave.busy == 0, "a case is timed while another compiles"
+                self.now += min(2, limit)
+                return Outcome("done" if limit >= 2 else "timed out")
+            self.wave.busy -= 1
+            if self.crowded and self.wave.size > 1:
+                return Outcome("failed", detail="RESOURCE_EXHAUSTED: out of memory")
+            seconds = math.inf if self.hangs(case) else self.wave.seconds
+            self.now = max(self.now, self.wave.began + min(seconds, limit))
+            return Outcome("timed out" if seconds > limit else "compiled" if case.path[0] == "speed" else "done")
+
+    def statuses(self):
+        """Of the cases that are reached in 8 minutes."""
+        plan = [case._replace(call=case) for case in cases.plan(GPU)]
+        with mock.patch.object(report, "time", self):
+            found = {case.name: outcome.status for case, outcome in report.work_through(plan, self, 8, 120, 472)}
+        assert self.now <= 472
+        return found
 
 
-def test_a_kernel_that_always_hangs_leaves_the_others_their_time_within_the_budget(monkeypatch):
-    monkeypatch.setattr(report, "time", worker := Simulated())
-    plan = [case._replace(call=partial(float, "inf" if case.pallas else 5)) for case in cases.plan(GPU)]
-    statuses = {case: outcome.status for case, outcome in report.work_through(plan, worker, 40, deadline=472)}
-    assert worker.now == 472
-    assert all(statuses[case] == "done" for case in plan if not case.pallas)
-    assert {statuses.get(case) for case in plan if case.pallas} == {"timed out", None}
+PARITIES = [f"parity/{name}" for name in parity.KINDS]
+KERNELS, BASELINES = (
+    [f"speed/{name}/{shape.population}/{program}" for name, shape in cases.WORKLOADS.items()]
+    for program in ("pallas/open_es", "baseline")
+)
+
+
+def test_parity_and_the_four_workloads_are_reached_even_if_every_case_compiles_for_100_seconds():
+    statuses = Simulated(100, 100).statuses()
+    assert {statuses.get(name) for name in PARITIES + KERNELS + BASELINES} == {"done"}
+    assert len(statuses) < len(cases.plan(GPU))
+
+
+def test_the_integer_parity_cases_come_first():
+    integer = [kind.network.get("precision") == "int8" for kind in parity.KINDS.values()]
+    assert integer[0] and integer == sorted(integer, reverse=True)
+    assert [case.name for case in cases.plan(GPU)[: len(PARITIES)]] == PARITIES
+
+
+def test_one_kernel_that_hangs_costs_no_other_case():
+    statuses = Simulated(100, 70, hangs=lambda case: case.name == PARITIES[0]).statuses()
+    assert [name for name in PARITIES + KERNELS + BASELINES if statuses.get(name) != "done"] == PARITIES[:1]
+
+
+def test_kernels_that_always_hang_leave_the_others_their_time():
+    statuses = Simulated(10, 5, hangs=lambda case: case.pallas).statuses()
+    assert {statuses.get(case.name) for case in cases.plan(GPU) if not case.pallas} == {"done"}
+    assert {statuses.get(case.name) for case in cases.plan(GPU) if case.pallas} == {"timed out", None}
+
+
+def test_a_case_that_finds_no_room_beside_others_is_run_again_alone():
+    statuses = Simulated(10, 10, crowded=True).statuses()
+    assert {statuses.get(name) for name in PARITIES + KERNELS + BASELINES} == {"done"}
 
 
 def test_the_plan_times_every_program_on_every_workload_up_to_16384():
@@ -85,7 +144,7 @@ def test_the_plan_times_every_program_on_every_workload_up_to_16384():
         "run/yinyang",
         "indrnn/unrolled",
     ]
-    with pytest.raises(ne.UsageError, match="parity/episodes"):
+    with pytest.raises(ne.UsageError, match=PARITIES[0]):
         report.select(cases.plan(GPU), ["partiy"])
 
 
@@ -103,7 +162,7 @@ def test_the_tables_give_ratios_the_best_blocks_and_every_trouble():
         ("blocks", "w", "8", "pallas:rows=4"): took(0.001),
         ("run", "swingup"): Outcome("not reached"),
     }
-    text = tables.as_markdown(GPU, outcomes)
+    text = report.as_markdown(GPU, outcomes)
     lines = [
         "| spikes | DISAGREED | 50.0% |",
         "| w | 8 | pallas, open_es | 2.000 | 5.00x |",
@@ -116,7 +175,7 @@ def test_the_tables_give_ratios_the_best_blocks_and_every_trouble():
         "    RESOURCE_EXHAUSTED",
     ]
     assert sorted(lines, key=text.index) == lines
-    assert json.loads(tables.as_json(GPU, outcomes))["cases"]["parity/spikes"]["measured"]["firing_rate"] is None
+    assert json.loads(report.as_json(GPU, outcomes))["cases"]["parity/spikes"]["measured"]["firing_rate"] is None
 
 
 @pytest.mark.slow
@@ -126,9 +185,9 @@ def test_a_rehearsal_writes_every_section_as_it_goes_and_the_parent_holds_no_dev
     only += ["indrnn/scan", "indrnn/pallas:rows=1,neurons=128"]
     with python("-c", PARENT, "bench", "--report", path, "--minutes", 60, "--only", *only) as child:
         first = child.stdout.readline()
-        assert first.startswith("1/7 parity/spikes: done"), first + child.stdout.read()
+        assert first.startswith("1/8 parity/spikes: done"), first + child.stdout.read()
         assert "| spikes | passed |" in path.read_text() and "not reached" in path.read_text()
         status, output = ended(child)
     text = path.read_text()
-    assert status == 0 and "Cases: 7 done." in text, output + text
+    assert status == 0 and "Cases: 8 done." in text, output + text
     assert "rehearsal" in text and text.count("\n## ") >= 5

@@ -1,4 +1,4 @@
-"""NeuroBench's figures, worked by hand. benchmarks/neurobench_check.py compares them with the package's own."""
+"""NeuroBench's figures, worked by hand. tests/by_hand/check_neurobench.py compares them with the package's own."""
 
 import dataclasses
 import json

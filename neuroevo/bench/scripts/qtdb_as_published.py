@@ -1,6 +1,6 @@
 """Scores runs on the QT Database's ECG traces as Yin, Corradi and Bohte do:
 
-python benchmarks/qtdb_as_published.py QTDB_test.mat RUN...
+python -m neuroevo.bench.scripts.qtdb_as_published QTDB_test.mat RUN...
 
 They leave out the first ten steps, and take a step's class to be the argmax of its one-hot row. So a step without a
 label counts as class 0, where `neuroevo` does not count it at all.

@@ -68,8 +68,8 @@ def fitness_of(shape: Workload) -> Fitness:
     return _control(shape) if shape.closed_loop else _classification(shape)
 
 
-def measure(shape: Workload, effort: timing.Effort) -> timing.Speed:
-    """Times ask, evaluation and tell together."""
+def compiled(shape: Workload, effort: timing.Effort) -> timing.Timer:
+    """A generation: ask, evaluation and tell together."""
     from evosax.algorithms import Open_ES  # starts JAX's back end, so not before the devices are set up
 
     zeros = {
@@ -88,4 +88,4 @@ def measure(shape: Workload, effort: timing.Effort) -> timing.Speed:
         return es.tell(tell_key, population, -scores, state, params)[0]
 
     key, state = jax.random.key(1), es.init(jax.random.key(0), zeros, params)
-    return timing.measure("baseline", lambda: generation(key, state), effort)
+    return timing.compiled("baseline", lambda: generation(key, state), effort)

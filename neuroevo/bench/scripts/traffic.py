@@ -1,6 +1,6 @@
 """The bytes that hosts exchange in a generation, and what follows from them for 8 and 64 hosts.
 
-    python benchmarks/traffic.py swingup --strategy open_es --population 1024 --hidden 64
+    python -m neuroevo.bench.scripts.traffic swingup --strategy open_es --population 1024 --hidden 64
 
 It reads the collectives of the program as compiled for 8 devices, times a generation on one, and with --loopback
 checks the count against what two real processes send (Linux).

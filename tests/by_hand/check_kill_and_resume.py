@@ -1,6 +1,6 @@
 """Kills a run with SIGKILL at random moments, resumes it each time, and compares it with one that was left alone.
 
-python benchmarks/kill_and_resume.py --kills 50
+python tests/by_hand/check_kill_and_resume.py --kills 50
 """
 
 import argparse
@@ -16,7 +16,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-TASK = Path(__file__).resolve().parents[1] / "tests" / "fixtures" / "tiny.py"
+TASK = Path(__file__).resolve().parents[1] / "fixtures" / "tiny.py"
 CLOCKED = ("seconds", "generations_per_second", "steps_per_second")
 GENERATIONS_A_KILL = 10
 

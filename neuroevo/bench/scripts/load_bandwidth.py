@@ -19,11 +19,12 @@ def stream(code, _, group):
         sparse.multiply(code, every_row, [(matrix, lambda offset, vector: code.write(result, offset, vector))])
 
 
-rng = np.random.default_rng(0)
-matrix, spikes = jnp.float32(rng.normal(size=(700, 128))), jnp.asarray(rng.random((2000, 1, 700)) < 0.05)
-in_order = jax.jit(jax.vmap(lambda tag, w: ffi.call(stream, None, (tag, w), w[0], scratch=1), (0, None)))
-by_events, tags = jax.jit(lambda x, w: kernels.project("events", x, w)), jnp.zeros(200)
-peak = 200 * matrix.nbytes / median_seconds(lambda: in_order(tags, matrix), 9)
-seconds = median_seconds(lambda: by_events(spikes, matrix), 9)
-reached = int(spikes.sum()) * matrix[0].nbytes / seconds
-print(f"in order {peak / 1e9:.0f} GB/s, by events {reached / 1e9:.0f} GB/s: {reached / peak:.0%}")
+if __name__ == "__main__":
+    rng = np.random.default_rng(0)
+    matrix, spikes = jnp.float32(rng.normal(size=(700, 128))), jnp.asarray(rng.random((2000, 1, 700)) < 0.05)
+    in_order = jax.jit(jax.vmap(lambda tag, w: ffi.call(stream, None, (tag, w), w[0], scratch=1), (0, None)))
+    by_events, tags = jax.jit(lambda x, w: kernels.project("events", x, w)), jnp.zeros(200)
+    peak = 200 * matrix.nbytes / median_seconds(lambda: in_order(tags, matrix), 9)
+    seconds = median_seconds(lambda: by_events(spikes, matrix), 9)
+    reached = int(spikes.sum()) * matrix[0].nbytes / seconds
+    print(f"in order {peak / 1e9:.0f} GB/s, by events {reached / 1e9:.0f} GB/s: {reached / peak:.0%}")

@@ -1,7 +1,7 @@
 """Scores the defaults on small real data sets, beside a linear model and the nearest neighbour:
 
 pip install scikit-learn && pip install --no-deps aeon
-python benchmarks/small_sets.py [NAME...] [--seed N] [--flat] [--held-out]
+python -m neuroevo.bench.scripts.small_sets [NAME...] [--seed N] [--flat] [--held-out]
 
 The series are those that aeon ships, with their own test files. Of scikit-learn's tables, 30% are the test set.
 The baselines see an example as one row of standardised numbers, and also learn from the validation examples.

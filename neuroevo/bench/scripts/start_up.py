@@ -48,8 +48,9 @@ def ten_steps(limit: int) -> float:
     return timing.median_seconds(lambda: generation(key, state), 9)
 
 
-print(f"--help: {statistics.median(seconds_until('usage', '--help') for _ in range(5)):.2f} s")
-cold, warm = map(statistics.median, zip(*(first_generations() for _ in range(3)), strict=True))
-print(f"cartpole's first generation: {cold:.1f} s cold, {warm:.1f} s warm")
-for limit in (10, 100_000):
-    print(f"episodes of 10 steps under a limit of {limit:,}: {1e3 * ten_steps(limit):.2f} ms a generation")
+if __name__ == "__main__":
+    print(f"--help: {statistics.median(seconds_until('usage', '--help') for _ in range(5)):.2f} s")
+    cold, warm = map(statistics.median, zip(*(first_generations() for _ in range(3)), strict=True))
+    print(f"cartpole's first generation: {cold:.1f} s cold, {warm:.1f} s warm")
+    for limit in (10, 100_000):
+        print(f"episodes of 10 steps under a limit of {limit:,}: {1e3 * ten_steps(limit):.2f} ms a generation")

@@ -1,8 +1,8 @@
 """Do networks give the same spikes here and in another tool, in both directions? Each step has its own environment:
 
-python benchmarks/nir_tools.py write FOLDER          with neuroevo: exports networks for each tool
-python benchmarks/nir_tools.py run FOLDER TOOL...    with the tool: runs those, and exports networks of its own
-python benchmarks/nir_tools.py check FOLDER          with neuroevo: imports those, and compares all spikes
+python tests/by_hand/check_nir_tools.py write FOLDER          with neuroevo: exports networks for each tool
+python tests/by_hand/check_nir_tools.py run FOLDER TOOL...    with the tool: runs those, and exports networks of its own
+python tests/by_hand/check_nir_tools.py check FOLDER          with neuroevo: imports those, and compares all spikes
 """
 
 import contextlib

@@ -1,6 +1,6 @@
 """What a sweep of 4 sigmas by 3 seeds on cartpole takes beyond its runs, beside what one run takes beyond itself.
 
-Nothing is compiled beforehand. `python benchmarks/sweep_time.py --kill` also kills a sweep half way, and resumes it.
+Nothing is compiled beforehand. With `--kill` it also kills a sweep half way, and resumes it.
 """
 
 import json
@@ -58,11 +58,12 @@ def killed_and_resumed(out: Path) -> str:
     return timed(SWEEP, out)[2]
 
 
-with tempfile.TemporaryDirectory() as name:
-    report("one run", "run cartpole", Path(name, "one"))
-    table = report("12 runs", SWEEP, Path(name, "sweep")).split("\n\n")[1]
-    print(table)
-    if "--kill" in sys.argv:
-        again = killed_and_resumed(Path(name, "killed")).split("\n\n")[1]
-        print("the same table" if again == table else f"another table:\n{again}")
-        sys.exit(again != table)
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        report("one run", "run cartpole", Path(name, "one"))
+        table = report("12 runs", SWEEP, Path(name, "sweep")).split("\n\n")[1]
+        print(table)
+        if "--kill" in sys.argv:
+            again = killed_and_resumed(Path(name, "killed")).split("\n\n")[1]
+            print("the same table" if again == table else f"another table:\n{again}")
+            sys.exit(again != table)

@@ -1,7 +1,7 @@
 """Are our cost figures those of the neurobench package? Each step has its own environment:
 
-python benchmarks/neurobench_check.py write FOLDER     with neuroevo
-python benchmarks/neurobench_check.py check FOLDER     with torch, snntorch and neurobench
+python tests/by_hand/check_neurobench.py write FOLDER     with neuroevo
+python tests/by_hand/check_neurobench.py check FOLDER     with torch, snntorch and neurobench
 """
 
 import importlib.metadata

@@ -1,7 +1,7 @@
 """A run's rate of simulator steps, beside the rate at which the bare simulators step on all cores.
 
-    python benchmarks/simulator_rate.py LunarLander-v3 [--init RUN] [--generations 20]
-    python benchmarks/simulator_rate.py configs/swimmer.toml --generations 6
+    python -m neuroevo.bench.scripts.simulator_rate LunarLander-v3 [--init RUN] [--generations 20]
+    python -m neuroevo.bench.scripts.simulator_rate configs/swimmer.toml --generations 6
 
 The two take turns, a generation each, so that they see the same machine. What a step costs depends on the state, so
 the bare loop plays the very actions of that generation's episodes. It does nothing else: one process for each core,

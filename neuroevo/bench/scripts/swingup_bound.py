@@ -1,6 +1,6 @@
 """How much return is left on swing-up: trajectory optimisation from the starts of a run's own test episodes.
 
-    python benchmarks/swingup_bound.py RUN [--episodes 256]
+    python -m neuroevo.bench.scripts.swingup_bound RUN [--episodes 256]
 
 For each start, iterative LQR with limits on the force (Tassa, Mansard and Todorov 2014) optimises the first HORIZON
 forces, from the champion's own and from six other guesses. An episode that is still on the track by then is granted

@@ -1,0 +1,75 @@
+"""The time of a default run's generation with one thing changed, as a multiple of the time without the change.
+
+    python -m neuroevo.bench.scripts.relative_cost sizes [WORKLOAD...]   ten times the population, batch or steps
+    python -m neuroevo.bench.scripts.relative_cost delays [TASK...]      fixed and evolving delays of up to 16 ticks
+
+The runs take turns, a generation each, so that they see the same machine. The median of the ratios counts.
+"""
+
+import sys
+import time
+
+import numpy as np
+
+import neuroevo as ne
+from neuroevo.base import devices
+from neuroevo.bench import workloads
+from neuroevo.engine import evolution, resolution
+from neuroevo.engine.scoring import stream
+
+DELAY_TASKS = {
+    "randman": (lambda: ne.task("randman"), {}),
+    "yinyang": (lambda: ne.task("yinyang", bins=48), {"hidden": (30,), "recurrence": "none"}),
+    "recall": (lambda: ne.task("recall"), {}),
+    "swingup": (lambda: ne.task("swingup"), {}),
+    "wide": (lambda: ne.task("randman", inputs=128, steps=25), {"hidden": (128,)}),
+}
+DELAYS = {
+    "none": {"evolve": ("weights", "bias")},
+    "fixed": {"evolve": ("weights", "bias"), "max_delay": 16},
+    "evolving": {"evolve": ("weights", "bias", "delay"), "max_delay": 16},
+}
+
+
+def compare(title, runs, counted, for_each_step):
+    """`runs` holds each run's settings, the unchanged one's first. `counted` is a range of generations."""
+    learners = [evolution.learner(resolution.resolve(settings)) for settings in runs.values()]
+    states = [learner.init(stream(0, 0)) for learner in learners]
+    seconds, rates = np.zeros((counted.stop, len(runs))), np.zeros(len(runs))
+    for generation in range(counted.stop):
+        for i, learner in enumerate(learners):
+            began = time.perf_counter()
+            states[i], found = learner.step(stream(0, generation + 1), states[i], None)
+            seconds[generation, i] = (time.perf_counter() - began) / (found.steps if for_each_step else 1)
+            rates[i] = found.metrics["firing_rate"]
+    ratios = np.median((seconds / seconds[:, :1])[counted], axis=0)
+    for name, ratio, rate in zip(runs, ratios, rates, strict=True):
+        print(f"{title:<12}{name:<12}{ratio:5.2f}x   firing rate {rate:.3f}", flush=True)
+
+
+def sizes(names):
+    def settings(shape):
+        strategy = ne.strategy("open_es", population=shape.population)
+        return {"task": workloads.task(shape), "network": workloads.network(shape), "strategy": strategy}
+
+    for name in names or ("control-64", "spikes-128"):
+        usual = workloads.WORKLOADS[name]
+        larger = {
+            size: usual._replace(**{size: 10 * getattr(usual, size)}) for size in ("population", "batch", "steps")
+        }
+        runs = {change: settings(shape) for change, shape in ({"usual": usual} | larger).items()}
+        compare(name, runs, range(7), for_each_step=False)
+
+
+def delays(names):
+    """Episodes may end early, so a time is divided by the steps that were taken."""
+    for name in names or DELAY_TASKS:
+        make, network = DELAY_TASKS[name]
+        task = make()
+        runs = {change: {"task": task, "network": network | own} for change, own in DELAYS.items()}
+        compare(name, runs, range(20, 200), for_each_step=True)
+
+
+if __name__ == "__main__":
+    devices.claim_cores()
+    {"sizes": sizes, "delays": delays}[sys.argv[1]](sys.argv[2:])
