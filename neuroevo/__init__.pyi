@@ -6,7 +6,7 @@ from neuroevo.base.noise import normal as normal
 from neuroevo.data import read_examples as read_examples
 from neuroevo.engine.catalog import strategy as strategy
 from neuroevo.engine.catalog import task as task
-from neuroevo.engine.evolution import evolution as evolution
+from neuroevo.engine.own_loop import evolution as evolution
 from neuroevo.engine.scoring import evaluate as evaluate
 from neuroevo.engine.scoring import rollout as rollout
 from neuroevo.formats.c import to_c as to_c

@@ -49,14 +49,18 @@ class Crash(BaseException):
 
 @contextlib.contextmanager
 def after_generation(number, action):
-    record = Training.record
+    record, advance = Training.record, Training.advance
 
-    def then(self, after, line):
-        record(self, after, line)
-        if line["generation"] == number:
+    def no_further(self, most):
+        left = number - self.finished.generation
+        return advance(self, min(most, left) if left > 0 else most)
+
+    def then(self, after, lines):
+        record(self, after, lines)
+        if after.generation == number:
             action()
 
-    with mock.patch.object(Training, "record", then):
+    with mock.patch.multiple(Training, record=then, advance=no_further):
         yield
 
 

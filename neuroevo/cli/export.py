@@ -1,6 +1,5 @@
 """`neuroevo export`."""
 
-import contextlib
 import warnings
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import jax
 import numpy as np
 
 from neuroevo.base.errors import UsageError
+from neuroevo.engine import evaluators
 from neuroevo.engine.scoring import rollout
 from neuroevo.formats import c, nir, policy_file
 from neuroevo.formats.c.selftest import Recording
@@ -130,7 +130,7 @@ def _from_task(place: Path, policy: Policy) -> Recording:
     task = stored.task(place, section)
     if is_data_set(task):
         return np.add(task.decoding.origin or 0.0, _examples(task.data["validation"], policy.inputs))
-    with task.simulator.workers if task.simulator else contextlib.nullcontext():
+    with evaluators.for_task(task).kept_ready(task):
         return _episodes(policy, task)
 
 
@@ -138,7 +138,7 @@ def _episodes(policy: Policy, task: Task) -> Recording:
     """The observations of the first episodes, one after the other."""
     episodes, steps = [], 0
     for seed in range(DATA_STEPS):
-        episode = rollout(policy, task, seed) if task.record or task.simulator else None
+        episode = rollout(policy, task, seed) if evaluators.has_episodes(task) else None
         if episode is None or episode.observations is None:
             raise UsageError("the task records no observations. ne.to_c takes inputs of your own.")
         episodes.append(episode.observations)

@@ -7,6 +7,7 @@ from typing import Any
 from neuroevo.base.errors import check_number
 from neuroevo.base.settings import SECTIONS
 from neuroevo.cli import flags
+from neuroevo.engine import scoring
 from neuroevo.formats import files
 from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
@@ -56,7 +57,7 @@ def eval_command(
     else:
         print(console.test(result.of_test(score), f"over {score.count} {unit}"))
     if raster or video:
-        episode = episode_files.episode(test.policy, test.task, test.seed, backend, episode_files.STEPS)
+        episode = scoring.recorded(test.policy, test.task, test.seed, backend, limit=episode_files.STEPS)
         if raster:
             files.write(raster, episode_files.raster(episode, test.policy.network.dt, raster.suffix))
         if video:

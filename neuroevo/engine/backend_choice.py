@@ -8,12 +8,15 @@ from jax import Array
 
 from neuroevo.base import devices
 from neuroevo.cluster import collectives
-from neuroevo.engine.generation import Generation, Progress, Weights
+from neuroevo.engine import evaluators
+from neuroevo.engine.evolution import Evolution
+from neuroevo.engine.generation import Progress, Weights
 from neuroevo.model import backends, inputs
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Data, Task, judge
+from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Population, Strategy
 
 MEMBERS = 32  # of the first generation, on which a kernel is tried
@@ -24,15 +27,14 @@ Evaluation = Callable[[Progress, Population, Data, float], tuple[Array, Activity
 
 def for_run(name: str, task: Task, network: Network, strategy: Strategy, start: Policy | None = None) -> str:
     """`auto` may rest on a timing, so every process takes what the first one found."""
-    if (simulator := task.simulator) is not None:
-        return collectives.first(lambda: simulator.backend(name, network, task.inputs, task.outputs))
-    probe = functools.partial(_probe, task, network, strategy, start)
-    return collectives.first(lambda: backends.choose(name, network, task.inputs, task.outputs, own_probe=probe))
+    # Gradient descent has no candidates, so for it a kernel is tried on random inputs.
+    probe = None if isinstance(strategy, Descent) else functools.partial(_probe, task, network, strategy, start)
+    return collectives.first(lambda: evaluators.for_task(task).choose_backend(name, task, network, probe))
 
 
 def _probe(task: Task, network: Network, strategy: Strategy, start: Policy | None) -> backends.Probe:
     """Each candidate's score and spike counts, on one device."""
-    generation = Generation(task, network, strategy, backend="xla", devices=devices.local()[:1], start=start)
+    generation = Evolution(task, network, strategy, backend="xla", devices=devices.local()[:1], start=start)
     data = jax.device_put(generation.training_data)
 
     @jax.jit
@@ -59,7 +61,7 @@ def _probe(task: Task, network: Network, strategy: Strategy, start: Policy | Non
     return run
 
 
-def _evaluation(generation: Generation, backend: str) -> Evaluation:
+def _evaluation(generation: Evolution, backend: str) -> Evaluation:
     def evaluate_member(shared: tuple[Progress, Data, float], member: Population) -> tuple[Array, Activity | None]:
         progress, data, nudge = shared
 

@@ -71,6 +71,14 @@ def level(options: Options, stage: Stage) -> float | None:
     return None if rises is None else FULL * stage.rises / rises
 
 
+def stages(options: Options, first: Stage, generations: range) -> list[Stage]:
+    """The stage in each of these generations, of which none but the last is validated."""
+    found = [first]
+    for generation in generations[:-1]:
+        found.append(following(options, found[-1], generation, None))
+    return found
+
+
 def following(options: Options, stage: Stage, generation: int, score: float | None) -> Stage:
     """The stage after a generation. `score` is the validation score at its level, if it was validated."""
     passed = options.curriculum_score is None or (score is not None and score >= options.curriculum_score)

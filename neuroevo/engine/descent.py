@@ -1,8 +1,7 @@
-"""One update of gradient descent: a generation whose members are batches, each with its gradient."""
+"""A generation of gradient descent: one update, from the gradients of a few batches."""
 
 import functools
 import warnings
-from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +11,15 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.engine import firing
-from neuroevo.engine.generation import Generation, Progress, Results, Weights
-from neuroevo.engine.learner import Diagnostics
+from neuroevo.engine.generation import Diagnostics, Generation, Progress, Results
+from neuroevo.engine.summary import summarise
 from neuroevo.kernels import cell, surrogate
 from neuroevo.model import net
 from neuroevo.model.actions import Discrete
 from neuroevo.model.network import layers
-from neuroevo.problems import levels
 from neuroevo.problems.task import Data, judge
-from neuroevo.search.descent import Descent, Gradients, Steering, norm
-from neuroevo.search.strategy import Genome, Population, tunable
+from neuroevo.search.descent import Descent, Steering, norm
+from neuroevo.search.strategy import Genome, tunable
 
 # The firing penalty is `weight * (rate / target - FREE)^2`. Its weight rises until the rate is at the target.
 FREE = 0.9
@@ -34,53 +32,50 @@ STEEPER, GENTLER, STEEPEST = 0.1, 0.002, 4.0  # the same, for the logarithm of t
 EVOLVE_INSTEAD = "Evolve it instead, as with --strategy open_es."
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class Differentiated(Results):
-    gradient: Genome
-
-
-class Update(Generation):
-    """Starts, normalises, logs and offers its centre like any generation. Only what a member yields is more."""
-
+class GradientDescent(Generation):
+    members = "batch", "batches"
     strategy: Descent
 
-    def _evaluate(
-        self, key: Array, progress: Progress, population: Population, data: Data, level: Array | None = None
-    ) -> Differentiated:
-        def differentiate(shared: tuple[Array, Progress, Data, Array | None], batch: Array) -> tuple[Results, Genome]:
-            key, progress, data, level = shared
-
-            def objective(genome: Genome) -> tuple[Array, Results]:
-                candidate = self._net(genome, progress, level, self.backend)
-                results = self._measure(candidate, jax.random.fold_in(key, batch), data)
-                excess = jnp.maximum(self._rate_over_target(results) - FREE, 0)
-                size = 1 + jnp.abs(jax.lax.stop_gradient(results.values[0]))
-                weight = FIRST_WEIGHT * size * jnp.exp(progress.search.steering.pressure)
-                return results.values[0] - weight * excess**2, results
-
-            gradient, results = jax.grad(objective, has_aux=True)(progress.search.mean)
-            # A score that is not finite can have a finite gradient, which means nothing.
-            return results, jax.tree.map(lambda x: jnp.where(jnp.isfinite(results.values[0]), x, jnp.nan), gradient)
-
-        self._require_smooth_neurons()
-        self._require_gradient(key, progress, data, level)
-        shared = key, progress, data, level
-        results, gradient = devices.spread(differentiate, shared, population, self.mesh, self.chunk)
-        results, gradient = self.in_order(results), jax.lax.with_sharding_constraint(gradient, self.everywhere)
-        return Differentiated(results.values, results.inputs, results.metrics, gradient)
-
-    def tell(
-        self, key: Array, progress: Progress, population: Population, results: Results
+    def advance(
+        self, key: Array, progress: Progress, data: Data, level: Array | None = None
     ) -> tuple[Progress, Diagnostics]:
-        assert isinstance(results, Differentiated)
-        pressure, steepening = progress.search.steering
-        pressure += jnp.clip(jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1), -FALL, RISE)
-        steepening += jnp.where(jax.vmap(self._exploded)(results.gradient).any(), STEEPER, -GENTLER)
-        steering = Steering(jnp.clip(pressure, *PRESSURES), jnp.clip(steepening, 0, STEEPEST))
-        after, diagnostics = super().tell(key, progress, Gradients(results.gradient, steering), results)
+        task_key = jax.random.split(jax.random.wrap_key_data(key), 3)[1]  # the one that evolution gives the task
+        self._require_smooth_neurons()
+        self._require_gradient(task_key, progress, data, level)
+        shared, batches = (task_key, progress, data, level), jnp.arange(self.strategy.batches, dtype=jnp.int32)
+        results, gradients = devices.spread(self._differentiate, shared, batches, self.mesh, self.chunk)
+        results, gradients = self.gathered(results), jax.lax.with_sharding_constraint(gradients, self.everywhere)
+        search = self.strategy.update(progress.search, gradients, self._steered(progress, results, gradients))
+        after, diagnostics = self.conclude(progress, search, results, *summarise(results.scores))
         metrics = diagnostics.metrics | {"slope": self._slope(progress)}
         return after, diagnostics._replace(metrics=metrics, tied=jnp.bool_(False))  # batches are not compared
+
+    def population(self, progress: Progress) -> int:
+        return self.strategy.batches
+
+    def _differentiate(
+        self, shared: tuple[Array, Progress, Data, Array | None], batch: Array
+    ) -> tuple[Results, Genome]:
+        key, progress, data, level = shared
+
+        def objective(genome: Genome) -> tuple[Array, Results]:
+            candidate = self._net(genome, progress, level, self.backend)
+            results = self.results_of(judge(self.task, candidate, jax.random.fold_in(key, batch), data))
+            excess = jnp.maximum(self._rate_over_target(results) - FREE, 0)
+            size = 1 + jnp.abs(jax.lax.stop_gradient(results.values[0]))
+            weight = FIRST_WEIGHT * size * jnp.exp(progress.search.steering.pressure)
+            return results.values[0] - weight * excess**2, results
+
+        gradient, results = jax.grad(objective, has_aux=True)(progress.search.mean)
+        # A score that is not finite can have a finite gradient, which means nothing.
+        return results, jax.tree.map(lambda x: jnp.where(jnp.isfinite(results.values[0]), x, jnp.nan), gradient)
+
+    def _steered(self, progress: Progress, results: Results, gradients: Genome) -> Steering:
+        """The next update's weight of the firing penalty, and slope of the surrogate."""
+        pressure, steepening = progress.search.steering
+        pressure += jnp.clip(jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1), -FALL, RISE)
+        steepening += jnp.where(jax.vmap(self._exploded)(gradients).any(), STEEPER, -GENTLER)
+        return Steering(jnp.clip(pressure, *PRESSURES), jnp.clip(steepening, 0, STEEPEST))
 
     def _exploded(self, gradient: Genome) -> Array:
         readout = {name: x for name, x in gradient.items() if self.coding.genes[name].layer is None}
@@ -94,19 +89,14 @@ class Update(Generation):
 
     def _net(self, genome: Genome, progress: Progress, level: Array | None, backend: str) -> net.Net:
         """The net of this genome, with the strategy's surrogate."""
-
-        def build(weights: Weights) -> net.Net:
-            plain = levels.at(net.build(self.network, *weights, backend=backend), level)
-            return net.for_training(plain, self._slope(progress), self.strategy.truncation)
-
-        return self.candidates(build, progress._replace(search=progress.search._replace(mean=genome)), 0)
+        plain = self.net(self.weights(genome, progress), level, backend)
+        return net.for_training(plain, self._slope(progress), self.strategy.truncation)
 
     def _rate_over_target(self, results: Results) -> Array:
         """The firing rate as a multiple of its target, or zero where there is none."""
         if self.firing_target is None or "firing_rate" not in results.metrics:
             return jnp.zeros(results.values.shape[:-1], jnp.float32)
-        each = dict(zip(results.metrics, results.values[..., 1:].T, strict=True))
-        return firing.spiking_rate(self.network, each) / tunable(self.firing_target)
+        return firing.spiking_rate(self.network, results.columns) / tunable(self.firing_target)
 
     def _require_smooth_neurons(self) -> None:
         """A layer's spikes must pass a gradient if anything in it or before it learns."""

@@ -27,6 +27,8 @@ class Options:
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
         firing_target: steer the firing rate to stay under this many spikes per neuron per tick. By default it is down
             to 0.05 for wide layers on spike data, and none for strategies but open_es, low_rank_es and gradient.
+        strict_firing: a champion that fires well over the target gives way to a quieter one, even if that scores less.
+            By default this holds only for a firing target that you or the task have set.
         curriculum: for a task that takes a `level`, what raises it: schedule, score or none.
         curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
         curriculum_score: by score, the level rises whenever the validation score at that level reaches this.
@@ -51,6 +53,7 @@ class Options:
     backend: str = "auto"
     spike_cost: float = 0.0
     firing_target: float | None = 0.1
+    strict_firing: bool = False
     curriculum: Curriculum | None = None
     curriculum_generations: int | None = None
     curriculum_score: float | None = None

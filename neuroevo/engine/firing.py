@@ -10,13 +10,11 @@ from jax import Array
 from neuroevo.engine.summary import Summary
 from neuroevo.kernels import cell
 from neuroevo.model.network import Network, layers
-from neuroevo.search.descent import Descent
-from neuroevo.search.strategy import Strategy, tunable
+from neuroevo.search.strategy import tunable
 
 # The penalty's spread among candidates that are all over the target, as a multiple of the spread of fitness. Gentle
 # pressure keeps the best scores, but only one above 1 can win where the task itself pays for spikes.
 PRESSURES, AT_RATES = (0.7, 2.5), (1.0, 1.1)  # it rises with the median rate, here as a multiple of the target
-TUNED_WITH = ("open_es", "low_rank_es")  # and gradient descent
 NEAR = (0.6, 1.1)  # a start is near enough between these multiples of the target
 MOST_TRIALS = 4  # generations that are spent on finding the start
 SLOPE = 0.15  # a first guess of how far one unit of the biases' genes moves the probit of a firing rate
@@ -30,11 +28,6 @@ def spiking_layers(network: Network) -> list[int]:
 def default_target(network: Network, *, spike_inputs: bool) -> float:
     """10%, and on spike data 5% from 128 neurons in a layer. A controller of that size learns more slowly at 5%."""
     return round(min(max(6.4 / max(network.hidden), 0.05), 0.1), 3) if spike_inputs else 0.1
-
-
-def suits(strategy: Strategy) -> bool:
-    """Whether the default target was tuned with this strategy. Some others learn much more slowly under it."""
-    return isinstance(strategy, Descent) or (strategy._origin is not None and strategy._origin.name in TUNED_WITH)
 
 
 def spiking_rate(network: Network, metrics: Mapping[str, Array]) -> Array:

@@ -1,8 +1,12 @@
-"""One generation as pure functions: ask, evaluate on every device, tell."""
+"""What every way of learning shares: its state, its start, the centre that it offers, and what a generation reports.
 
-from collections.abc import Callable, Sequence
+`evolution.py` and `descent.py` each add how one generation changes that state.
+"""
+
+import abc
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,23 +18,21 @@ from jax.stages import Lowered
 
 from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
-from neuroevo.engine import firing
-from neuroevo.engine.learner import Diagnostics
-from neuroevo.engine.summary import Summary, summarise
-from neuroevo.model import inputs, net
+from neuroevo.engine.summary import Summary
+from neuroevo.model import inputs
 from neuroevo.model.genome import Coding, Frame
-from neuroevo.model.net import build
+from neuroevo.model.net import Activity, Net, build
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
 from neuroevo.problems import levels
-from neuroevo.problems.task import Data, Outcome, Task, judge, same_structure
-from neuroevo.search.strategy import Population, SearchState, Strategy, tunable
+from neuroevo.problems.task import Data, Outcome, Task, same_structure
+from neuroevo.search.strategy import Genome, SearchState, Strategy, tunable
 
 SATURATED = 0.9  # spikes a tick
 OBSERVERS = 16  # members of the population whose inputs count towards the running statistics
 
-Found = TypeVar("Found")
+Scalar = Any  # a JAX array inside a compiled generation, and a Python number after it
 
 
 class Progress(NamedTuple):
@@ -58,12 +60,43 @@ class Results:
     inputs: Array | None  # the moments, flattened
     metrics: tuple[str, ...] = field(metadata={"static": True})
 
+    @property
+    def scores(self) -> Array:
+        """With NaN for each that is not finite."""
+        return jnp.where(jnp.isfinite(self.values[..., 0]), self.values[..., 0], jnp.nan)
 
-class Generation:
-    """The pure functions of an evolution: `start`, `advance` and `centre`. Their keys are uint32[2].
+    @property
+    def columns(self) -> dict[str, Array]:
+        """The metrics by name."""
+        return dict(zip(self.metrics, self.values[..., 1:].T, strict=True))
 
-    Where a simulator evaluates the candidates, `ask`, `results_of`, `in_order` and `tell` are called one by one.
+
+class Diagnostics(NamedTuple):
+    """What one generation found.
+
+    Attributes:
+        metrics: scalars for the logs. They include "fitness_mean", "fitness_std" and, if known, "firing_rate".
+        evaluations: how many networks were evaluated.
+        steps: the mean number of input steps that each of them took, or None if the task does not say.
+        tied: whether all had the same fitness, so that nothing could be learnt.
+        diverged: whether the new state is not finite. Such a state is never saved.
     """
+
+    metrics: dict[str, Scalar]
+    evaluations: Scalar
+    steps: Scalar | None
+    tied: Scalar
+    diverged: Scalar
+
+
+class Generation(abc.ABC):
+    """A way of learning, as the pure functions `start`, `advance` and `centre`. Their keys are uint32[2].
+
+    Attributes:
+        members: what it calls the things that a generation evaluates, as one and as several.
+    """
+
+    members: tuple[str, str]
 
     def __init__(
         self,
@@ -102,14 +135,15 @@ class Generation:
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
 
+    @abc.abstractmethod
     def advance(
         self, key: Array, progress: Progress, data: Data, level: Array | None = None
     ) -> tuple[Progress, Diagnostics]:
         """One generation. The training split and a curriculum's level are arguments, so that no jit bakes them in."""
-        ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
-        population, progress = self.ask(ask_key, progress)
-        results = self._evaluate(task_key, progress, population, data, level)
-        return self.tell(tell_key, progress, population, results)
+
+    @abc.abstractmethod
+    def population(self, progress: Progress) -> int:
+        """How many networks a generation evaluates. `progress` may hold shapes alone."""
 
     def centre(self, progress: Progress, data: Data) -> Weights:
         """The centre of the search, with the task's calibration folded into its readout."""
@@ -130,11 +164,6 @@ class Generation:
         params, shift, scale = jax.device_get(centre)
         return Policy(self.network, params, shift=shift, scale=scale, decoding=self.task.decoding)
 
-    def population(self, progress: Progress) -> int:
-        """How many candidates a generation has. `progress` may hold shapes alone."""
-        members = jax.eval_shape(lambda progress: self.ask(jax.random.key(0), progress)[0], progress)
-        return jax.tree.leaves(members)[0].shape[0] * (2 if self.strategy.mirrored else 1)
-
     def lower(self) -> Lowered:
         """`advance`, lowered for its devices with nothing allocated. They may be devices that are only described."""
         key = np.zeros(2, np.uint32)
@@ -142,58 +171,19 @@ class Generation:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.everywhere), shapes)
         return jax.jit(self.advance, out_shardings=self.everywhere).lower(*shapes)
 
-    def candidates(self, function: Callable[[Weights], Found], progress: Progress, member: Population) -> Found:
-        """`function` of the network that one member stands for. A mirrored pair gives a leading axis: plus, minus."""
-        strategy = self.strategy
-        shift, scale = self._normalisation(progress)
+    def weights(self, genome: Genome, progress: Progress) -> Weights:
+        params = self.coding.decode(genome, progress.frame)
+        if self.starting_policy is None:  # it is zero, and adding it would cost a pass over every readout
+            del params["readout.offset"]
+        return Weights(params, *self._normalisation(progress))
 
-        def candidate(*sign: Array) -> Found:
-            genome = strategy.decode(progress.search, member, *sign) if strategy.decode else member
-            params = self.coding.decode(genome, progress.frame)
-            if self.starting_policy is None:  # it is zero, and adding it would cost a pass over every readout
-                del params["readout.offset"]
-            return function(Weights(params, shift, scale))
-
-        # Under this vmap, whatever does not depend on the sign is computed once for the pair.
-        return jax.vmap(candidate)(jnp.array([1, -1], jnp.float32)) if strategy.mirrored else candidate()
+    def net(self, weights: Weights, level: Array | None, backend: str) -> Net:
+        return levels.at(build(self.network, *weights, backend=backend), level)
 
     def _normalisation(self, progress: Progress) -> tuple[Array, Array]:
         if self.starting_policy is not None:  # its weights were made for its own normalisation
             return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
         return inputs.normalisation(progress.inputs, self.network.input_scale)
-
-    def ask(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
-        population, search = self.strategy.ask(key, progress.search)
-        sizes = {jnp.shape(leaf)[:1] for leaf in jax.tree.leaves(population)}
-        if len(sizes) != 1 or () in sizes:
-            raise UsageError("a strategy's ask must return (population, state), with one leading axis on every leaf.")
-        return population, progress._replace(search=search)
-
-    def _evaluate(
-        self, key: Array, progress: Progress, population: Population, data: Data, level: Array | None = None
-    ) -> Results:
-        def evaluate_member(shared: tuple[Array, Progress, Data, Array | None], member: Population) -> Results:
-            key, progress, data, level = shared
-
-            def measure(weights: Weights) -> Results:
-                return self._measure(levels.at(build(self.network, *weights, backend=self.backend), level), key, data)
-
-            return self.candidates(measure, progress, member)
-
-        results = hardware.spread(evaluate_member, (key, progress, data, level), population, self.mesh, self.chunk)
-        return self.in_order(results)
-
-    def in_order(self, results: Results) -> Results:
-        """From a row for each member to a row for each candidate, as `tell` takes them."""
-        results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
-        # Every device gets all results, so that what follows is the same on any number of them.
-        results = jax.lax.with_sharding_constraint(results, self.everywhere)
-        if self.strategy.mirrored:  # all plus candidates, then all minus candidates
-            results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:]), results)
-        return results
-
-    def _measure(self, candidate: net.Net, key: Array, data: Data) -> Results:
-        return self.results_of(judge(self.task, candidate, key, data))
 
     def results_of(self, outcome: Outcome) -> Results:
         score, own, activity = outcome
@@ -208,34 +198,28 @@ class Generation:
         values = jnp.stack([score - tunable(self.spike_cost) * metrics["firing_rate"], *metrics.values()])
         return Results(values, ravel_pytree(seen)[0], tuple(metrics))
 
-    def tell(
-        self, key: Array, progress: Progress, population: Population, results: Results
-    ) -> tuple[Progress, Diagnostics]:
-        finite = jnp.isfinite(results.values[:, 0])
-        scores = jnp.where(finite, results.values[:, 0], jnp.nan)
-        each = dict(zip(results.metrics, results.values[:, 1:].T, strict=True))
-        if self.firing_target is not None and "firing_rate" in each:
-            rates = firing.spiking_rate(self.network, each)
-            summary, of_rates = summarise(scores, rates)
-            fitness = scores - firing.penalty(rates, self.firing_target, summary, of_rates)
-        else:
-            fitness, (summary,) = scores, summarise(scores)
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness, summary))
-        search = jax.tree.map(_strongly_typed, search)
+    def gathered(self, results: Results) -> Results:
+        """Gives every device all results, so that what follows is the same on any number of them."""
+        results = replace(results, inputs=None if results.inputs is None else results.inputs[:OBSERVERS])
+        return jax.lax.with_sharding_constraint(results, self.everywhere)
 
+    def conclude(
+        self, progress: Progress, search: SearchState, results: Results, summary: Summary
+    ) -> tuple[Progress, Diagnostics]:
+        """The end of a generation that has made this new `search`. `summary` is that of its scores."""
+        search, count = jax.tree.map(_strongly_typed, search), len(results.values)
         metrics = dict(zip(results.metrics, jnp.nanmean(results.values[:, 1:], axis=0), strict=True))
         steps = metrics.pop("steps", None)
         metrics |= {
             "fitness_mean": summary.mean,
             "fitness_max": summary.highest,
             "fitness_std": summary.std,
-            "non_finite": finite.size - summary.known.astype(jnp.int32),
+            "non_finite": count - summary.known.astype(jnp.int32),
         }
         metrics |= self.strategy.metrics(search) if self.strategy.metrics else {}
         diagnostics = Diagnostics(
             metrics,
-            evaluations=jnp.int32(finite.size),
+            evaluations=jnp.int32(count),
             steps=steps,
             tied=summary.lowest == summary.highest,
             diverged=_diverged(progress.search, search, self.strategy.mean(search)),
@@ -243,7 +227,7 @@ class Generation:
         return Progress(search, progress.frame, _with_inputs(progress.inputs, results.inputs)), diagnostics
 
 
-def _firing_metrics(activity: net.Activity, ticks_a_step: int) -> dict[str, Array]:
+def _firing_metrics(activity: Activity, ticks_a_step: int) -> dict[str, Array]:
     steps = activity.steps.sum()
     ticks = jnp.maximum(steps, 1) * ticks_a_step
     rates = [counts.reshape(-1, counts.shape[-1]).sum(0) / ticks for counts in activity.counts]
@@ -252,14 +236,6 @@ def _firing_metrics(activity: net.Activity, ticks_a_step: int) -> dict[str, Arra
         shares = {"firing_rate": rate, "silent": rate == 0, "saturated": rate > SATURATED}
         metrics |= {f"layer{i}/{name}": share.mean(dtype=jnp.float32) for name, share in shares.items()}
     return metrics
-
-
-def _failures_last(fitness: Array, scores: Summary) -> Array:
-    """Replaces what is not finite by a value a little below the worst. One NaN would ruin most strategies."""
-    finite = jnp.isfinite(fitness)
-    low = jnp.where(finite, fitness, scores.highest).min()
-    worst = jnp.nan_to_num(low - 0.01 * (scores.highest - low) - 1e-6 * jnp.abs(low) - 1e-30)
-    return jnp.where(finite, fitness, worst)
 
 
 def _with_inputs(moments: inputs.Moments, flattened: Array | None) -> inputs.Moments:

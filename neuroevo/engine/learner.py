@@ -1,60 +1,123 @@
-"""What the run loop drives. Any way to learn that fits this record gets logs, checkpoints and a champion."""
+"""What the run loop drives: a way of learning, compiled for one experiment."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Sequence
 
+import jax
 import numpy as np
 
+from neuroevo.base import devices
+from neuroevo.engine import firing
+from neuroevo.engine.descent import GradientDescent
+from neuroevo.engine.evaluators import Evaluator, KeyWords
+from neuroevo.engine.evolution import Evolution
+from neuroevo.engine.experiment import Experiment, require_memory
+from neuroevo.engine.generation import Diagnostics, Generation, Progress
+from neuroevo.engine.programs import Program
+from neuroevo.engine.scoring import stream
 from neuroevo.model.policy import Policy
+from neuroevo.search.descent import Descent
+from neuroevo.search.strategy import Strategy
 
-Scalar = Any  # a JAX array inside a compiled step, and a Python number after it
-KeyWords = np.ndarray  # a random key as uint32[2], from `scoring.stream`
-LearnerState = Any  # a pytree of arrays. A checkpoint stores each under its path, so the paths must not change
+LearnerState = Progress  # a checkpoint stores each of its arrays under its path, so the paths must not change
 
-
-class Diagnostics(NamedTuple):
-    """What one step found.
-
-    Attributes:
-        metrics: scalars for the logs. They include "fitness_mean", "fitness_std" and, if known, "firing_rate".
-        evaluations: how many networks were evaluated.
-        steps: the mean number of input steps that each of them took, or None if the task does not say.
-        tied: whether all had the same fitness, so that nothing could be learnt.
-        diverged: whether the new state is not finite. Such a state is never saved.
-    """
-
-    metrics: dict[str, Scalar]
-    evaluations: Scalar
-    steps: Scalar | None
-    tied: Scalar
-    diverged: Scalar
+# The way of learning for each kind of strategy. The first that fits is taken.
+WAYS: dict[type[Strategy], type[Generation]] = {Descent: GradientDescent, Strategy: Evolution}
 
 
-@dataclass(frozen=True, kw_only=True)
+def generation_of(experiment: Experiment, over: Sequence[jax.Device] | None = None) -> Generation:
+    options = experiment.options
+    way = next(way for kind, way in WAYS.items() if isinstance(experiment.strategy, kind))
+    return way(
+        experiment.task,
+        experiment.network,
+        experiment.strategy,
+        backend=options.backend,
+        devices=over,
+        spike_cost=options.spike_cost,
+        firing_target=options.firing_target,
+        chunk=options.chunk,
+        start=experiment.start,
+        prunable=options.prune_until is not None,
+    )
+
+
 class Learner:
-    """A learner for one experiment. All of its functions are called in every process, in the same order.
+    """Making one traces, and so checks, the user's functions. Every process calls its methods, in the same order.
 
     Attributes:
-        start_compiling: begins the slow preparation, in the background.
-        check_memory: waits for that, and refuses what cannot fit.
-        init: the first state, from a key.
-        step: one generation, at a level of the curriculum or with None. Its diagnostics are Python numbers.
-        policy: the network that the learner would offer now.
-        restore: a state from the NumPy arrays of a checkpoint.
         state_shapes: a state with a `ShapeDtypeStruct` for each array.
         parameters: how many numbers it learns.
-        population: how many networks a step evaluates.
+        population: how many networks a generation evaluates.
         counts_spikes: whether the task tells it the firing rate.
     """
 
-    start_compiling: Callable[[], None]
-    check_memory: Callable[[], None]
-    init: Callable[[KeyWords], LearnerState]
-    step: Callable[[KeyWords, LearnerState, float | None], tuple[LearnerState, Diagnostics]]
-    policy: Callable[[LearnerState], Policy]
-    restore: Callable[[LearnerState], LearnerState]
-    state_shapes: LearnerState
-    parameters: int
-    population: int
-    counts_spikes: bool
+    def __init__(self, experiment: Experiment, evaluator: Evaluator) -> None:
+        options = experiment.options
+        self.experiment, self.evaluator = experiment, evaluator
+        self.generation = generation = generation_of(experiment, evaluator.generation_devices())
+        self._data = functools.cache(lambda: devices.replicate(generation.training_data, generation.mesh))
+        self._start = Program(generation.start, generation.mesh, quickly=evaluator.quickly)
+        self._centre = Program(generation.centre, generation.mesh, quickly=evaluator.quickly)
+        self._run = evaluator.generations(generation, self._data, has_level=options.curriculum is not None)
+        layers = len(experiment.network.hidden)
+        self._no_shifts = None if options.firing_target is None else np.zeros(layers, np.float32)
+        self._data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
+
+        self.state_shapes: LearnerState = self._start.trace(stream(0, 0), self._no_shifts)[0]
+        self.counts_spikes = self._run.trace(self.state_shapes).steps is not None
+        self._centre.trace(self.state_shapes, self._data_shapes)
+        self.parameters, self.population = generation.coding.size, generation.population(self.state_shapes)
+
+    def start_compiling(self) -> None:
+        """Begins the slow preparation, in the background."""
+        self._start.compile(stream(0, 0), self._no_shifts)
+        self._run.compile(self.state_shapes)
+        self._centre.compile(self.state_shapes, self._data_shapes)
+
+    def check_memory(self) -> None:
+        """Waits for the compiler, and refuses what cannot fit."""
+        require_memory(devices.planned_bytes(self._run.compile(self.state_shapes).result()))
+
+    def init(self, seed: int) -> LearnerState:
+        """The first state. Trial generations find the scale of the inputs, and biases that suit the firing target."""
+        state, trial_key = self._start(stream(seed, 0), self._no_shifts)
+        if self.experiment.start is not None:
+            return state
+        seen, target = self._trial(trial_key, state)[0].inputs, self.experiment.options.firing_target
+        if target is None or not self.counts_spikes:
+            return state._replace(inputs=seen)
+
+        def shifted(shifts: np.ndarray) -> LearnerState:
+            return self._start(stream(seed, 0), shifts)[0]._replace(inputs=seen)
+
+        def rates_with(shifts: np.ndarray) -> list[float]:
+            metrics = self._trial(trial_key, shifted(shifts))[1][0].metrics
+            return [metrics[f"layer{i}/firing_rate"] for i in range(len(shifts))]
+
+        return shifted(firing.starting_shifts(rates_with, self.experiment.network, target))
+
+    def advance(
+        self, state: LearnerState, seed: int, generations: range, levels: Sequence[float] | None = None
+    ) -> tuple[LearnerState, list[Diagnostics]]:
+        """Runs the first of these generations, and as many more as it can take together. `levels` is a curriculum's.
+
+        A generation that diverges comes alone, so that the state before it can be saved.
+        """
+        keys = [stream(seed, number) for number in generations]
+        after, found = self._run(state, keys, levels)
+        sound = next((i for i, diagnostics in enumerate(found) if diagnostics.diverged), len(found))
+        if sound == len(found) or len(found) == 1:
+            return after, found
+        return self._run(state, keys[: max(sound, 1)], levels)
+
+    def policy(self, state: LearnerState) -> Policy:
+        """The network that it would offer now."""
+        return self.generation.policy(self._centre(state, self._data()))
+
+    def restore(self, state: LearnerState) -> LearnerState:
+        """A state from the NumPy arrays of a checkpoint."""
+        return devices.replicate(state, self.generation.mesh)
+
+    def _trial(self, key: KeyWords, state: LearnerState) -> tuple[LearnerState, list[Diagnostics]]:
+        return self._run(state, [np.asarray(key)], None if self.experiment.options.curriculum is None else [0.0])

@@ -18,8 +18,6 @@ from jax.stages import Compiled, Lowered, Traced
 from jax.tree_util import PyTreeDef
 
 from neuroevo.base import devices
-from neuroevo.model.network import Network
-from neuroevo.problems.task import Task
 
 Tree = Any  # a pytree of arrays, or of their shapes and types
 KEPT = 32  # compiled programs; the oldest goes first
@@ -48,11 +46,6 @@ class _Known(NamedTuple):
 
 
 _known: collections.deque[_Known] = collections.deque(maxlen=KEPT)
-
-
-def kernels_do_the_work(task: Task, network: Network, backend: str) -> bool:
-    """Then XLA's own code is many small loops, which can be compiled `quickly` at no cost in speed."""
-    return backend == "events" and not (task.why_stepwise and task.why_stepwise(network, backend))
 
 
 class Program:
@@ -146,7 +139,7 @@ def _trace(function: Callable[..., Tree], shapes: Tree, mesh: Mesh) -> _Version:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Stacked:
-    """The scalars of a tree, as one vector for each type."""
+    """The scalars of a tree, as one vector for each type. They are slow to read back one by one."""
 
     vectors: dict[str, Array]
     types: tuple[str, ...] = field(metadata={"static": True})  # of each leaf
@@ -161,9 +154,9 @@ def stack(tree: Tree) -> Stacked:
     return Stacked(vectors, types, structure)
 
 
-def numbers(stacked: Stacked) -> Tree:
-    """The tree with Python numbers."""
-    values = {name: iter(np.asarray(vector).tolist()) for name, vector in stacked.vectors.items()}
+def numbers(stacked: Stacked, row: int | tuple[()] = ()) -> Tree:
+    """The tree with Python numbers. Where the vectors have a leading axis, it is the tree of that `row`."""
+    values = {name: iter(np.asarray(vector)[row].tolist()) for name, vector in stacked.vectors.items()}
     return jax.tree.unflatten(stacked.structure, [next(values[name]) for name in stacked.types])
 
 
@@ -172,11 +165,34 @@ def outline(stacked: Stacked) -> Tree:
     return jax.tree.unflatten(stacked.structure, stacked.types)
 
 
+def scan_some(
+    step: Callable[[Tree, Tree], tuple[Tree, Tree]], state: Tree, rows: Tree, count: Array
+) -> tuple[Tree, Tree]:
+    """Like `jax.lax.scan(step, state, rows)`, on the first `count` rows. The other rows of the result are zero.
+
+    `count` is no part of the compiled program, so a step gives the same bits however many others go with it.
+    """
+    closed, shapes = jax.make_jaxpr(step, return_shape=True)(state, jax.tree.map(lambda x: x[0], rows))
+
+    def one(index: Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+        arguments = jax.tree.leaves((carry[0], jax.tree.map(lambda x: x[index], rows)))
+        leaves = jax.core.eval_jaxpr(closed.jaxpr, closed.consts, *arguments)
+        state, result = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+        return state, jax.tree.map(lambda results, x: results.at[index].set(x), carry[1], result)
+
+    length = len(jax.tree.leaves(rows)[0])
+    results = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes[1])
+    return jax.lax.fori_loop(np.int32(0), count, one, (state, results))
+
+
 DERIVATIVE_RULES = {"custom_jvp_call": "jvp_jaxpr_fun"}  # new objects in every trace, and no part of what is compiled
 
 
 def same_trace(a: Any, b: Any) -> bool:
-    """For jaxprs, arrays, other parameters of primitives, and lists or tuples of those. In doubt, it says no."""
+    """For jaxprs, arrays, other parameters of primitives, and lists or tuples of those. In doubt, it says no.
+
+    Comparing two traces takes a small part of the time of lowering one.
+    """
     if a is b:
         return True
     if type(a) is not type(b):

@@ -1,15 +1,18 @@
-"""Pruning, around any learner whose state has a `Frame`: many small cuts, with time to recover after each."""
+"""Pruning, around any way of learning: many small cuts, with time to recover after each."""
 
-import dataclasses
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.cluster import collectives
+from neuroevo.engine.evaluators import KEYS_A_CALL, Evaluator
 from neuroevo.engine.experiment import Experiment
-from neuroevo.engine.learner import Diagnostics, KeyWords, Learner, LearnerState
-from neuroevo.engine.scoring import KEYS_A_CALL, Scorer
+from neuroevo.engine.generation import Diagnostics
+from neuroevo.engine.learner import Learner, LearnerState
+from neuroevo.engine.scoring import Scorer
 from neuroevo.model import parameters, synapses
 from neuroevo.model.parameters import Masks, Role
 from neuroevo.model.policy import Policy
@@ -41,10 +44,10 @@ def is_finished(experiment: Experiment, policy: Policy) -> bool:
     return final_limits(experiment).allow(found.extent(found.weight != 0))
 
 
-def cuts_left(generation: int, last: int) -> int:
-    """With the one that follows this generation; 0 if none does."""
-    generations = np.unique(np.ceil(np.linspace(FIRST * last, last, CUTS)))
-    return int((generations >= generation).sum()) if generation in generations else 0
+def cuts_from(generation: int, last: int) -> list[int]:
+    """The generations, from this one on, after which there is a cut."""
+    generations = np.unique(np.ceil(np.linspace(FIRST * last, last, CUTS))).astype(int)
+    return generations[generations >= generation].tolist()
 
 
 def _towards(now: Limits, final: Limits, cuts: int) -> Limits:
@@ -57,45 +60,52 @@ def _kept(state: LearnerState) -> Masks:
     return {name: np.asarray(kept) for name, kept in state.frame.kept.items()}
 
 
-def around(learner: Learner, experiment: Experiment, scorer: Scorer) -> Learner:
-    """The learner with cuts after some of its steps. They follow from the state and the key, so a resume is exact."""
-    last = experiment.options.prune_until
-    if last is None:
-        return learner
-    final = final_limits(experiment)
+def _count(state: LearnerState) -> int:
+    return sum(int(np.count_nonzero(kept)) for kept in _kept(state).values())
 
-    def with_kept(state: LearnerState, kept: Masks) -> LearnerState:
-        return state._replace(frame=state.frame._replace(kept=learner.restore(kept)))
 
-    def cut(state: LearnerState, seed: int, cuts: int) -> LearnerState:
-        policy = learner.policy(state)
+class PruningLearner(Learner):
+    """Cuts after some generations. A cut follows from the state and the seed, so a resume is exact."""
+
+    def __init__(self, experiment: Experiment, evaluator: Evaluator, scorer: Scorer) -> None:
+        super().__init__(experiment, evaluator)
+        self._final, self._scorer = final_limits(experiment), scorer
+
+    def init(self, seed: int) -> LearnerState:
+        """The zeros of a starting policy are gone from the start, unless a matrix has nothing else."""
+        state, start = super().init(seed), self.experiment.start
+        if start is None:
+            return state
+        kept = _kept(state)
+        used = {name: start.params[name] != 0 for name in kept}
+        return self._with_kept(state, {name: kept[name] & x if x.any() else kept[name] for name, x in used.items()})
+
+    def advance(
+        self, state: LearnerState, seed: int, generations: range, levels: Sequence[float] | None = None
+    ) -> tuple[LearnerState, list[Diagnostics]]:
+        cuts = cuts_from(generations[0], self.experiment.options.prune_until or 0)
+        if cuts:
+            generations = generations[: cuts[0] + 1 - generations[0]]
+        state, found = super().advance(state, seed, generations, levels)
+        left = [_count(state)] * len(found)
+        if generations[len(found) - 1] in cuts and not found[-1].diverged:
+            state = self._cut(state, seed, len(cuts))
+            left[-1] = _count(state)
+        return state, [x._replace(metrics=x.metrics | {"synapses": n}) for x, n in zip(found, left, strict=True)]
+
+    def _cut(self, state: LearnerState, seed: int, cuts_left: int) -> LearnerState:
+        policy = self.policy(state)
         found = synapses.listed(policy)
         present = found.flatten(_kept(state))
 
         def choose() -> list[int]:
-            power = synapses.power(policy, scorer(policy, "train", seed, KEYS_A_CALL)._tally)
-            left = synapses.cut(found, present, power, _towards(found.extent(present), final, cuts))
+            power = synapses.power(policy, self._scorer(policy, "train", seed, KEYS_A_CALL)._tally)
+            left = synapses.cut(found, present, power, _towards(found.extent(present), self._final, cuts_left))
             return np.flatnonzero(present & ~left).tolist()
 
         present[collectives.first(choose)] = False
-        return with_kept(state, found.unflatten(present))
+        return self._with_kept(state, found.unflatten(present))
 
-    def step(key: KeyWords, state: LearnerState, level: float | None) -> tuple[LearnerState, Diagnostics]:
-        state, diagnostics = learner.step(key, state, level)
-        seed, generation = map(int, key)
-        cuts = cuts_left(generation, last)
-        if cuts and not diagnostics.diverged:
-            state = cut(state, seed, cuts)
-        left = sum(int(np.count_nonzero(kept)) for kept in _kept(state).values())
-        return state, diagnostics._replace(metrics=diagnostics.metrics | {"synapses": left})
-
-    def init(key: KeyWords) -> LearnerState:
-        """The zeros of a starting policy are gone from the start, unless a matrix has nothing else."""
-        state = learner.init(key)
-        if experiment.start is None:
-            return state
-        kept = _kept(state)
-        used = {name: experiment.start.params[name] != 0 for name in kept}
-        return with_kept(state, {name: kept[name] & x if x.any() else kept[name] for name, x in used.items()})
-
-    return dataclasses.replace(learner, init=init, step=step)
+    def _with_kept(self, state: LearnerState, kept: Masks) -> LearnerState:
+        placed = devices.replicate(dict(kept), self.generation.mesh)
+        return state._replace(frame=state.frame._replace(kept=placed))

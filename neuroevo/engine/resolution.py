@@ -1,22 +1,22 @@
-"""The one place where settings are merged. Each layer overrides those before it:
+"""From settings to an experiment. This is the one place where settings are merged, and where defaults are decided.
 
-    defaults  <  the task's tuning  <  the starting policy's network  <  a config file  <  flags or arguments
-
-The strategy's defaults follow the size of the network that these layers give.
-A layer is laid out like a config file. In place of a section's table it may hold a name, a file or a record.
+A layer of settings is laid out like a config file, and may leave out anything. In place of a section's table it may
+hold a name, a file or a record. The user's layers, such as a config file and then the flags, are merged first. The
+`RULES` then fill in the rest, in their order. Each value keeps its `Source`, and gives way only to a higher one.
 """
 
 import dataclasses
+import enum
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, curriculum, descent, firing, for_chip, warm_start
+from neuroevo.engine import backend_choice, catalog, curriculum, descent, evaluators, firing, for_chip, warm_start
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
@@ -35,40 +35,88 @@ Table = dict[str, Any]  # the settings of one section
 GENOME_COPIES = 6  # on each device, at the least: the state before and after, and a candidate
 
 
+class Source(enum.IntEnum):
+    """Where a value comes from, from the weakest to the strongest."""
+
+    DEFAULT = 0  # a rule's suggestion
+    TASK = 1  # the task's tuning
+    POLICY = 2  # the starting policy, or what a chip makes of it or of the tuning
+    USER = 3
+    USED = 4  # what the other settings leave of it, such as no firing target where nothing spikes
+
+
+class Section:
+    """The settings of a run, its network or its strategy, each with its source."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.values: Table = dict(given)
+        self.sources = dict.fromkeys(given, Source.USER)
+
+    def set(self, source: Source, values: Mapping[str, Any]) -> None:
+        for name, value in values.items():
+            if source >= self.source(name):
+                self.values[name], self.sources[name] = value, source
+
+    def source(self, name: str) -> Source:
+        return self.sources.get(name, Source.DEFAULT)
+
+    def only(self, *sources: Source) -> Table:
+        return {name: value for name, value in self.values.items() if self.sources[name] in sources}
+
+
+class Draft:
+    """An experiment in the making.
+
+    Attributes:
+        tuning: the task's own layer of settings, for the strategy that the user has chosen.
+        hints: what the task knows about its search.
+        record: the strategy, where it exists only as a Python object and so has no settings.
+    """
+
+    def __init__(self, given: Table, tuned: bool) -> None:
+        self.task = make_task(given["task"])
+        self.tuning = _tuning(self.task, given["strategy"]) if tuned else _with_tables({})
+        self.hints = self.task._hints if tuned else scaling.UNSCALED
+        self.record = given["strategy"] if isinstance(given["strategy"], Strategy) else None
+        self.of_run = Section({name: value for name, value in given.items() if name not in SECTIONS})
+        self.of_network = Section(settings.check("network", Network, given["network"]))
+        self.of_strategy = Section({} if self.record else given["strategy"])
+        self.start: Policy | None = None
+
+    def network(self) -> Network:
+        return Network(**self.of_network.values)
+
+    def options(self) -> Options:
+        values = {name: value for name, value in self.of_run.values.items() if name != "init"}
+        return Options(**settings.check("", Options, values))
+
+    def strategy(self) -> Strategy:
+        values = dict(self.of_strategy.values)
+        return self.record or catalog.strategy(values.pop("name"), **values)
+
+
 def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part."""
-    given = merge(*layers)
-    task = make_task(given["task"])
-    tuning = _tuning(task, given["strategy"]) if tuned else _with_tables({})
-    own_network = settings.check("network", Network, given["network"])
+    draft = Draft(merge(*layers), tuned)
+    for rule in RULES:
+        rule(draft)
+    task, network, strategy, options = draft.task, draft.network(), draft.strategy(), draft.options()
+    for_chip.check(task, network, options)
+    start = draft.start and warm_start.fit(draft.start, task, network)
+    if isinstance(strategy, Descent):
+        _require_gradient(task, network)
+    backend = backend_choice.for_run(options.backend, task, network, strategy, start)
+    return Experiment(task, network, strategy, dataclasses.replace(options, backend=backend), start)
 
-    options = {name: value for name, value in (tuning | given).items() if name not in SECTIONS}
-    start = warm_start.read(options.pop("init", None), own_network)
-    network = _network(task, tuning["network"], start, own_network)
-    if start is not None and "firing_target" not in given:  # the policy keeps its own rate, as it does all else
-        options["firing_target"] = None
-    target_was_chosen = "firing_target" in options
-    options.setdefault("firing_target", firing.default_target(network, spike_inputs=bool(task.decoding.spikes)))
-    chosen = Options(**settings.check("", Options, options))
-    chosen = dataclasses.replace(chosen, **curriculum.settle(task, chosen, given, fresh=start is None))
-    if not firing.spiking_layers(network):
-        chosen = dataclasses.replace(chosen, firing_target=None)
 
-    for_chip.check(task, network, chosen)
-    if start is not None:
-        start = warm_start.fit(start, task, network)
-    parameters = Coding(network, task.inputs, task.outputs).size
-    require_memory(4 * GENOME_COPIES * parameters)
-    scale = scaling.Scale(parameters, chosen.generations, task._hints if tuned else scaling.UNSCALED)
-    strategy = _strategy(tuning["strategy"], given["strategy"], scale)
-    if not target_was_chosen and not firing.suits(strategy):
-        chosen = dataclasses.replace(chosen, firing_target=None)
-    if isinstance(strategy, Descent) and task.simulator is not None:
-        raise UsageError(f"this task gives no gradient: its simulator is no JAX function. {descent.EVOLVE_INSTEAD}")
-    if network.chip is not None and isinstance(strategy, Descent):
+def _require_gradient(task: Task, network: Network) -> None:
+    if reason := evaluators.for_task(task).why_no_gradient:
+        raise UsageError(f"this task gives no gradient: {reason}. {descent.EVOLVE_INSTEAD}")
+    if network.chip is not None:
         raise UsageError("a chip's whole numbers have no gradient. Train without it, then evolve on with --init.")
-    backend = backend_choice.for_run(chosen.backend, task, network, strategy, start)
-    return Experiment(task, network, strategy, dataclasses.replace(chosen, backend=backend), start)
+
+
+# Layers
 
 
 def merge(*layers: Layer) -> Table:
@@ -144,38 +192,124 @@ def _names_another(below: Table, above: Table) -> bool:
     return Path(str(above.get("name", old))).name != Path(old).name
 
 
-def _network(task: Task, tuning: Table, start: Policy | None, own: Table) -> Network:
-    if start is not None:
-        base = warm_start.network_settings(start)
-    elif _has_own_neuron(own):  # which has defaults of its own
-        base = {name: value for name, value in tuning.items() if name not in NEURON_SETTINGS}
+# Rules
+
+
+def from_the_task(draft: Draft) -> None:
+    """Its tuning for the run."""
+    draft.of_run.set(Source.TASK, {name: value for name, value in draft.tuning.items() if name not in SECTIONS})
+
+
+def from_the_policy_or_the_task(draft: Draft) -> None:
+    """A starting policy keeps its network and its own firing rate. A fresh network takes the task's tuning."""
+    own = draft.of_network.only(Source.USER)
+    draft.start = warm_start.read(draft.of_run.values.get("init"), own)
+    if draft.start is not None:
+        source, base = Source.POLICY, warm_start.network_settings(draft.start)
+        draft.of_run.set(source, {"firing_target": None})
     else:
-        base = tuning
-    base = for_chip.adapted(base, own, task)
-    network = Network(**settings.check("network", Network, base) | own)
-    used: Table = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
+        source, base = Source.TASK, draft.tuning["network"]
+        if _has_own_neuron(own.get("neuron", ())):  # which has defaults of its own
+            base = {name: value for name, value in base.items() if name not in NEURON_SETTINGS}
+    draft.of_network.set(source, settings.check("network", Network, for_chip.adapted(base, own, draft.task)))
+
+
+def neuron_settings(draft: Draft) -> None:
+    """Each has the value that the neurons really have, or none if no neuron has such a parameter."""
+    network, own = draft.network(), draft.of_network.only(Source.USER)
+    used = {name: _neuron_setting(network, name) for name in NEURON_SETTINGS}
     for name in NEURON_SETTINGS:
         if own.get(name) is not None and used[name] is None:
             warnings.warn(f"network.{name} is not used: no neuron of this network has such a parameter.", stacklevel=1)
-    if "precision" not in base | own and len(firing.spiking_layers(network)) == len(network.hidden):
-        used["precision"] = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
-    if "max_delay" in own:
-        used["evolve"] = _evolving(network, asked="evolve" in own)
-    return dataclasses.replace(network, **used)
+    draft.of_network.set(Source.USED, used)
 
 
-def _evolving(network: Network, asked: bool) -> tuple[str, ...]:
-    """`network.evolve` without any delays that `max_delay` has turned off, as an ablation or a chip does."""
+def precision(draft: Draft) -> None:
+    """Whole numbers where they are faster, if every layer spikes."""
+    network, task = draft.network(), draft.task
+    if len(firing.spiking_layers(network)) == len(network.hidden):
+        chosen = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
+        draft.of_network.set(Source.DEFAULT, {"precision": chosen})
+
+
+def delays_that_evolve(draft: Draft) -> None:
+    """None do where the user has turned delays off, as for an ablation or a chip."""
+    network = draft.network()
+    if draft.of_network.source("max_delay") != Source.USER or any(networks.max_delays(network)):
+        return
     others = tuple(word for word in network.evolve if word.rpartition(".")[2] not in ("delay", "input_delay"))
-    if any(networks.max_delays(network)) or _has_own_neuron({"neuron": network.neuron}) or not others:
-        return tuple(network.evolve)  # a user's neuron may have a parameter of that name
-    if asked and len(others) < len(network.evolve):
+    if _has_own_neuron(network.neuron) or not others:  # a user's neuron may have a parameter of that name
+        return
+    if draft.of_network.source("evolve") == Source.USER and len(others) < len(network.evolve):
         warnings.warn("no delay evolves where network.max_delay is 0.", stacklevel=1)
-    return others
+    draft.of_network.set(Source.USED, {"evolve": others})
 
 
-def _has_own_neuron(network: Table) -> bool:
-    neurons = network.get("neuron", ())
+def curriculum_settings(draft: Draft) -> None:
+    own = draft.of_run.only(Source.USER)
+    draft.of_run.set(Source.USED, curriculum.settle(draft.task, draft.options(), own, fresh=draft.start is None))
+
+
+def strategy_settings(draft: Draft) -> None:
+    """A task's settings hold for the strategy that it names, or without a name for any strategy that has them.
+
+    The others follow the size of the network.
+    """
+    parameters = Coding(draft.network(), draft.task.inputs, draft.task.outputs).size
+    require_memory(4 * GENOME_COPIES * parameters)
+    section, tuning = draft.of_strategy, draft.tuning["strategy"]
+    if isinstance(tuning, Strategy):
+        draft.record, tuning = draft.record or (None if section.values else tuning), {}
+    if draft.record:
+        return
+    scale = scaling.Scale(parameters, draft.options().generations, draft.hints)
+    section.set(Source.DEFAULT, {"name": tuning.get("name") or scaling.strategy_for(scale)})
+    name = section.values["name"]
+    known = settings.describe(catalog.strategy_factory(name))
+    if name != tuning.get("name"):
+        tuning = _among(tuning, set(known) & {"population"} if "name" in tuning else known)
+    scaled = {} if name == catalog.GRADIENT else _among(scaling.settings_for(str(name), scale), known)
+    if "weight_decay" in scaled and not known["weight_decay"].default:  # a hint turns no decay on
+        del scaled["weight_decay"]
+    section.set(Source.DEFAULT, _among({"horizon": scale.generations}, known) | scaled)
+    section.set(Source.TASK, tuning)
+
+
+def firing_target(draft: Draft) -> None:
+    """By default only the strategies that it was tuned with get one. Some others learn much more slowly under it.
+
+    It is strict, and so bears on the choice of champion, only where someone has asked for it.
+    """
+    network, section = draft.network(), draft.of_run
+    was_asked = section.source("firing_target") > Source.DEFAULT and section.values["firing_target"] is not None
+    suits = (
+        _is_gradient(draft.record or draft.of_strategy.values) or draft.of_strategy.values.get("name") in scaling.SCALED
+    )
+    target = firing.default_target(network, spike_inputs=bool(draft.task.decoding.spikes)) if suits else None
+    section.set(Source.DEFAULT, {"firing_target": target, "strict_firing": was_asked})
+    if not firing.spiking_layers(network):
+        section.set(Source.USED, {"firing_target": None})
+    if draft.options().firing_target is None:
+        section.set(Source.USED, {"strict_firing": False})
+
+
+RULES: list[Callable[[Draft], None]] = [
+    from_the_task,
+    from_the_policy_or_the_task,
+    neuron_settings,
+    precision,
+    delays_that_evolve,
+    curriculum_settings,
+    strategy_settings,
+    firing_target,
+]
+
+
+def _among(values: Mapping[str, Any], names: Iterable[str]) -> Table:
+    return {name: value for name, value in values.items() if name in names}
+
+
+def _has_own_neuron(neurons: Any) -> bool:
     return any(neuron not in MODELS["zero"] for neuron in (neurons if isinstance(neurons, tuple) else [neurons]))
 
 
@@ -190,27 +324,3 @@ def _neuron_setting(network: Network, name: str) -> float | tuple[float, ...] | 
     if len(set(used)) == 1:
         return float(used[0])
     return tuple(float(used[0] if value is None else value) for value in values)
-
-
-def _strategy(tuning: Strategy | Table, own: Strategy | Table, scale: scaling.Scale) -> Strategy:
-    """A task's settings hold for the strategy that it names, or without a name for any strategy that has them.
-
-    What neither the task nor the user has set follows the `scale`.
-    """
-    if isinstance(own, Strategy):
-        return own
-    if isinstance(tuning, Strategy):
-        return _strategy({}, own, scale) if own else tuning
-    tuning, own = dict(tuning), dict(own)
-    tuned_for = tuning.pop("name", None)
-    name = own.pop("name", tuned_for or scaling.strategy_for(scale))
-    known = settings.describe(catalog.strategy_factory(name))
-    if name != tuned_for:
-        transferable = set(known) if tuned_for is None else set(known) & {"population"}
-        tuning = {key: value for key, value in tuning.items() if key in transferable}
-    horizon = {"horizon": scale.generations} if "horizon" in known else {}
-    scaled = {} if name == catalog.GRADIENT else scaling.settings_for(str(name), scale)
-    scaled = {key: value for key, value in scaled.items() if key in known}
-    if "weight_decay" in scaled and not known["weight_decay"].default:  # a hint turns no decay on
-        del scaled["weight_decay"]
-    return catalog.strategy(name, **horizon | scaled | tuning | own)

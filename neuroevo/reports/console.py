@@ -20,7 +20,6 @@ from neuroevo.model.actions import Continuous
 from neuroevo.model.network import CHIPS, Network, layers, max_delays
 from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import printable, quoted, say
-from neuroevo.search.descent import Descent
 
 LINE_SECONDS = 5.0
 PATIENCE = 10  # generations of a population that cannot learn before a warning
@@ -150,8 +149,7 @@ RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}
 
 def describe(experiment: Experiment, learner: Learner) -> str:
     task, options, origin = experiment.task, experiment.options, experiment.strategy._origin
-    members = ("batch", "batches") if isinstance(experiment.strategy, Descent) else ("candidate",)
-    search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, *members)}"
+    search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, *learner.generation.members)}"
     if options.firing_target is not None:
         search += f", firing under {100 * options.firing_target:.3g}%"
     if options.prune_until is not None:
@@ -168,15 +166,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     elif options.curriculum == "score":
         rises = _count(options.curriculum_steps or 0, "step")
         lines.append(f"curriculum: the level rises to 1 in {rises}, each at a score of {options.curriculum_score:g}")
-    if (simulator := task.simulator) is not None:
-        lines.append(
-            f"episodes: of up to {_count(simulator.steps, 'step')}, in {_count(simulator.workers.size, 'worker')}"
-        )
-    if task.why_stepwise is not None:
-        reason = task.why_stepwise(experiment.network, options.backend)
-        lines.append(
-            f"episodes: step by step, which is slower: {reason}" if reason else "episodes: whole, in one kernel"
-        )
+    if episodes := learner.evaluator.describe():
+        lines.append(f"episodes: {episodes}")
     return "\n".join(map(printable, lines))
 
 

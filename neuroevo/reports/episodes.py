@@ -1,8 +1,5 @@
 """One episode of a policy: its recording, and the raster and video that `neuroevo eval` makes of it."""
 
-import dataclasses
-import functools
-import inspect
 import io
 import math
 import subprocess
@@ -15,37 +12,9 @@ import numpy as np
 from PIL import Image
 
 from neuroevo.base.errors import RunError, UsageError, require
-from neuroevo.engine import scoring
-from neuroevo.model.policy import Policy
+from neuroevo.engine import evaluators
 from neuroevo.problems.task import Episode, Task
 from neuroevo.reports import plots
-
-MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
-
-
-def has_episodes(task: Task) -> bool:
-    return task.record is not None or task.simulator is not None
-
-
-def episode(policy: Policy, task: Task, seed: int, backend: str, limit: int) -> Episode:
-    """`ne.rollout`, cut at `limit` steps unless the task has a `record` that takes none."""
-    if task.simulator is not None:
-        simulator = dataclasses.replace(task.simulator, steps=min(task.simulator.steps, limit))
-        task = dataclasses.replace(task, simulator=simulator)
-    else:
-        task = _cut_short(task, limit)
-        shapes = scoring.rollout_shapes(policy, task, backend)
-        steps = shapes.spikes[0].shape[0] // policy.network.ticks
-        if steps > MOST_STEPS or sum(x.size for x in jax.tree.leaves(shapes)) > MOST_VALUES:
-            raise UsageError(f"an episode of {steps:,} steps is too large to record. Give the task fewer steps.")
-    return scoring.rollout(policy, task, seed, backend=backend)
-
-
-@functools.lru_cache(maxsize=4)
-def _cut_short(task: Task, limit: int) -> Task:
-    if task.record is None or "limit" not in inspect.signature(task.record).parameters:
-        return task
-    return dataclasses.replace(task, record=functools.partial(task.record, limit=limit))
 
 
 def frame(task: Task, recorded: Episode, step: int) -> np.ndarray:
@@ -72,7 +41,7 @@ def check(raster: Path | None, video: Path | None, task: Task) -> None:
             raise UsageError(f"the file of {flag} must end in {' or '.join(suffixes)}, not {path.suffix!r}.")
         if not path.parent.is_dir() or path.is_dir():
             raise UsageError(f"{flag} cannot write {path}. Name a file in a folder that exists.")
-        if not has_episodes(task):
+        if not evaluators.has_episodes(task):
             raise UsageError(f"{flag} needs an episode, and this task records none. Give its ne.Task a `record`.")
     if raster is not None:
         require("matplotlib", "view")

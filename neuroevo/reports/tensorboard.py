@@ -21,6 +21,7 @@ from tensorboardX.proto.summary_pb2 import HistogramProto, Summary, SummaryMetad
 from tensorboardX.record_writer import masked_crc32c
 
 from neuroevo.base.errors import first_line
+from neuroevo.engine import evaluators, scoring
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
 from neuroevo.model import lowering
@@ -268,8 +269,8 @@ def champion(experiment: Experiment, policy: Policy, validation: Score) -> list[
             if len(policy.labels) <= MOST_TABULATED:
                 values.append(_confusion_table(truth, guess, policy.labels))
     with _optional("spike raster or animation"):
-        if episodes.has_episodes(task):  # always the same one, so that a run's pictures differ by the champion alone
-            episode = episodes.episode(policy, task, 0, experiment.options.backend, RECORDED_STEPS)
+        if evaluators.has_episodes(task):  # always the same one, so that a run's pictures differ by the champion alone
+            episode = scoring.recorded(policy, task, 0, experiment.options.backend, limit=RECORDED_STEPS)
         for i, recorded in enumerate(zip(episode.spikes, episode.voltage, strict=True) if episode else ()):
             threshold, name = policy.params.get(f"layer{i}.threshold"), f"layer{i}"
             if policy.network.chip is not None:  # its voltages are whole numbers, in a unit for each neuron

@@ -1,12 +1,21 @@
-"""The choice of champion. It sees validation scores alone, and nothing of how a policy was learnt."""
+"""Where a run stands after a generation: its champion, whether it is over, and its way into a checkpoint and back.
+
+The choice of champion sees validation scores alone, and nothing of how a policy was learnt.
+"""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from neuroevo.engine import pruning
-from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.curriculum import Stage
+from neuroevo.engine.experiment import Experiment, Options
+from neuroevo.engine.learner import LearnerState
 from neuroevo.engine.scoring import Score
+from neuroevo.formats import policy_file
 from neuroevo.model.policy import Policy
+from neuroevo.reports.logs import plain
+from neuroevo.runs.checkpoint import Checkpoint, Counters
 
 OVER_TARGET = 1.2  # a centre fires a little otherwise than its population, which is what the target steers
 
@@ -25,6 +34,17 @@ class Champion(NamedTuple):
     entry: Entry
     best_value: float  # of all entries. On a data set, the champion's own may be a little lower
     best_generation: int
+    best_quiet: float = -math.inf  # the best value of the entries that kept to a strict firing target
+
+
+class Snapshot(NamedTuple):
+    """The loop replaces it in one go, so it can be saved whatever interrupts the next generation."""
+
+    generation: int = 0
+    evaluations: int = 0
+    state: LearnerState | None = None
+    champion: Champion | None = None  # None before the first validation, and in every process but the first
+    stage: Stage = Stage()  # of the curriculum, for the next generation
 
 
 def enter(experiment: Experiment, policy: Policy, generation: int, validation: Score) -> Entry:
@@ -36,21 +56,25 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     """The later entry wins unless an earlier one was better.
 
     On a data set it must have been better by a standard error: among many looks at a few examples, one is lucky.
-    A champion that fires well over the firing target gives way to any entry that does not.
+    Under a strict firing target, a champion that fires well over it gives way to an entry that does not, unless an
+    earlier such entry was better.
     Where a run prunes, only entries that are sparse enough compete. Until there is one, the latest stands in.
     """
+    is_quiet = math.isfinite(entry.value) and not _too_busy(experiment, entry)
+    quiet_value = entry.value if is_quiet else -math.inf
     if champion is None or not champion.entry.sparse_enough:
-        return Champion(entry, entry.value, entry.generation)
+        return Champion(entry, entry.value, entry.generation, quiet_value)
     if not entry.sparse_enough:
         return champion
+    champion = champion._replace(best_quiet=max(champion.best_quiet, quiet_value))
+    new = Champion(entry, entry.value, entry.generation, champion.best_quiet)
     if not math.isfinite(champion.best_value):
-        return Champion(entry, entry.value, entry.generation)
+        return new
     if not math.isfinite(entry.value):
         return champion
-    if entry.value > champion.best_value or (
-        _too_busy(experiment, champion.entry) and not _too_busy(experiment, entry)
-    ):
-        return Champion(entry, entry.value, entry.generation)
+    gives_way = _too_busy(experiment, champion.entry) and is_quiet and entry.value >= champion.best_quiet
+    if entry.value > champion.best_value or gives_way:
+        return new
     margin = 0.0 if experiment.task.data is None else entry.validation.stderr or 0.0
     if entry.value + margin + 1e-9 >= champion.best_value:
         return champion._replace(entry=entry)
@@ -59,4 +83,56 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
 
 def _too_busy(experiment: Experiment, entry: Entry) -> bool:
     target, rate = experiment.options.firing_target, entry.validation.firing_rate
-    return target is not None and rate is not None and rate > OVER_TARGET * target
+    return experiment.options.strict_firing and target is not None and rate is not None and rate > OVER_TARGET * target
+
+
+def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, asked: bool) -> str | None:
+    """The first rule that holds, by its name in result.json.
+
+    Args:
+        options: the run's.
+        snapshot: after the latest generation.
+        seconds: since this start or resume.
+        asked: whether the callback has asked to stop.
+    """
+    generation, champion = snapshot.generation, snapshot.champion
+    if champion and not champion.entry.sparse_enough:  # it only stands in, and can reach no target
+        champion = None
+    if champion and options.target is not None and champion.entry.value >= options.target:
+        return "target"
+    if generation >= options.generations:
+        return "generations"
+    if asked:
+        return "callback"
+    progressed = max(champion.best_generation if champion else generation, snapshot.stage.generation)
+    stalled = options.patience and generation - progressed >= options.patience
+    if stalled and options.validates(generation):
+        return "patience"
+    if options.minutes and generation and seconds >= 60 * options.minutes:
+        return "minutes"
+    return None
+
+
+def to_checkpoint(snapshot: Snapshot, seconds: float, logs: dict[str, int]) -> Checkpoint:
+    """`logs` has the bytes of each event file that belong to it."""
+    assert snapshot.state is not None
+    counters = Counters(snapshot.generation, seconds, snapshot.evaluations, stage=snapshot.stage, logs=logs)
+    champion = snapshot.champion
+    if champion is None:
+        return Checkpoint(counters, snapshot.state, {})
+    counters.champion_generation, counters.validation_score = champion.entry.generation, plain(champion.entry.value)
+    counters.best_generation, counters.best_validation = champion.best_generation, plain(champion.best_value)
+    counters.best_quiet = plain(champion.best_quiet)
+    return Checkpoint(counters, snapshot.state, policy_file.arrays_of(champion.entry.policy))
+
+
+def stored_champion(saved: Checkpoint, experiment: Experiment, validate: Callable[[Policy], Score]) -> Champion:
+    """Scored again, on the same episodes. If the task has changed in any way, its old scores mean nothing."""
+    counters = saved.counters
+    assert counters.champion_generation is not None
+    policy = policy_file.from_arrays(experiment.network, experiment.task.decoding, saved.champion)
+    entry = enter(experiment, policy, counters.champion_generation, validate(policy))
+    if counters.best_validation is None or plain(entry.value) != counters.validation_score:
+        return Champion(entry, entry.value, counters.generation)
+    best_quiet = -math.inf if counters.best_quiet is None else counters.best_quiet
+    return Champion(entry, counters.best_validation, counters.best_generation or entry.generation, best_quiet)

@@ -29,6 +29,7 @@ class Counters:
     validation_score: float | None = None  # the champion's
     best_validation: float | None = None
     best_generation: int | None = None
+    best_quiet: float | None = None  # the best validation under a strict firing target
     stage: tuple[int, int] = (0, 0)  # of the curriculum
     logs: dict[str, int] = field(default_factory=dict)  # how many bytes of each event file belong to this state
 

@@ -1,4 +1,4 @@
-"""The loop around a learner's step: validation, logs, checkpoints and stopping."""
+"""The loop around a learner: validation, logs, checkpoints and stopping."""
 
 import contextlib
 import functools
@@ -6,7 +6,7 @@ import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 
@@ -14,8 +14,10 @@ from neuroevo.base.errors import Interrupted, RunError, SimulatorError
 from neuroevo.cluster import collectives
 from neuroevo.engine import curriculum
 from neuroevo.engine.curriculum import Stage
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.generation import Diagnostics
 from neuroevo.engine.learner import LearnerState
-from neuroevo.engine.scoring import Score, stream
+from neuroevo.engine.scoring import Score
 from neuroevo.formats import files, policy_file
 from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
@@ -23,14 +25,19 @@ from neuroevo.reports import console, terminal
 from neuroevo.reports.logs import Logs, plain
 from neuroevo.runs import callback as callbacks
 from neuroevo.runs import champion as champions
-from neuroevo.runs import checkpoint, folder, result, snapshot, stopping
+from neuroevo.runs import checkpoint, folder, result
 from neuroevo.runs import config as configs
-from neuroevo.runs.champion import Entry
+from neuroevo.runs.champion import Entry, Snapshot
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 from neuroevo.runs.prepared import Prepared
-from neuroevo.runs.reporting import Line, Reporter, line_of
 from neuroevo.runs.signals import Abandoned, Signals
-from neuroevo.runs.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from neuroevo.reports.tensorboard import Board
+
+Line = dict[str, Any]  # of metrics.jsonl
+TOGETHER_SECONDS = 0.25  # of generations that run in one dispatch. Signals, limits and logs wait for no more than that
+PICTURE_SECONDS = 10.0, 120.0  # between the champion's panels in TensorBoard: at first, and at most
 
 
 class Caller(NamedTuple):
@@ -39,6 +46,14 @@ class Caller(NamedTuple):
     began: float  # by `time.monotonic`
     quiet: bool = False
     callback: callbacks.Callback | None = None
+
+
+class Stretch(NamedTuple):
+    """Generations that ran together, and are not logged yet."""
+
+    after: Snapshot
+    lines: list[Line]
+    tied: list[bool]  # for each, whether all candidates were
 
 
 class Training:
@@ -54,16 +69,16 @@ class Training:
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
         self.finished = Snapshot()
         self.centre: Policy | None = None  # the learner's, when it was last asked
-        self.logs_are_open = self.asked_to_stop = False
+        self.reporter: Reporter | None = None  # only the first process has one
+        self.asked_to_stop, self.together = False, 1  # how many generations the next dispatch may take
         self.earlier_seconds, self.saved_at = 0.0, time.monotonic()
 
     def run(self, signals: Signals, resume_command: str) -> dict[str, Any]:
         """Returns the result."""
         alone = jax.process_count() == 1  # a process that left in mid-generation would leave the others waiting
         with contextlib.ExitStack() as stack:
-            if (simulator := self.experiment.task.simulator) is not None:
-                stack.enter_context(self.explaining_failures(signals, resume_command))
-                stack.enter_context(simulator.workers)
+            stack.enter_context(self.explaining_failures(signals, resume_command))
+            stack.enter_context(self.learner.evaluator.kept_ready(self.experiment.task))
             try:
                 with signals.abandoning(alone):
                     self.begin(stack)
@@ -75,15 +90,22 @@ class Training:
                 if not isinstance(error, OSError):  # or saving is what failed
                     self.save()
                 raise
-            self.centre = self.learner.policy(self.finished.state)
+            self.centre = self.learner.policy(self.state)
             collectives.first(self.save)
             if stopped == "signal":
+                with contextlib.suppress(Abandoned), signals.abandoning(alone):
+                    self.draw_early()
                 raise Interrupted(self.farewell(resume_command), signals.first() or signal.SIGTERM)
             try:
                 with signals.abandoning(alone):
                     return collectives.first(lambda: self.finish(stopped))
             except Abandoned as stop:
                 raise Abandoned(self.farewell(resume_command), stop.number) from None
+
+    @property
+    def state(self) -> LearnerState:
+        assert self.finished.state is not None
+        return self.finished.state
 
     @contextlib.contextmanager
     def explaining_failures(self, signals: Signals, resume_command: str) -> Iterator[None]:
@@ -106,7 +128,7 @@ class Training:
         collectives.require_same({"the saved generation": counters.generation}, f"All must see the same {self.place}.")
         if saved is None:
             with console.if_slow(self.learner.population):
-                state = self.learner.init(stream(self.options.seed, 0))
+                state = self.learner.init(self.options.seed)
         else:
             state = self.learner.restore(saved.state)
         self.finished = Snapshot(counters.generation, counters.evaluations, state, None, Stage(*counters.stage))
@@ -118,66 +140,78 @@ class Training:
     def open(self, stack: contextlib.ExitStack, saved: Checkpoint | None) -> None:
         champion = None
         if saved is not None and saved.champion:
-            champion = snapshot.stored_champion(saved, self.experiment, self.score)
+            champion = champions.stored_champion(saved, self.experiment, self.score)
         elif self.experiment.start is not None:  # so that evolving it further cannot end in something worse
             champion = champions.choose(self.experiment, None, self.validate(0))
         self.finished = self.finished._replace(champion=champion)
         folder.reopen(self.place)
         lengths = {} if saved is None else saved.counters.logs
         logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
-        self.reporter, self.logs_are_open = Reporter(self.experiment, self.config, logs), True
+        self.reporter = Reporter(self.experiment, self.config, logs)
 
     def evolve(self, signals: Signals) -> str:
         """Runs generations until there is a reason to stop, and returns it."""
         with console.Progress(self.finished.generation, self.options.generations, self.quiet) as self.progress:
-            reasons = collectives.everyone(functools.partial(self.reason_to_stop, signals))
-            while not any(reasons):
-                reasons = collectives.everyone(functools.partial(self.conclude, signals, *self.step()))
+            votes = collectives.everyone(functools.partial(self.vote, signals))
+            while not any(reason for reason, _ in votes):
+                stretch = self.advance(min(together for _, together in votes))
+                votes = collectives.everyone(functools.partial(self.conclude, signals, stretch))
                 if self.options.curriculum:  # the first process alone knows the validation scores
                     stage = Stage(*collectives.first(lambda: self.finished.stage))
                     self.finished = self.finished._replace(stage=stage)
-        return next(filter(None, reasons))  # the first process's, or a signal to any
+        return next(reason for reason, _ in votes if reason)  # the first process's, or a signal to any
 
-    def step(self) -> tuple[Snapshot, Line, bool]:
-        """Runs a generation. Gives what follows it, its metrics, and whether all candidates were tied."""
-        before, began = self.finished, time.monotonic()
-        generation, level = before.generation + 1, curriculum.level(self.options, before.stage)
-        state, diagnostics = self.learner.step(stream(self.options.seed, generation), before.state, level)
-        if diagnostics.diverged:
+    def advance(self, most: int) -> Stretch:
+        """Runs up to so many generations, and none beyond the next validation or the end."""
+        before, options, began = self.finished, self.options, time.monotonic()
+        validation = (before.generation // options.validate_every + 1) * options.validate_every
+        generations = range(before.generation + 1, min(before.generation + most, validation, options.generations) + 1)
+        stages = curriculum.stages(options, before.stage, generations)
+        levels = [level for stage in stages if (level := curriculum.level(options, stage)) is not None]
+        state, found = self.learner.advance(self.state, options.seed, generations, levels or None)
+        if found[0].diverged:
             raise RunError(
-                f"the strategy's state turned non-finite in generation {generation}. The last checkpoint in "
+                f"the strategy's state turned non-finite in generation {generations[0]}. The last checkpoint in "
                 f"{self.place} is intact. Start anew with a lower --strategy.learning-rate or --strategy.sigma."
             )
-        after = before._replace(
-            generation=generation, evaluations=before.evaluations + diagnostics.evaluations, state=state
-        )
-        line = line_of(after, diagnostics, level, time.monotonic() - began)
+        each, evaluations, lines = (time.monotonic() - began) / len(found), before.evaluations, []
+        for generation, stage, diagnostics in zip(generations, stages, found, strict=False):
+            evaluations += diagnostics.evaluations
+            lines.append(_line(generation, evaluations, diagnostics, curriculum.level(options, stage), each))
+            lines[-1]["seconds"] = self.seconds() - each * (len(found) - len(lines))
+        # A callback sees each generation, and may stop the run after it.
+        has_callback = self.caller.callback is not None
+        self.together = 1 if has_callback else max(1, int(min(TOGETHER_SECONDS, options.checkpoint_seconds) / each))
         # It takes every process to compute the centre, so a callback in the first could not ask for it later.
-        for_callback = self.caller.callback is not None and jax.process_count() > 1
-        if generation == 1 or self.options.validates(generation) or for_callback:
+        if generation == 1 or options.validates(generation) or (has_callback and jax.process_count() > 1):
             self.centre = self.learner.policy(state)
-        return after, line, bool(diagnostics.tied)
+        after = before._replace(generation=generation, evaluations=evaluations, state=state, stage=stage)
+        return Stretch(after, lines, [bool(diagnostics.tied) for diagnostics in found])
 
-    def conclude(self, signals: Signals, after: Snapshot, line: Line, tied: bool) -> str | None:
+    def conclude(self, signals: Signals, stretch: Stretch) -> tuple[str | None, int]:
         if self.writes:
-            self.health.watch(line, tied)
-            self.record(after, line)
+            for line, tied in zip(stretch.lines, stretch.tied, strict=True):
+                self.health.watch(line, tied)
+            self.record(stretch.after, stretch.lines)
         else:
-            self.finished = after
-        return self.reason_to_stop(signals)
+            self.finished = stretch.after
+        return self.vote(signals)
 
-    def record(self, after: Snapshot, line: Line) -> None:
-        generation = after.generation
+    def record(self, after: Snapshot, lines: list[Line]) -> None:
+        assert self.reporter is not None and after.state is not None
+        generation, state, last = after.generation, after.state, lines[-1]
         if self.options.validates(generation):
             entry = self.validate(generation)
             after = after._replace(champion=champions.choose(self.experiment, after.champion, entry))
-            line |= self.validation_metrics(entry, line.get("level"))
-        stage = curriculum.following(self.options, after.stage, generation, line.get("level_score"))
-        after = after._replace(stage=stage)
-        line["seconds"] = self.seconds()
+            last |= self.validation_metrics(entry, last.get("level"))
+        after = after._replace(
+            stage=curriculum.following(self.options, after.stage, generation, last.get("level_score"))
+        )
+        last["seconds"] = self.seconds()
         if self.caller.callback is not None:
-            line |= self.call_back(self.caller.callback, after.state, line)
-        self.reporter.generation(line, after, self.centre, self.progress)
+            last |= self.call_back(self.caller.callback, state, last)
+        for line in lines:
+            self.reporter.generation(line, after, self.centre, self.progress)
         self.finished = after
         self.reporter.draw_if_due(after)
         due = generation == 1 or time.monotonic() - self.saved_at >= self.options.checkpoint_seconds
@@ -200,13 +234,14 @@ class Training:
         logged, self.asked_to_stop = callbacks.call(callback, callbacks.Report(line, self.options.seed, current_policy))
         return logged
 
-    def reason_to_stop(self, signals: Signals) -> str | None:
+    def vote(self, signals: Signals) -> tuple[str | None, int]:
+        """This process's reason to stop, if it has one, and the most generations that it would run before the next."""
         rule = self.rule_to_stop() if self.writes else None
-        return rule or ("signal" if signals.first() else None)
+        return rule or ("signal" if signals.first() else None), min(self.together, self.options.validate_every)
 
     def rule_to_stop(self) -> str | None:
         seconds = time.monotonic() - self.caller.began
-        return stopping.rule(self.options, self.finished, seconds=seconds, asked=self.asked_to_stop)
+        return champions.reason_to_stop(self.options, self.finished, seconds=seconds, asked=self.asked_to_stop)
 
     def seconds(self) -> float:
         return self.earlier_seconds + time.monotonic() - self.caller.began
@@ -221,13 +256,23 @@ class Training:
 
     def save(self) -> None:
         """Uses no device, since they may be busy with a generation that was abandoned."""
-        if not self.logs_are_open or self.centre is None:
+        if self.reporter is None or self.centre is None:
             return
-        content = snapshot.to_checkpoint(self.finished, self.seconds(), self.reporter.logs.sync())
+        content = champions.to_checkpoint(self.finished, self.seconds(), self.reporter.logs.sync())
         checkpoint.save(self.place, content, configs.comparable(self.config))
         champion = self.finished.champion
         policy_file.save(champion.entry.policy if champion else self.centre, self.place / folder.POLICY)
         self.saved_at = time.monotonic()
+
+    def draw_early(self) -> None:
+        """Pictures for a run that a signal has stopped. Before the first validation, they are of the centre."""
+        if self.reporter is None or not self.finished.generation:
+            return
+        with contextlib.suppress(SimulatorError):  # a batch system signals the workers too
+            champion = self.finished.champion
+            self.reporter.draw(
+                self.finished.generation, champion.entry if champion else self.validate(self.finished.generation)
+            )
 
     def finish(self, stopped: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
@@ -238,12 +283,60 @@ class Training:
         result.warn_if_unfinished(self.options, self.finished)
         policy_file.save(champion.entry.policy, self.place / folder.POLICY)
         test = self.score(champion.entry.policy, "test")
-        self.reporter.draw(self.finished)
+        assert self.reporter is not None and self.centre is not None
+        self.reporter.draw(generation, champion.entry)
         run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
         content = result.of_test(test) | run | result.of_machine()
-        assert self.centre is not None
         self.reporter.close(content, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
         return content
+
+
+def _line(generation: int, evaluations: int, diagnostics: Diagnostics, level: float | None, seconds: float) -> Line:
+    """The metrics of a generation that took this long."""
+    line = {"generation": generation, "seconds": 0.0, "evaluations": evaluations, "firing_rate": None}
+    line |= {name: plain(value) for name, value in diagnostics.metrics.items()}
+    if level is not None:
+        line["level"] = level
+    line["generations_per_second"] = 1 / seconds
+    if steps := plain(diagnostics.steps):
+        line["steps_per_second"] = steps * diagnostics.evaluations / seconds
+    return line
+
+
+class Reporter:
+    """Hands a run's values to its log file, its progress bar and TensorBoard."""
+
+    def __init__(self, experiment: Experiment, config: dict[str, Any], logs: Logs) -> None:
+        self.experiment, self.config, self.logs = experiment, config, logs
+        self._pictured: Entry | None = None
+        self._pictured_at, self._picture_gap = time.monotonic(), PICTURE_SECONDS[0]
+
+    @functools.cached_property
+    def _board(self) -> "Board":
+        from neuroevo.reports.tensorboard import Board  # slow to import, and the first generation need not wait
+
+        return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
+
+    def generation(self, line: Line, after: Snapshot, centre: Policy | None, progress: console.Progress) -> None:
+        self.logs.line(line)
+        progress.update(line)
+        with progress.paused():  # the first time, this imports it
+            board = self._board
+        board.generation(line, centre, after.champion and plain(after.champion.entry.value))
+
+    def draw_if_due(self, snapshot: Snapshot) -> None:
+        if snapshot.champion and time.monotonic() - self._pictured_at > self._picture_gap:
+            self.draw(snapshot.generation, snapshot.champion.entry)
+
+    def draw(self, generation: int, entry: Entry) -> None:
+        """The panels of a validated policy, unless TensorBoard has them."""
+        if entry is not self._pictured:
+            self._pictured = entry
+            self._board.pictures(generation, entry.policy, entry.validation)
+            self._pictured_at, self._picture_gap = time.monotonic(), min(2 * self._picture_gap, PICTURE_SECONDS[1])
+
+    def close(self, result: dict[str, Any], centre: Policy) -> None:
+        self._board.close(result, centre)

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from neuroevo.cluster import collectives
-from neuroevo.engine import evolution, pruning
+from neuroevo.engine import evaluators
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
+from neuroevo.engine.pruning import PruningLearner
 from neuroevo.engine.scoring import Scorer
 from neuroevo.model import backends
 from neuroevo.reports import console, terminal
@@ -43,7 +44,7 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
     def compile_all() -> None:
         learner.start_compiling()
         if collectives.is_first():  # no other process validates
-            scorer.start_compiling()
+            scorer.evaluator.start_compiling()
         learner.check_memory()
 
     collectives.everyone(compile_all)
@@ -52,8 +53,12 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
 
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
-    learner = evolution.learner(experiment)
-    backend = "xla" if backends.is_ordered(experiment.network) else experiment.options.backend
-    scorer = Scorer(experiment.task, experiment.network, backend)
-    scorer.check()
-    return pruning.around(learner, experiment, scorer), scorer
+    task, network, options = experiment.task, experiment.network, experiment.options
+    kind = evaluators.for_task(task)
+    scorer = Scorer(kind(task, network, "xla" if backends.is_ordered(network) else options.backend))
+    if options.prune_until is None:
+        learner = Learner(experiment, kind(task, network, options.backend))
+    else:
+        learner = PruningLearner(experiment, kind(task, network, options.backend), scorer)
+    scorer.evaluator.check()
+    return learner, scorer

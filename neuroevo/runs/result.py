@@ -16,7 +16,7 @@ from neuroevo.engine.scoring import Score
 from neuroevo.model import trimming
 from neuroevo.problems.levels import FULL
 from neuroevo.reports.logs import plain
-from neuroevo.runs.snapshot import Snapshot
+from neuroevo.runs.champion import Snapshot
 
 PACKAGES = ("jax", "jaxlib", "evosax", "numpy", "llvmlite")
 
@@ -47,6 +47,7 @@ def of_run(options: Options, last: Snapshot, parameters: int, stopped: str, seco
     entry, level = last.champion.entry, curriculum.level(options, last.stage)
     return {
         "validation_score": plain(entry.value),
+        "validation_firing_rate": plain(entry.validation.firing_rate),
         "parameters": parameters,
         "synapses": trimming.synapses(entry.policy),
         "evaluations": last.evaluations,

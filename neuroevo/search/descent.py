@@ -1,23 +1,16 @@
-"""Surrogate-gradient descent as a strategy: its members are batches, and `tell` is given their gradients."""
+"""Gradient descent by Adam: its settings, and what it does with the gradients that `engine/descent.py` computes."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from neuroevo.base.errors import check_count, check_number
+from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.search.strategy import Genome, Strategy, schedule, tunable
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Descent(Strategy):
-    """A strategy whose every member is the centre. `tell` takes `Gradients` in place of the population."""
-
-    slope: float
-    truncation: int | None
 
 
 class Steering(NamedTuple):
@@ -27,11 +20,6 @@ class Steering(NamedTuple):
     steepening: Array  # on the surrogate's slope
 
 
-class Gradients(NamedTuple):
-    of_batches: Genome  # each batch's gradient of its fitness, with a leading axis. They need not be finite
-    steering: Steering
-
-
 class DescentState(NamedTuple):
     mean: Genome
     optimizer: Any  # optax's
@@ -39,6 +27,24 @@ class DescentState(NamedTuple):
     steering: Steering
     norm: Array  # of the last gradient, before clipping
     dropped: Array  # the share of the last update's batches that had no finite gradient
+
+
+def _no_population(*_: object) -> NoReturn:
+    raise UsageError("gradient descent has no population to ask for. Pass it to ne.evolve or ne.evolution.")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Descent(Strategy):
+    """It is chosen like a strategy, but has `update` in place of `ask` and `tell`.
+
+    `update(state, gradients, steering)` takes each batch's gradient of its fitness, with a leading axis of batches.
+    They need not be finite.
+    """
+
+    update: Callable[[DescentState, Genome, Steering], DescentState]
+    batches: int
+    slope: float
+    truncation: int | None
 
 
 def gradient(
@@ -84,9 +90,9 @@ def gradient(
         none, zero = jnp.int32(0), jnp.float32(0)
         return DescentState(genome, optimizer(none).init(genome), none, Steering(zero, zero), zero, zero)
 
-    def tell(key: Array, state: DescentState, gradients: Gradients, fitness: Array) -> DescentState:
-        sound = jax.vmap(_is_finite)(gradients.of_batches)
-        downhill = jax.tree.map(lambda x: -_mean_of(x, sound), gradients.of_batches)
+    def update(state: DescentState, gradients: Genome, steering: Steering) -> DescentState:
+        sound = jax.vmap(_is_finite)(gradients)
+        downhill = jax.tree.map(lambda x: -_mean_of(x, sound), gradients)
         length = norm(downhill)
         if clip is not None:
             downhill = jax.tree.map(lambda x: x * jnp.minimum(1, tunable(clip) / length), downhill)
@@ -97,17 +103,18 @@ def gradient(
         taken = sound.any() & _is_finite(new)
         mean, moments = jax.tree.map(functools.partial(jnp.where, taken), new, (state.mean, state.optimizer))
         dropped = jnp.where(taken, (~sound).mean(dtype=jnp.float32), 1)
-        return DescentState(mean, moments, state.updates + 1, gradients.steering, length, dropped)
+        return DescentState(mean, moments, state.updates + 1, steering, length, dropped)
 
     def metrics(state: DescentState) -> dict[str, Array]:
         return {"learning_rate": step_size(state.updates - 1), "gradient_norm": state.norm, "dropped": state.dropped}
 
     return Descent(
         init,
-        lambda key, state: (jnp.arange(batches, dtype=jnp.int32), state),
-        tell,
+        _no_population,
+        _no_population,
         lambda state: state.mean,
-        decode=lambda state, batch: state.mean,
+        update=update,
+        batches=batches,
         metrics=metrics,
         slope=slope,
         truncation=truncation,

@@ -10,7 +10,7 @@ import neuroevo as ne
 from neuroevo.base import plugins
 from neuroevo.bench import workloads
 from neuroevo.engine.evolution import Evolution
-from neuroevo.engine.generation import Generation
+from neuroevo.engine.own_loop import OwnLoop
 from neuroevo.model import backends
 
 SMALL = ne.Network(hidden=12)
@@ -67,7 +67,7 @@ def test_relu_with_self_recurrence_stays_finite_on_long_sequences():
 def test_fitness_depends_on_neither_chunks_nor_devices():
     def first(**options):
         search = ne.strategy("open_es", population=14)
-        return evolve(Evolution(Generation(follow(), SMALL, search, backend="events", **options)), 1)[1][0]
+        return evolve(OwnLoop(Evolution(follow(), SMALL, search, backend="events", **options)), 1)[1][0]
 
     assert first(devices=jax.devices()[:1], chunk=3) == pytest.approx(first(devices=jax.devices()), rel=1e-5)
 

@@ -11,12 +11,9 @@ import scipy.io
 from run_helpers import crash_after, history, neuroevo, outcome
 
 import neuroevo as ne
-from neuroevo.engine import evolution
 from neuroevo.engine.resolution import resolve
-from neuroevo.engine.scoring import stream
 from neuroevo.reports import console
-from neuroevo.runs import config
-from neuroevo.search.descent import Gradients
+from neuroevo.runs import config, prepared
 
 KEY = jax.random.key(0)
 SMALL = {"hidden": (8,), "ticks": 1}
@@ -33,10 +30,10 @@ def free_form(fitness):
 
 def told(strategy, *gradients):
     """The states after each of these updates, from a centre of ones. A gradient has a row for each batch."""
-    state, tell = strategy.init(KEY, {"w": jnp.ones(2), "idle": jnp.ones(1)}), jax.jit(strategy.tell)
+    state, update = strategy.init(KEY, {"w": jnp.ones(2), "idle": jnp.ones(1)}), jax.jit(strategy.update)
     for rows in gradients:
-        given = Gradients({"w": np.float32(rows), "idle": np.zeros((len(rows), 1), np.float32)}, state.steering)
-        yield (state := tell(KEY, state, given, None))
+        given = {"w": np.float32(rows), "idle": np.zeros((len(rows), 1), np.float32)}
+        yield (state := update(state, given, state.steering))
 
 
 def test_an_update_is_clipped_and_leaves_out_what_is_not_finite():
@@ -139,11 +136,11 @@ def test_a_run_learns_resumes_exactly_and_passes_to_evolution_and_back(tmp_path)
 def trained(task, network, strategy, updates, **options):
     """Each update's metrics."""
     settings = {"task": task, "network": network, "strategy": strategy, "generations": updates}
-    learner = evolution.learner(resolve(settings, options))
-    state, lines = learner.init(stream(0, 0)), []
-    for generation in range(updates):
-        state, diagnostics = learner.step(stream(0, generation + 1), state, None)
-        lines.append(diagnostics.metrics)
+    learner, _ = prepared.trace(resolve(settings, options))
+    state, lines = learner.init(0), []
+    while len(lines) < updates:
+        state, found = learner.advance(state, 0, range(len(lines) + 1, updates + 1))
+        lines += [diagnostics.metrics for diagnostics in found]
     return lines
 
 

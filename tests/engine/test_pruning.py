@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo.engine.pruning import cuts_left
+from neuroevo.engine.pruning import cuts_from
 from neuroevo.model import synapses
 from neuroevo.model.synapses import Limits
 
@@ -53,8 +53,9 @@ def test_a_cut_keeps_every_limit_and_revives_nothing(seed, total, fan_in, fan_ou
 
 @pytest.mark.parametrize("last", [1, 2, 7, 600])
 def test_cuts_count_down_to_the_last(last):
-    left = [n for generation in range(1, last + 5) if (n := cuts_left(generation, last))]
-    assert left == list(range(len(left), 0, -1)) and cuts_left(last, last) == 1
+    cuts = cuts_from(1, last)
+    assert cuts == sorted(set(cuts)) and (cuts[0], cuts[-1]) == (-(-last // 4), last) and len(cuts) <= 30
+    assert cuts_from(last, last) == [last] and cuts_from(last + 1, last) == []
 
 
 @pytest.mark.parametrize(

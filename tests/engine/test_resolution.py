@@ -142,3 +142,20 @@ def test_making_a_record_leaves_jaxs_configuration_alone(monkeypatch):
 )
 def test_int8_is_the_default_for_wide_spiking_layers(layer, expected):
     assert resolved(**layer).network.precision == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "target", "strict"),
+    [
+        ({}, 0.1, False),
+        ({"firing_target": 0.1}, 0.1, True),
+        ({"firing_target": 0.1, "strict_firing": False}, 0.1, False),
+        ({"strategy": "pgpe"}, None, False),
+        ({"firing_target": 0.2, "network": {"neuron": "relu"}}, None, False),
+    ],
+)
+def test_only_a_firing_target_that_was_asked_for_is_strict(layer, target, strict):
+    experiment = resolved(**layer)
+    config.write(Path("again.toml"), config.describe(experiment))
+    for options in (experiment.options, start.resolve_new(config.load(Path("again.toml"))).options):
+        assert (options.firing_target, options.strict_firing) == (target, strict)

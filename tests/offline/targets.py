@@ -11,7 +11,7 @@ from jax.experimental import topologies
 from jax.sharding import NamedSharding, PartitionSpec
 
 from neuroevo.base import devices as hardware
-from neuroevo.engine.generation import Generation
+from neuroevo.engine.evolution import Evolution
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model import parameters
 from neuroevo.model.net import build
@@ -74,7 +74,7 @@ def on(chosen):
 
 def lower_generation(task, network, strategy, chosen, backend="pallas"):
     """The whole generation step, ready to compile for these devices."""
-    generation = Generation(task, network, strategy, backend=backend, devices=chosen)
+    generation = Evolution(task, network, strategy, backend=backend, devices=chosen)
     with on(chosen):
         return generation.lower()
 

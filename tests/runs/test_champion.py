@@ -17,7 +17,9 @@ SMALL = {"network": ne.Network(hidden=4, ticks=1), "backend": "xla", "quiet": Tr
 
 def winner(entries, data=None, **options):
     """The index of the champion among (validation score, its standard error, firing rate)."""
-    experiment = SimpleNamespace(task=SimpleNamespace(data=data), options=Options(**{"firing_target": None} | options))
+    experiment = SimpleNamespace(
+        task=SimpleNamespace(data=data), options=Options(**{"strict_firing": "firing_target" in options} | options)
+    )
     chosen = None
     for generation, (value, stderr, rate) in enumerate(entries):
         score = Score(value)
@@ -39,6 +41,9 @@ def winner(entries, data=None, **options):
         ([(10, 0, 0.5), (9, 0, 0.1)], {"spike_cost": 2.0}, 0),  # 9 against 8.8
         ([(10, 0, 0.5), (9, 0, 0.1), (9.5, 0, 0.1), (9.2, 0, 0.1)], {"firing_target": 0.1}, 2),
         ([(1, 0, 0.1), (9, 0, 0.2), (8, 0, 0.2)], {"firing_target": 0.1}, 1),  # where the target cannot be met
+        ([(5, 0, 0.1), (9, 0, 0.2), (4, 0, 0.1)], {"firing_target": 0.1}, 1),  # never for a worse one than it had
+        ([(5, 0, 0.1), (9, 0, 0.2), (6, 0, 0.1)], {"firing_target": 0.1}, 2),
+        ([(10, 0, 0.5), (9, 0, 0.1)], {}, 0),  # the default target has no say
     ],
 )
 def test_the_rule(entries, settings, expected):

@@ -14,8 +14,8 @@ import numpy as np
 import neuroevo as ne
 from neuroevo.base import devices
 from neuroevo.bench import workloads
-from neuroevo.engine import evolution, resolution
-from neuroevo.engine.scoring import stream
+from neuroevo.engine import resolution
+from neuroevo.runs import prepared
 
 DELAY_TASKS = {
     "randman": (lambda: ne.task("randman"), {}),
@@ -33,13 +33,13 @@ DELAYS = {
 
 def compare(title, runs, counted, for_each_step):
     """`runs` holds each run's settings, the unchanged one's first. `counted` is a range of generations."""
-    learners = [evolution.learner(resolution.resolve(settings)) for settings in runs.values()]
-    states = [learner.init(stream(0, 0)) for learner in learners]
+    learners = [prepared.trace(resolution.resolve(settings))[0] for settings in runs.values()]
+    states = [learner.init(0) for learner in learners]
     seconds, rates = np.zeros((counted.stop, len(runs))), np.zeros(len(runs))
     for generation in range(counted.stop):
         for i, learner in enumerate(learners):
             began = time.perf_counter()
-            states[i], found = learner.step(stream(0, generation + 1), states[i], None)
+            states[i], (found,) = learner.advance(states[i], 0, range(generation + 1, generation + 2))
             seconds[generation, i] = (time.perf_counter() - began) / (found.steps if for_each_step else 1)
             rates[i] = found.metrics["firing_rate"]
     ratios = np.median((seconds / seconds[:, :1])[counted], axis=0)

@@ -22,7 +22,7 @@ import jax
 
 import neuroevo as ne
 from neuroevo.cluster import collectives
-from neuroevo.engine.generation import Generation
+from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.resolution import resolve
 
 BANDWIDTH, LATENCY = 1.25e9, 50e-6  # assumed: 10 Gbit/s, and seconds for one hop
@@ -70,7 +70,7 @@ def worker(options: argparse.Namespace) -> dict[str, Any]:
     strategy = ne.strategy(options.strategy, population=options.population)
     if jax.local_device_count() > 1:
         experiment = resolve({"task": task, "network": network, "strategy": strategy})
-        generation = Generation(task, experiment.network, experiment.strategy, backend=experiment.options.backend)
+        generation = Evolution(task, experiment.network, experiment.strategy, backend=experiment.options.backend)
         return {"collectives": exchanges(generation.lower().compile().as_text()), "parameters": generation.coding.size}
     evolution = ne.evolution(task, network, strategy)
     state, keys = evolution.init(jax.random.key(0)), list(jax.random.split(jax.random.key(1), GENERATIONS))

@@ -1,0 +1,448 @@
+"""The two ways in which networks are run on a task: inside compiled programs, or by a simulator's worker processes.
+
+`for_task` chooses between them, and nothing else needs to know which one a task has.
+"""
+
+import abc
+import contextlib
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.stages import Compiled
+from jax.typing import ArrayLike
+
+from neuroevo.base import devices
+from neuroevo.base.errors import UsageError
+from neuroevo.cluster import collectives
+from neuroevo.engine import programs
+from neuroevo.engine.evolution import Evolution
+from neuroevo.engine.generation import Diagnostics, Generation, Progress, Weights
+from neuroevo.engine.programs import Program
+from neuroevo.model import backends, costs, parameters
+from neuroevo.model.costs import Tally
+from neuroevo.model.decoding import Decoding
+from neuroevo.model.net import Net, build
+from neuroevo.model.network import Network
+from neuroevo.problems import levels
+from neuroevo.problems.simulators import networks
+from neuroevo.problems.simulators import simulator as simulators
+from neuroevo.problems.simulators.messages import Played
+from neuroevo.problems.simulators.networks import Form, Setup
+from neuroevo.problems.task import Data, Episode, Outcome, Task, has_levels, judge
+from neuroevo.search.strategy import Population
+
+KeyWords = np.ndarray  # a random key as uint32[2]
+# A policy as a program's argument: params, shift, scale, any level, and its decoding if that is not the task's.
+Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, ArrayLike | None, *tuple[Decoding, ...]]
+
+MOST_GENERATIONS = 50  # in one dispatch
+KEYS_A_CALL = 128  # fixed, so that validation and test share one compiled program
+MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
+WEIGHTS_AT_ONCE = 2**24  # numbers of candidates' weights that are made for the workers at a time
+
+
+class Scored(NamedTuple):
+    """For each example or key. The examples' tally is summed already."""
+
+    scores: Array | np.ndarray
+    metrics: Mapping[str, Array | np.ndarray]
+    tally: Tally | None
+
+
+class Generations(Protocol):
+    """Runs the generations of one learner."""
+
+    def trace(self, progress: Progress) -> Diagnostics:
+        """Calls the user's functions on shapes alone. The result says only which diagnostics there are."""
+
+    def compile(self, progress: Progress) -> Future[Compiled]:
+        """Starts compiling in the background."""
+
+    def __call__(
+        self, progress: Progress, keys: Sequence[KeyWords], levels: Sequence[float] | None
+    ) -> tuple[Progress, list[Diagnostics]]:
+        """A generation for each key and level, or for as many of the first ones as gain from going together."""
+
+
+class Evaluator(abc.ABC):
+    """Runs networks of one architecture on one task.
+
+    Attributes:
+        quickly: whether XLA's own code does so little of the work that it needs no thorough optimisation.
+        why_no_gradient: the reason why nothing that it runs can be differentiated, if that is so.
+    """
+
+    quickly: bool
+    why_no_gradient: str | None = None
+
+    def __init__(self, task: Task, network: Network, backend: str) -> None:
+        self.task, self.network, self.backend = task, network, backend
+
+    @staticmethod
+    @abc.abstractmethod
+    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
+        """`name`, checked, or the back end that `auto` stands for. `probe` makes the work to try a kernel on."""
+
+    @abc.abstractmethod
+    def generation_devices(self) -> Sequence[jax.Device]:
+        """The devices of all processes that share a generation."""
+
+    @abc.abstractmethod
+    def generations(self, generation: Generation, data: Callable[[], Data], has_level: bool) -> Generations:
+        """`data()` gives the training split, on the generation's devices."""
+
+    @abc.abstractmethod
+    def sample(self, operands: Operands, key: KeyWords, split: str, episodes: int) -> tuple[Scored, bool]:
+        """One network's scores with their tally summed, and whether they are of examples and not of keys."""
+
+    @abc.abstractmethod
+    def record(self, operands: Operands, key: Array, limit: int | None) -> Episode:
+        """One episode, of at most `limit` steps if the task can cut it short."""
+
+    @abc.abstractmethod
+    def describe(self) -> str | None:
+        """How its episodes run, for the opening lines of a run."""
+
+    @staticmethod
+    @abc.abstractmethod
+    def kept_ready(task: Task) -> contextlib.AbstractContextManager[object]:
+        """Inside this, whatever is slow to start stays alive between calls."""
+
+    def check(self) -> None:  # noqa: B027 (a simulator was tried when its task was made)
+        """Shows a mistake in the task's score now, and not after a run."""
+
+    def start_compiling(self) -> None:  # noqa: B027 (workers compile for themselves)
+        """Prepares `sample` in the background."""
+
+    def tally_of_fitness(self, operands: Operands, key: KeyWords, split: str) -> Tally | None:
+        """What the net does in the task's fitness, for a score that returns no activity."""
+        return None
+
+
+def for_task(task: Task) -> type[Evaluator]:
+    return InPrograms if task.simulator is None else ByWorkers
+
+
+def has_episodes(task: Task) -> bool:
+    """Whether its evaluator can `record`."""
+    return task.record is not None or task.simulator is not None
+
+
+class InPrograms(Evaluator):
+    """For a task written in JAX. One policy is scored on the devices of this process."""
+
+    def __init__(self, task: Task, network: Network, backend: str) -> None:
+        super().__init__(task, network, backend)
+        self.quickly = backend == "events" and not (task.why_stepwise and task.why_stepwise(network, backend))
+        self.mesh = devices.mesh(devices.local())
+        self.program = Program(self._scores, self.mesh, quickly=self.quickly)
+        self.fitness_program = Program(self._fitness_tally, self.mesh, quickly=self.quickly)
+        self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
+
+    @staticmethod
+    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
+        return backends.choose(name, network, task.inputs, task.outputs, own_probe=probe)
+
+    def generation_devices(self) -> Sequence[jax.Device]:
+        return devices.available()
+
+    def generations(self, generation: Generation, data: Callable[[], Data], has_level: bool) -> Generations:
+        return _OneProgram(generation, data, has_level, self.quickly)
+
+    def sample(self, operands: Operands, key: KeyWords, split: str, episodes: int) -> tuple[Scored, bool]:
+        def part(first: int) -> dict[str, Scored]:
+            return jax.device_get(self.program(key, np.int32(first), operands, self.data(split)))
+
+        first = part(0)
+        if "examples" in first:
+            return first["examples"], True
+        parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
+        scored = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
+        return scored._replace(tally=jax.tree.map(lambda x: x.sum(0, dtype=float), scored.tally)), False
+
+    def tally_of_fitness(self, operands: Operands, key: KeyWords, split: str) -> Tally | None:
+        for name in (split, "train"):
+            try:
+                return jax.device_get(self.fitness_program(key, operands, self.data(name)))
+            except (TypeError, ValueError, LookupError, AttributeError, AssertionError):
+                continue  # a fitness has to suit the training split alone, and only in a run
+        return None
+
+    def record(self, operands: Operands, key: Array, limit: int | None) -> Episode:
+        recorder = _recorder(self.task, self.network, self.backend, limit)
+        arguments = operands, key, *([self.task.data["validation"]] if self.task.data else [])
+        if limit is not None:
+            shapes = jax.eval_shape(recorder, *arguments)
+            count = shapes.spikes[0].shape[0] // self.network.ticks
+            if count > MOST_STEPS or sum(x.size for x in jax.tree.leaves(shapes)) > MOST_VALUES:
+                raise UsageError(f"an episode of {count:,} steps is too large to record. Give the task fewer steps.")
+        length, spikes, voltage, *steps = jax.device_get(recorder(*arguments))
+        length = int(length)
+        spikes, voltage = jax.tree.map(lambda x: x[: length * self.network.ticks], (spikes, voltage))
+        return Episode(length, spikes, voltage, *jax.tree.map(lambda x: x[:length], steps))  # type: ignore[arg-type]
+
+    def describe(self) -> str | None:
+        if self.task.why_stepwise is None:
+            return None
+        reason = self.task.why_stepwise(self.network, self.backend)
+        return f"step by step, which is slower: {reason}" if reason else "whole, in one kernel"
+
+    def check(self) -> None:
+        for split in ("validation", "test"):
+            self.program.trace(*self._shapes(split))
+
+    def start_compiling(self) -> None:
+        self.program.compile(*self._shapes("validation"))
+
+    @staticmethod
+    def kept_ready(task: Task) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def _shapes(self, split: str) -> tuple[np.ndarray, np.int32, Operands, Data]:
+        """The program's arguments, for a policy that has the task's decoding."""
+        rows = parameters.table(self.network, self.task.inputs, self.task.outputs)
+        params = {name: np.broadcast_to(np.float32(0), row.shape) for name, row in rows.items()}
+        vector = np.zeros(self.task.inputs, np.float32)
+        operands = params, vector, vector, np.float32(levels.FULL) if has_levels(self.task) else None
+        return np.zeros(2, np.uint32), np.int32(0), operands, self.task.data and self.task.data[split]
+
+    def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
+        one = functools.partial(self._one, final=True)
+        if self.task.data is not None and self.task.score is not None:
+            whole = devices.alike(one, self.mesh)((operands, data), jax.random.wrap_key_data(words))
+            if whole.scores.ndim:  # a score for each example: the split is the sample, and one key is enough
+                return {"examples": whole}
+        return {"keys": devices.spread(one, (operands, data), _keys(words, first), self.mesh)}
+
+    def _one(self, fixed: tuple[Operands, Data], key: Array, *, final: bool) -> Scored:
+        operands, data = fixed
+        score, metrics, activity = judge(self.task, _net(self.network, self.backend, operands), key, data, final=final)
+        return Scored(score, metrics, None if activity is None else costs.tally(activity))
+
+    def _fitness_tally(self, words: Array, operands: Operands, data: Data) -> Tally | None:
+        one = functools.partial(self._one, final=False)
+        tallies = devices.spread(one, (operands, data), _keys(words, 0), self.mesh).tally
+        return jax.tree.map(lambda x: x.sum(0), tallies)
+
+
+def _keys(words: Array, first: Array | int) -> Array:
+    key = jax.random.wrap_key_data(words)
+    return jax.vmap(functools.partial(jax.random.fold_in, key))(first + np.arange(KEYS_A_CALL))
+
+
+def _net(network: Network, backend: str, operands: Operands) -> Net:
+    params, shift, scale, level, *decoding = operands
+    net = levels.at(build(network, params, shift, scale, backend=backend), level)
+    return dataclasses.replace(net, _decoding=decoding[0]) if decoding else net
+
+
+@functools.lru_cache(maxsize=4)
+def _recorder(task: Task, network: Network, backend: str, limit: int | None) -> jax.stages.Wrapped:
+    assert task.record is not None
+    function = task.record
+    if limit is not None and "limit" in inspect.signature(function).parameters:
+        function = functools.partial(function, limit=limit)
+
+    def record(operands: Operands, key: Array, *data: Data) -> Episode:
+        net = _net(network, backend, operands)
+        return levels.call(function, net, key, *data, level=net._level)
+
+    return jax.jit(record)
+
+
+class _OneProgram:
+    """Many generations in one dispatch, so that neither Python nor a read from the devices comes between them."""
+
+    def __init__(self, generation: Generation, data: Callable[[], Data], has_level: bool, quickly: bool) -> None:
+        def run(progress: Progress, data: Data, rows: Any, count: Array) -> tuple[Progress, programs.Stacked]:
+            def one(progress: Progress, row: tuple[Array, Array | None]) -> tuple[Progress, programs.Stacked]:
+                progress, diagnostics = generation.advance(row[0], progress, data, row[1])
+                return progress, programs.stack(diagnostics)
+
+            return programs.scan_some(one, progress, rows, count)
+
+        self._program, self._data = Program(run, generation.mesh, quickly=quickly), data
+        data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
+        self._shapes = data_shapes, *self._rows([np.zeros(2, np.uint32)], [0.0] if has_level else None)
+
+    def trace(self, progress: Progress) -> Diagnostics:
+        return programs.outline(self._program.trace(progress, *self._shapes)[1])
+
+    def compile(self, progress: Progress) -> Future[Compiled]:
+        return self._program.compile(progress, *self._shapes)
+
+    def __call__(
+        self, progress: Progress, keys: Sequence[KeyWords], levels: Sequence[float] | None
+    ) -> tuple[Progress, list[Diagnostics]]:
+        rows, count = self._rows(keys, levels)
+        progress, stacked = self._program(progress, self._data(), rows, count)
+        return progress, [programs.numbers(stacked, row) for row in range(count)]
+
+    @staticmethod
+    def _rows(keys: Sequence[KeyWords], levels: Sequence[float] | None) -> tuple[Any, np.int32]:
+        """Arrays of one length for any number of generations, and how many of their rows count."""
+        all_keys = np.resize(np.array(keys), (MOST_GENERATIONS, 2))
+        all_levels = None if levels is None else np.resize(np.array(levels, np.float32), MOST_GENERATIONS)
+        return (all_keys, all_levels), np.int32(min(len(keys), MOST_GENERATIONS))
+
+
+class ByWorkers(Evaluator):
+    """For a simulator that is no JAX function."""
+
+    quickly = True
+    why_no_gradient = "its simulator is no JAX function"
+
+    @staticmethod
+    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
+        return _simulator(task).backend(name, network, task.inputs, task.outputs)
+
+    def generation_devices(self) -> Sequence[jax.Device]:
+        """Every host does the same ask and tell, on one device. So no number of cores or hosts enters a sum."""
+        return devices.local()[:1]
+
+    def generations(self, generation: Generation, data: Callable[[], Data], has_level: bool) -> Generations:
+        assert isinstance(generation, Evolution)
+        return _AroundWorkers(generation)
+
+    def sample(self, operands: Operands, key: KeyWords, split: str, episodes: int) -> tuple[Scored, bool]:
+        played = _simulator(self.task).sample(self.network, self.backend, *self._unpacked(operands), key, episodes)
+        activity = jax.tree.map(lambda x: x.astype(float), played.activity)
+        return Scored(played.rewards, played.metrics, costs.tally(activity)), False
+
+    def record(self, operands: Operands, key: Array, limit: int | None) -> Episode:
+        simulator, words = _simulator(self.task), np.asarray(jax.random.key_data(key))
+        if limit is not None:
+            simulator = dataclasses.replace(simulator, steps=min(simulator.steps, limit))
+        return simulator.rollout(self.network, self.backend, *self._unpacked(operands), words)
+
+    def describe(self) -> str | None:
+        steps, workers = _simulator(self.task).steps, _simulator(self.task).workers.size
+        return f"of up to {steps:,} step{'s' * (steps > 1)}, in {workers:,} worker{'s' * (workers > 1)}"
+
+    @staticmethod
+    def kept_ready(task: Task) -> contextlib.AbstractContextManager[object]:
+        return _simulator(task).workers
+
+    def _unpacked(self, operands: Operands) -> tuple[Decoding, Any]:
+        """A policy's decoding, and its parameters, shift and scale."""
+        params, shift, scale, _, *decoding = operands
+        return decoding[0] if decoding else self.task.decoding, (dict(params), shift, scale)
+
+
+def _simulator(task: Task) -> simulators.Simulator:
+    assert task.simulator is not None
+    return task.simulator
+
+
+class _AroundWorkers:
+    """One generation at a time: ask and tell are compiled, and between them the workers play the episodes."""
+
+    def __init__(self, generation: Evolution) -> None:
+        task, network = generation.task, generation.network
+        self._generation, self._simulator = generation, _simulator(task)
+        self._setup: Setup | None = None  # tracing `_weights` finds it
+        self._activity = simulators.activity_form(network, task.inputs, task.outputs)
+        self._signs = 2 if generation.strategy.mirrored else 1
+        self._ask, self._decode, self._tell = (
+            Program(function, generation.mesh, quickly=True) for function in (self._asked, self._weights, self._told)
+        )
+
+    def trace(self, progress: Progress) -> Diagnostics:
+        return programs.outline([program.trace(*shapes) for program, shapes in self._stages(progress)][-1][1])
+
+    def compile(self, progress: Progress) -> Future[Compiled]:
+        return [program.compile(*shapes) for program, shapes in self._stages(progress)][-1]
+
+    def __call__(
+        self, progress: Progress, keys: Sequence[KeyWords], levels: Sequence[float] | None
+    ) -> tuple[Progress, list[Diagnostics]]:
+        key = keys[0]
+        population, progress = self._ask(key, progress)
+        shape = self._shape(population)
+        played = self._play(key, progress, population)
+        with np.errstate(all="ignore"):
+            scores = np.reshape([episode.reward for episode in played], shape).mean(-1).astype(np.float32)
+            finite = {name: x[np.isfinite(x)] for name, x in simulators.metrics_of(played).items()}
+            metrics = {f"task/{name}": float(x.mean()) for name, x in finite.items() if x.size}
+        activity = np.array([episode.activity for episode in played], np.float32).reshape(*shape, -1)
+        progress, stacked = self._tell(key, progress, population, scores, activity)
+        diagnostics = programs.numbers(stacked)
+        return progress, [diagnostics._replace(metrics=diagnostics.metrics | metrics)]
+
+    def _stages(self, progress: Progress) -> list[tuple[Program, tuple[Any, ...]]]:
+        """Each program, with the shapes of its arguments."""
+        key = np.zeros(2, np.uint32)
+        population, progress = self._ask.trace(key, progress)
+        shape = self._shape(population)
+        scores = jax.ShapeDtypeStruct(shape[:-1], np.float32)
+        activity = jax.ShapeDtypeStruct((*shape, self._activity.size), np.float32)
+        return [
+            (self._ask, (key, progress)),
+            (self._decode, (progress, population, np.int32(0))),
+            (self._tell, (key, progress, population, scores, activity)),
+        ]
+
+    def _shape(self, population: Population) -> tuple[int, int, int]:
+        """The episodes of a generation, by member, by sign and by seed."""
+        return jax.tree.leaves(population)[0].shape[0], self._signs, self._simulator.episodes
+
+    def _play(self, key: KeyWords, progress: Progress, population: Population) -> list[Played]:
+        """All episodes in that order. Hosts take turns at them."""
+        rank, hosts = jax.process_index(), jax.process_count()
+        seeds = [simulators.seeds(key, index) for index in range(self._simulator.episodes)]
+        games = ((weights, each) for weights in self._candidates(progress, population) for each in seeds)
+        own = (game for index, game in enumerate(games) if index % hosts == rank)
+        assert self._setup is not None
+        play = functools.partial(self._simulator.play, self._setup, own)
+        if hosts == 1:
+            return play()
+        shares = collectives.everyone(lambda: [x._replace(activity=x.activity.tolist()) for x in play()])
+        return [Played(*shares[index % hosts][index // hosts]) for index in range(sum(map(len, shares)))]
+
+    def _candidates(self, progress: Progress, population: Population) -> Iterator[np.ndarray]:
+        members, first = self._shape(population)[0], 0
+        while first < members:
+            vectors = np.asarray(self._decode(progress, population, np.int32(first)))[: members - first]
+            yield from vectors.reshape(-1, vectors.shape[-1])
+            first += len(vectors)
+
+    def _asked(self, key: Array, progress: Progress) -> tuple[Population, Progress]:
+        return self._generation.ask(_ask_and_tell_keys(key)[0], progress)
+
+    def _weights(self, progress: Progress, population: Population, first: Array) -> Array:
+        """Of some members from `first` on, as vectors: `[members, size]`, or `[members, 2, size]` if mirrored."""
+        generation, members = self._generation, self._shape(population)[0]
+        size = sum(int(np.prod(row.shape)) for row in generation.coding.genes.values())
+        count = min(members, generation.chunk or max(1, WEIGHTS_AT_ONCE // (size * self._signs)))
+        chosen = jax.tree.map(lambda x: x[jnp.minimum(first + jnp.arange(count), members - 1)], population)
+
+        def vector(weights: Weights) -> Array:
+            # With an offset it is like a policy, and a worker compiles one program for both.
+            params = {"readout.offset": jnp.zeros(generation.task.outputs, np.float32)} | weights.params
+            whole = params, weights.shift, weights.scale
+            self._setup = Setup(generation.network, generation.backend, generation.task.decoding, Form.of(whole))
+            return networks.vector(generation.network, generation.backend, whole)
+
+        return jax.vmap(lambda member: generation.candidates(vector, progress, member))(chosen)
+
+    def _told(
+        self, key: Array, progress: Progress, population: Population, scores: Array, activity: Array
+    ) -> tuple[Progress, programs.Stacked]:
+        generation = self._generation
+        results = jax.vmap(jax.vmap(generation.results_of))(Outcome(scores, {}, self._activity.tree(activity)))
+        if not generation.strategy.mirrored:
+            results = jax.tree.map(lambda x: x[:, 0], results)
+        progress, diagnostics = generation.tell(_ask_and_tell_keys(key)[1], progress, population, results)
+        return progress, programs.stack(diagnostics)
+
+
+def _ask_and_tell_keys(words: Array) -> Array:
+    return jax.random.split(jax.random.wrap_key_data(words))
