@@ -18,6 +18,7 @@ def dataset(
     time: str | int | None = None,
     group: str | int | None = None,
     ignore: Sequence[str | int] | None = None,
+    keep: Sequence[str | int] | None = None,
     decimal: Literal["point", "comma"] | None = None,
     missing: Sequence[str | float] | None = None,
     layout: Literal["channels_last", "channels_first", "series", "flat", "frames"] | None = None,
@@ -29,7 +30,7 @@ def dataset(
     channels: int | None = None,
     start: Literal["zero", "first"] | None = None,
 ) -> ne.Task:
-    """Learn the classes or targets in your own .csv, .tsv, .npz, .mat, .ts or Spiking Heidelberg .h5 files.
+    """Learn the classes or targets in your own .csv, .xlsx, .parquet, .npz, .mat, .ts or Spiking Heidelberg .h5 files.
 
     Args:
         train: the file to train on.
@@ -38,9 +39,10 @@ def dataset(
         label: the column of labels or targets: its name, its number from 0, first or last.
         regression: the labels are numbers to predict, not classes. By default, only if the file says so.
         example: in a table with a row for each step, the column that names the example.
-        time: in such a table, the column that orders the steps.
+        time: the column that orders such steps. In another table it orders the examples, and the latest are held out.
         group: the column of groups, such as subjects, that must not straddle the splits.
         ignore: columns that are no inputs.
+        keep: columns that are inputs although they look like ids, subjects, times or the label again, or all.
         decimal: the decimal mark of a table whose numbers do not show it.
         missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
@@ -59,6 +61,7 @@ def dataset(
         time=time,
         group=group,
         ignore=ignore or (),
+        keep=keep or (),
         decimal=decimal,
         missing=missing,
         layout=layout,

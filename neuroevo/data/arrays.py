@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 
@@ -24,18 +24,6 @@ from neuroevo.data.recipe import Layout, Recipe
 SHAPES = "[examples, channels], [examples, steps, channels] or a list of [steps, channels]"
 
 
-class Blocks(NamedTuple):
-    """An array that need not be in memory. Each call of `read` yields all of its rows, some at a time."""
-
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    read: Callable[[], Iterator[np.ndarray]]
-
-    @classmethod
-    def of(cls, array: np.ndarray) -> "Blocks":
-        return cls(array.shape, array.dtype, lambda: (array[rows] for rows in row_blocks(array.shape)))
-
-
 def is_rows(x: object) -> TypeGuard[Sequence[object] | np.ndarray]:
     """Whether x holds its examples one by one, so that their shapes may differ."""
     return isinstance(x, list | tuple) or (isinstance(x, np.ndarray) and x.dtype == object and x.ndim == 1)
@@ -50,26 +38,23 @@ def from_arrays(x: object, y: object, source: str, like: Recipe, lengths: object
         return _from_rows(x, y, source, like, lengths)
     if not hasattr(x, "__array__"):
         raise UsageError(f"{source}: x must be {SHAPES}, but is a {type(x).__name__}.")
-    return from_blocks(Blocks.of(numbers(x, source, "x")), y, source, like, lengths)
+    return _from_array(numbers(x, source, "x"), y, source, like, lengths)
 
 
-def from_blocks(x: Blocks, y: object, source: str, like: Recipe, lengths: object = None) -> Examples:
-    """As `from_arrays`, for one rectangular array."""
-    if x.dtype.kind not in "biuf":
-        raise UsageError(f"{source}: x must hold real numbers or booleans, but holds {x.dtype.name}.")
+def _from_array(x: np.ndarray, y: object, source: str, like: Recipe, lengths: object) -> Examples:
     if 0 in x.shape:
         raise UsageError(f"{source}: x is empty, with shape {x.shape}.")
     sample = _arrange(np.empty((0, *x.shape[1:])), like.layout) if x.shape else np.empty(0)
     if sample.ndim != 3:
-        mend = "Flatten each image or frame."
+        fix = "Flatten each image or frame."
         if len(x.shape) < 2:
-            mend = "Give x[None] for one example, or x[:, None] for one channel."
-        raise UsageError(f"{source}: x must be {SHAPES}, but has shape {x.shape}. {mend}")
+            fix = "Give x[None] for one example, or x[:, None] for one channel."
+        raise UsageError(f"{source}: x must be {SHAPES}, but has shape {x.shape}. {fix}")
     steps, channels = sample.shape[1:]
     cut = _lengths(lengths, np.full(x.shape[0], steps, np.int32), source)
 
     def read() -> Iterator[np.ndarray]:
-        return (_arrange(block, like.layout) for block in x.read())
+        return (_arrange(x[rows], like.layout) for rows in row_blocks(x.shape))
 
     return _assemble(read, cut, channels, x.dtype, y, source, like)
 
@@ -196,6 +181,8 @@ def per_example(y: Any, count: int, source: str, name: str = "y") -> np.ndarray 
         return None
     if np.ma.is_masked(y):
         y = y.tolist()  # masked entries become None, which means missing
+    if hasattr(y, "isna") and y.isna().to_numpy().any():  # and so do those that pandas marks
+        y = y.to_numpy(object, na_value=None)
     try:
         array = np.asarray(y)
     except ValueError:

@@ -1,12 +1,21 @@
-"""The record that every source of data becomes, and the checks that all sources share."""
+"""The record that every source of data becomes, and what all readers share."""
 
+import contextlib
 import dataclasses
+import functools
+import gzip
 import inspect
+import io
 import itertools
 import math
+import os
+import subprocess
+import sys
 import traceback
 import warnings
+import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +25,7 @@ from neuroevo.base.machine import require_memory
 from neuroevo.data.recipe import Recipe
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 COPIES = 3  # as read, as split, and on the device
 BLOCK = 2**16  # numbers that are worked on at once, so that no temporary array is large
 
@@ -131,7 +141,7 @@ def numbers(value: object, source: str, place: str) -> np.ndarray:
         raise UsageError(f"{source}: {place} must be a rectangular array of numbers ({error}).") from None
     held = array.dtype.name
     if array.dtype.kind in "US":
-        held = "text. Only a table's file may have columns of text: read it with ne.read_examples"
+        held = "text. For columns of text give a DataFrame, or read a table with ne.read_examples"
     raise UsageError(f"{source}: {place} must hold real numbers or booleans, but holds {held}.")
 
 
@@ -163,3 +173,42 @@ def origin_between(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 
 def stored_origin(origin: np.ndarray) -> tuple[float, ...] | None:
     return tuple(origin.tolist()) if origin.any() else None
+
+
+def interpolate(series: np.ndarray) -> None:
+    """Bridges the gaps in each channel of one example [T, C] with straight lines, in place. The ends are held."""
+    missing = np.isnan(series)
+    for channel in np.flatnonzero(missing.any(0) & ~missing.all(0)):
+        gaps, known = np.flatnonzero(missing[:, channel]), np.flatnonzero(~missing[:, channel])
+        series[gaps, channel] = np.interp(gaps, known, series[known, channel])
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+    """A text file, which may be packed as .gz. Any line ending reads as a newline."""
+    from charset_normalizer import from_bytes
+
+    try:
+        with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            # ASCII reads the same in each encoding, so a large table of numbers need not be held in memory.
+            data = b"".join(itertools.filterfalse(bytes.isascii, iter(functools.partial(file.read, 2**14), b"")))
+            # A table is no prose, so the library's statistics are off: the first encoding that fits is taken.
+            match = from_bytes(data, cp_isolation=ENCODINGS, steps=1, chunk_size=0, language_threshold=2)[0]
+            file.seek(0)
+            with io.TextIOWrapper(file, match.encoding) as text:
+                yield text
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{path}: not a .gz file, or a damaged one ({error}).") from None
+    except UnicodeError as error:
+        raise UsageError(f"{path}: the text is damaged ({error}). Save it again as UTF-8.") from None
+
+
+def try_apart(script: str, path: Path, kind: str, *arguments: object) -> None:
+    """Lets a Python `script` read a file in a process of its own first, since damage can crash or hang a library."""
+    command = [sys.executable, "-P", "-c", script, str(path), *map(str, arguments)]
+    # The buffers of many BLAS threads would use up a limit on the script's memory.
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"}
+    trial = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", check=False)
+    if trial.returncode:
+        cause = trial.stderr.strip().split("\n")[-1] if trial.returncode == 1 else "its reader crashed or hung"
+        raise UsageError(f"{path}: not {kind}, or a damaged one ({cause}).")

@@ -1,28 +1,32 @@
 """The two ways in: a file, or Python objects."""
 
+import contextlib
 import dataclasses
+import functools
+import io
 import os
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
+import numpy as np
+
+from neuroevo.base.errors import UsageError, check_choice, check_count, check_number, first_line, require
+from neuroevo.data.archives import read_mat, read_npz
 from neuroevo.data.arrays import from_arrays, per_example
-from neuroevo.data.events import MAX_CHANNELS
-from neuroevo.data.examples import Examples
-from neuroevo.data.heidelberg import read_heidelberg
-from neuroevo.data.mat import read_mat
-from neuroevo.data.npz import read_npz
+from neuroevo.data.events import MAX_CHANNELS, from_dataset, read_heidelberg
+from neuroevo.data.examples import Examples, open_text, pack, warn
 from neuroevo.data.recipe import Decimal, Layout, Recipe, Start
-from neuroevo.data.tonic import from_dataset
 from neuroevo.data.ts import read_ts
 
-PLAIN = Recipe()
-TABLES = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data")
+TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data")
+PARQUET, EXCEL = (".parquet", ".pq"), (".xlsx", ".xlsm")
+TABLES = (*TEXT, *PARQUET, *EXCEL)
 
 
 def read_examples(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Any,
     *,
     like: object = None,
     split: str = "train",
@@ -31,6 +35,7 @@ def read_examples(
     time: str | int | None = None,
     group: str | int | None = None,
     ignore: str | Sequence[str | int] = (),
+    keep: str | Sequence[str | int] = (),
     decimal: Decimal | None = None,
     missing: str | float | Sequence[str | float] | None = None,
     layout: Layout | None = None,
@@ -41,6 +46,7 @@ def read_examples(
 ) -> Examples:
     """Reads a table, or an .npz, .mat, .ts or Spiking Heidelberg .h5 file, to pass as a split or to `policy.predict`.
 
+    A table is a text, Excel or Parquet file, or a DataFrame in place of the path.
     A column is given by its name, by its number from 0, or as "first" or "last".
 
     Args:
@@ -48,9 +54,10 @@ def read_examples(
         split: which arrays to read from a file that has some for "train", "validation" and "test".
         label: the column, or the array, of labels or targets.
         example: in a table with a row for each step, the column that names the example.
-        time: in such a table, the column that orders the steps.
+        time: the column that orders such steps. In another table it orders the examples, and the latest are held out.
         group: the column, or the array, of groups that must not straddle the splits.
-        ignore: columns that are no inputs.
+        ignore: columns that are no inputs, or arrays that are not to be used.
+        keep: columns that are inputs although they look like ids, subjects, times or the label again, or "all".
         decimal: "point" or "comma", for a table whose numbers do not show which it is.
         missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
         layout: what an example's numbers are: "channels_last", "channels_first", a "series" of one channel,
@@ -61,43 +68,47 @@ def read_examples(
         start: for events, whether a recording starts at time "zero" or at its "first" event. By default the times tell.
     """
     columns = {"label": label, "example": example, "time": time, "group": group}
-    options: dict[str, typing.Any] = {name: str(value) for name, value in columns.items() if value is not None}
-    options["ignore"] = tuple(map(str, [ignore] if isinstance(ignore, str | int) else ignore)) or None
-    if missing is not None:
-        options["missing"] = tuple(map(str, [missing] if isinstance(missing, str | int | float) else missing))
+    options: dict[str, Any] = {name: str(value) for name, value in columns.items() if value is not None}
+    options |= {"ignore": _as_texts(ignore) or None, "keep": _as_texts(keep) or None, "missing": _as_texts(missing)}
     options |= {"decimal": decimal, "layout": layout, "start": start}
     options |= {"steps": steps, "bin_width": bin_width, "channels": channels}
-    recipe = dataclasses.replace(_recipe_of(like), **{name: x for name, x in options.items() if x is not None})
+    options = {name: value for name, value in options.items() if value is not None}
+    recipe, classes = _training_set(like)
+    recipe = dataclasses.replace(recipe, **options)
     _check_options(recipe)
     check_choice("split", split, ("train", "validation", "test"))
-    if not isinstance(path, str | os.PathLike):
-        raise UsageError(f"path must name a file, but is {path!r:.60}.")
-    file = Path(os.path.expanduser(path))
-    try:
-        if not file.is_file():
-            raise UsageError(f"{file}: {'this is not a file' if file.exists() else 'there is no such file'}.")
-        examples = _read(file, recipe, split)
-    except OSError as error:
-        raise UsageError(f"{file}: cannot be read ({error.strerror}).") from None
-    if _suffix(file) not in TABLES and (example is not None or time is not None or ignore):
-        raise UsageError(f"{file}: example, time and ignore name the columns of a table, and this is none.")
-    if _suffix(file) not in TABLES and missing is not None:
-        raise UsageError(f"{file}: missing names the empty cells of a table, and this is none.")
+    if _is_frame(path):
+        examples = _from_frame(path, None, "the DataFrame", recipe, later=like is not None)
+    elif isinstance(path, str | os.PathLike):
+        file = Path(os.path.expanduser(path))
+        examples = _read_file(file, recipe, classes, split)
+        for name in ("example", "time", "missing", *(() if _suffix(file) in (".npz", ".mat") else ("ignore",))):
+            if name in options and _suffix(file) not in TABLES:
+                raise UsageError(f"{file}: {name} is an option for tables, and this is none.")
+    else:
+        raise UsageError(f"path must name a file, or be a DataFrame, but is {path!r:.60}.")
     if group is not None and examples.groups is None:
-        raise UsageError(f"{file}: this format has no groups.")
+        raise UsageError(f"{examples.source}: there are no groups named {group!r}.")
     if layout is not None and examples.recipe.layout != layout:
-        raise UsageError(f"{file}: the layout {layout} does not apply to this file.")
+        raise UsageError(f"{examples.source}: the layout {layout} does not apply to this file.")
     return examples
 
 
-def _recipe_of(like: object) -> Recipe:
+def _as_texts(given: str | float | Sequence[str | float] | None) -> tuple[str, ...] | None:
+    return None if given is None else tuple(map(str, [given] if isinstance(given, str | int | float) else given))
+
+
+def _training_set(like: Any) -> tuple[Recipe, Collection[str] | None]:
+    """Its recipe, and those of its labels that are words. They are None if there is no training set yet."""
     if like is None:
-        return PLAIN
+        return Recipe(), None
     if isinstance(like, Examples):
-        return like.recipe
-    if (decoding := getattr(like, "decoding", None)) is None:
+        recipe, labels = like.recipe, () if like.y is None or like.y.dtype != object else like.y.flat
+    elif (decoding := getattr(like, "decoding", None)) is not None:
+        recipe, labels = decoding.recipe or Recipe(bin_width=decoding.bin_width), decoding.labels or ()
+    else:
         raise UsageError(f"like must be examples from read_examples, or a policy, but is a {type(like).__name__}.")
-    return decoding.recipe or Recipe(bin_width=decoding.bin_width)
+    return recipe, {label for label in labels if isinstance(label, str)}
 
 
 def _check_options(recipe: Recipe) -> None:
@@ -116,48 +127,109 @@ def _suffix(file: Path) -> str:
     return Path(file.name.lower().removesuffix(".gz")).suffix
 
 
-def _read(file: Path, recipe: Recipe, split: str) -> Examples:
-    suffix, packed = _suffix(file), file.suffix.lower() == ".gz"
-    if suffix in TABLES:
-        from neuroevo.data.tables import read_table  # most runs need no parser
+def _read_file(file: Path, like: Recipe, classes: Collection[str] | None, split: str) -> Examples:
+    suffix = _suffix(file)
+    try:
+        if not file.is_file():
+            raise UsageError(f"{file}: {'this is not a file' if file.exists() else 'there is no such file'}.")
+        if file.suffix.lower() in (".gz", ".zip") and suffix not in (*TEXT, ".ts"):
+            raise UsageError(f"{file}: only text files are read while packed, as .gz. Unpack it first.")
+        if suffix in TABLES:
+            return _read_table(file, like, classes)
+        if suffix == ".ts":
+            return read_ts(file, like)
+        if suffix == ".npz":
+            return read_npz(file, like, split)
+        if suffix == ".mat":
+            return read_mat(file, like, split)
+        if suffix in (".h5", ".hdf5", ".hdf"):
+            return read_heidelberg(file, like)
+    except OSError as error:
+        raise UsageError(f"{file}: cannot be read ({error.strerror or error}).") from None
+    hint = " Save the sheet as .xlsx or CSV." if suffix in (".xls", ".ods") else ""
+    raise UsageError(
+        f"{file}: a data file's name must end in .csv, .tsv, .xlsx, .parquet, .mat, .npz, .ts or .h5.{hint}"
+    )
 
-        return read_table(file, recipe)
-    if suffix == ".ts":
-        return read_ts(file, recipe)
-    if packed or suffix == ".zip":
-        raise UsageError(f"{file}: only tables and .ts files are read while packed, as .gz. Unpack it first.")
-    if suffix == ".npz":
-        return read_npz(file, recipe, split)
-    if suffix == ".mat":
-        return read_mat(file, recipe, split)
-    if suffix in (".h5", ".hdf5", ".hdf"):
-        return read_heidelberg(file, recipe)
-    hint = " Save the sheet as CSV." if suffix in (".xlsx", ".xls", ".ods") else ""
-    raise UsageError(f"{file}: a data file's name must end in .csv, .tsv, .mat, .npz, .ts or .h5.{hint}")
+
+def _read_table(file: Path, like: Recipe, classes: Collection[str] | None) -> Examples:
+    from neuroevo.data import delimited, tables  # they import pandas, which is slow to import
+
+    if _suffix(file) in TEXT:
+        table = delimited.text_as_table(functools.partial(open_text, file), str(file), like, classes)
+    elif _suffix(file) in PARQUET:
+        table = tables.frame_as_table(_read_frame(file), str(file), like)
+    else:  # a sheet may have titles, units and totals, so it is read as the text that it would be saved as
+        text = _read_frame(file).to_csv(sep="\t", header=False, index=False, lineterminator="\n")
+        with_points = dataclasses.replace(like, decimal="point")
+        table = delimited.text_as_table(lambda: contextlib.closing(io.StringIO(text)), str(file), with_points, classes)
+    return tables.from_table(table, like, later=classes is not None, classes=classes)
 
 
-def as_examples(split: object, name: str, like: Recipe = PLAIN) -> Examples:
+def _read_frame(file: Path) -> Any:
+    """A Parquet file, or every cell of a workbook's first sheet."""
+    import pandas as pd
+
+    parquet = _suffix(file) in PARQUET
+    require(*(("pyarrow", "parquet") if parquet else ("openpyxl", "excel")))
+    try:
+        if parquet:
+            return pd.read_parquet(file)
+        with pd.ExcelFile(file, engine="openpyxl") as book:
+            sheets, frame = book.sheet_names, book.parse(header=None, dtype=object, keep_default_na=False)
+    except Exception as error:  # each library has many kinds of error for damage
+        raise UsageError(f"{file}: not a {file.suffix} file, or a damaged one ({first_line(error)}).") from None
+    if len(sheets) > 1:
+        warn(str(file), f"of its {len(sheets)} sheets only the first, {sheets[0]!r}, is read.")
+    return frame
+
+
+def as_examples(split: object, name: str, like: Recipe | None = None) -> Examples:
     """Checks a split and keeps its rows in order. `name` stands for it in messages.
 
-    A split is an `Examples`, a tonic data set, or `(x, y)`, where x is [N, C], [N, T, C], a list of [T_i, C] or
-    either of the former, and y may be None. `like` is the training set's recipe.
+    A split is an `Examples`, a tonic data set, a DataFrame with a column of labels, or `(x, y)`, where x is [N, C],
+    [N, T, C], a list of [T_i, C] or any of the former, and y may be None. For a DataFrame, y may name a column.
+    `like` is the training set's recipe, or None for the training set itself.
     """
+    later, like = like is not None, like or Recipe()
     if isinstance(split, Examples):
         if len(split) == 0:
             raise UsageError(f"{split.source}: there are no examples.")
         return split
+    if _is_frame(split):
+        return _from_frame(split, None, name, like, later=later)
     if _is_dataset(split):
         return from_dataset(split, name, like)
     if not isinstance(split, tuple | list) or len(split) != 2:
         found = type(split).__name__ + (f" of {len(split)}" if isinstance(split, tuple | list) else "")
         hint = " Read a file with ne.read_examples(path)." if isinstance(split, str | os.PathLike) else ""
-        raise UsageError(f"{name} must be a pair (x, y) or a tonic data set, but is a {found}.{hint}")
+        raise UsageError(f"{name} must be a pair (x, y), a DataFrame or a tonic data set, but is a {found}.{hint}")
     x, y = split
-    if isinstance(x, Examples) or _is_dataset(x):
+    if _is_frame(x) and isinstance(y, str):
+        return _from_frame(x, None, name, dataclasses.replace(like, label=y), later=later)
+    # After training on arrays, there are no names to find a DataFrame's columns by.
+    if _is_frame(x) and (not later or like.columns):
+        return _from_frame(x, per_example(y, len(x), name), name, like, later=later)
+    if isinstance(x, Examples) or (_is_dataset(x) and not _is_frame(x)):
         examples = as_examples(x, name, like)
         # The held-out splits' labels go with the ones that are replaced here.
         return dataclasses.replace(examples, y=per_example(y, len(examples), name), held_out={})
     return from_arrays(x, y, name, like)
+
+
+def _from_frame(frame: Any, y: np.ndarray | None, source: str, like: Recipe, *, later: bool) -> Examples:
+    from neuroevo.data import tables
+
+    frame = frame.to_pandas() if hasattr(frame, "to_pandas") else frame
+    examples = tables.from_table(tables.frame_as_table(frame, source, like), like, later=later, y=y)
+    if all(dtype.name == "bool" for dtype in frame.dtypes):  # as in an array, these are spikes
+        return dataclasses.replace(examples, x=pack(examples.x > 0), spikes=True)
+    return examples
+
+
+def _is_frame(value: object) -> bool:
+    """Whether it is a table of pandas, Polars or Arrow. None of them is imported to tell."""
+    return hasattr(value, "columns") and (hasattr(value, "iloc") or hasattr(value, "to_pandas"))
 
 
 def _is_dataset(value: object) -> bool:

@@ -1,6 +1,7 @@
 """Reads the .ts text format of the UCR and UEA time series archives."""
 
 import dataclasses
+import datetime
 import math
 import re
 from collections.abc import Iterator
@@ -10,11 +11,9 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError
 from neuroevo.data.arrays import from_arrays
-from neuroevo.data.examples import FLOAT32_MAX, Examples, is_narrow, warn
+from neuroevo.data.examples import FLOAT32_MAX, Examples, interpolate, is_narrow, open_text, warn
 from neuroevo.data.labels import MISSING, as_label, from_text, listing
-from neuroevo.data.matching import interpolate
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.text import iso_seconds, open_text
 
 COLON = re.compile(r":(?![^()]*\))")  # outside brackets: a time stamp has colons of its own
 PAIRS = re.compile(r"\s*(\([^(),]*,[^(),]*\)\s*(,\s*|$))*")
@@ -36,7 +35,7 @@ def read_ts(path: Path, like: Recipe) -> Examples:
     rows: list[np.ndarray] = []
     labels, absent, gaps, interval = [], [], 0, None
     with open_text(path) as file:
-        numbered = enumerate((line.strip() for line in file), start=1)
+        numbered = enumerate((line.lstrip("\ufeff").strip() for line in file), start=1)
         lines = ((f"{path}, line {number}", line) for number, line in numbered if line and line[0] not in "#%")
         header = _header(lines, path)
         channels = header.channels
@@ -173,7 +172,8 @@ def _time(stamp: str, place: str) -> float:
     if isinstance(number := as_label(stamp), int | float):
         return number
     try:
-        return iso_seconds(stamp)
+        moment = datetime.datetime.fromisoformat(stamp)
+        return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
     except ValueError:
         raise UsageError(f"{place}: the time stamp {stamp[:40]!r} is neither a number nor an ISO date.") from None
 

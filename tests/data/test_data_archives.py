@@ -108,7 +108,7 @@ def test_damage_that_crashes_scipy_is_an_error(tmp_path):
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float64, bool])
-def test_loading_takes_at_most_three_times_what_is_kept_and_the_guard_knows(saved, dtype, monkeypatch):
+def test_loading_holds_the_stored_array_once_and_the_guard_knows(saved, dtype, monkeypatch):
     path = saved(
         "a.npz",
         x=np.ones((800 if dtype is bool else 100, 100, 128), dtype),
@@ -118,7 +118,7 @@ def test_loading_takes_at_most_three_times_what_is_kept_and_the_guard_knows(save
     kept = sum(part.x.nbytes for part in split(read_examples(path))[0].values())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 2.5 * kept
+    assert peak < path.stat().st_size + 1.6 * kept
     monkeypatch.setattr(machine, "memory", lambda: 3 * kept - 1)
     with pytest.raises(ne.UsageError, match="of memory"):
         read_examples(path)

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import heidelberg, prepare_splits, read_examples
+from neuroevo.data import events, prepare_splits, read_examples
 
 TS = """\
 # Two gaits, café floor
@@ -221,7 +221,7 @@ def test_nothing_is_unpickled(read, tmp_path):
 def test_an_npz_header_cannot_ask_for_memory(read):
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive, archive.open("x.npy", "w") as member:
         np.lib.format.write_array_header_1_0(member, {"descr": "<f4", "fortran_order": False, "shape": (10**6,) * 2})
-    with pytest.raises(UsageError, match="has 0 bytes"):
+    with pytest.raises(UsageError, match="damaged"):
         read("a.npz", data.getvalue())
 
 
@@ -293,7 +293,7 @@ def test_heidelberg_errors(read, arrays, options, message):
 
 
 def test_damage_that_hangs_or_crashes_the_hdf5_library_is_an_error(read, monkeypatch):
-    monkeypatch.setattr(heidelberg, "PATIENCE", 0.3)
+    monkeypatch.setattr(events, "PATIENCE", 0.3)
     clean = h5(TIMES, UNITS, [0, 1, 0])
     # The size of the heap's first object, and the kind of the first variable-length type.
     for at in (clean.index(b"GCOL") + 24, clean.index(b"\x19\0\0\0\x10\0\0\0") + 1):
@@ -316,7 +316,7 @@ def test_paths_that_cannot_be_read(read, tmp_path):
     for attempt, message in (
         (lambda: read_examples(tmp_path / "absent.ts"), "absent.ts: there is no such file"),
         (lambda: read_examples(tmp_path), "not a file"),
-        (lambda: read("a.xlsx", "1,2"), r"\.npz, \.ts or \.h5"),
+        (lambda: read("a.xls", "1,2"), r"\.npz, \.ts or \.h5. Save the sheet"),
         (lambda: read("shd.h5.gz", ""), "Unpack it"),
         (lambda: read("a.npz", TS), "not an .npz file"),
         (lambda: read("a.h5", TS), "not an HDF5 file"),

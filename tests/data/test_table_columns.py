@@ -40,7 +40,7 @@ def warnings_of(action):
     ],
 )
 def test_dates_are_no_categories_even_if_they_repeat(read, form, channels):
-    rows = [[form.format(i % 20 + 1), i % 7, i % 2] for i in range(100)]
+    rows = [[form.format(i % 20 + 1), i % 7, i % 3] for i in range(100)]
     assert read(written([["when", "mass", "label"], *rows])).x.shape[-1] == channels
 
 
@@ -62,7 +62,7 @@ def test_a_later_table_that_does_not_fit_has_its_column_named(read):
 
 def test_missing_cells_get_the_mean_of_the_training_rows_alone(read):
     rows = [[i, "" if i % 4 == 0 else i * i, "" if i == 7 else i % 2] for i in range(60)]
-    splits, _ = prepare_splits(read(written([["i", "square", "label"], *rows])), None, None, classes=True)
+    splits, _ = prepare_splits(read(written([["i", "square", "label"], *rows]), keep="all"), None, None, classes=True)
     assert sorted(np.concatenate([part.x[:, 0, 0] for part in splits.values()])) == [i for i in range(60) if i != 7]
     mean = np.mean([i * i for i in splits["train"].x[:, 0, 0].tolist() if i % 4])
     for part in splits.values():
@@ -156,7 +156,7 @@ def test_no_group_straddles_the_splits_whatever_the_order_and_the_names(read, se
     rows = np.stack([np.arange(len(who)), who, who, (who if pure else np.arange(len(who))) % 2], 1)
 
     def subjects(rows):
-        examples = read(written([["row", "copy", "who", "label"], *rows.tolist()]), group="who")
+        examples = read(written([["row", "copy", "who", "label"], *rows.tolist()]), group="who", keep=["row", "copy"])
         splits, _ = prepare_splits(examples, None, None, classes=True)
         assert all(set(part.y) == {0, 1} for part in splits.values())
         return [sorted(set(part.x[:, 0, 1].tolist())) for part in splits.values()]
@@ -165,33 +165,6 @@ def test_no_group_straddles_the_splits_whatever_the_order_and_the_names(read, se
     assert (len(validation), len(test), sorted(train + validation + test)) == (3, 4, list(range(20)))
     rows[:, 2] = rng.permutation(20)[who]
     assert subjects(rng.permutation(rows)) == found
-
-
-def test_columns_that_give_the_label_away_or_number_the_rows_get_a_warning(read):
-    rng = np.random.default_rng(0)
-    y = rng.integers(3, size=200)
-    columns = {
-        "useful": 3 * y + rng.normal(size=200),
-        "count": rng.integers(10**6, size=200),
-        "colour": rng.choice(["red", "blue"], 200),
-        "id": 1000 + np.arange(200),
-        "code": np.array([5, 1, 3])[y],
-        "noisy": y + 0.01 * rng.normal(size=200),
-        "ward": np.array(["a", "b", "c"])[y],
-        "remark": [f"note {i}" for i in range(200)],
-        "label": y,
-    }
-    text = written([columns, *zip(*columns.values(), strict=True)])
-    assert [" ".join(message.split()[2:4]) for message in warnings_of(lambda: read(text))] == [
-        "'remark' is",
-        "'id' numbers",
-        "'code' gives",
-        "'noisy' gives",
-        "'ward' gives",
-    ]
-    assert warnings_of(lambda: read(text, ignore=["id", "code", "noisy", "ward", "remark"])) == []
-    text = written([["metres", "other", "target"], *([v, w, 3.28 * v] for v, w in rng.random((50, 2)))])
-    assert [message[:25] for message in warnings_of(lambda: read(text))] == ["the column 'metres' gives"]
 
 
 def test_words_that_differ_only_in_their_spelling_get_a_warning(read):
@@ -204,7 +177,7 @@ REGIONS = "mass,region,sign\n1.5,NA,NA\n-999.0,EU,None\nNA,,EU\n2.5,unknown,-\n4
 
 
 def test_the_usual_words_for_a_missing_cell(read):
-    table = read(REGIONS, label="sign")
+    table = read(REGIONS.replace("NA,NA", "NA,#N/A"), label="sign")
     assert table.recipe.columns[1].categories == ("EU", "unknown")
     assert table.y.tolist() == [None, "None", "EU", "-", "unknown"]
     assert read("a,y\n1,1\n2,-\n3,None\n4,0\n").y.tolist() == [1, None, None, 0]

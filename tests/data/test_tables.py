@@ -3,7 +3,6 @@
 import csv
 import gzip
 import io
-import time
 import tracemalloc
 
 import numpy as np
@@ -12,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from table_helpers import BODY, HEADER, TABLE, reader, written
 
+from neuroevo.base import machine
 from neuroevo.base.errors import UsageError
-from neuroevo.data import prepare_splits, read_examples, tables
+from neuroevo.data import delimited, prepare_splits, read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -137,7 +137,7 @@ def test_headers_labels_and_kinds_of_column_are_recognised(read, text, x, y):
         (TABLE.replace("Bern", '"Bern'), {}, "line 3: the quotation marks"),
         ("a;species\n1,234;u\n5,678;v\n", {}, "1,234 may have a decimal mark or a thousands separator"),
         (TABLE, {"group": "mass"}, "line 3: the cell in the column 'mass' is empty"),
-        (TABLE, {"time": "length"}, "--task.example"),
+        (TABLE, {"time": "site"}, "line 2: 'Zürich' is no time"),
         (TABLE, {"ignore": ["length", "mass", "site"]}, "no column is left"),
         ("1,5,slip,2\n" + "0,1.5,2.5,3\n" * 3 + "0,5,2,3\n", {"label": 0}, "line 1: 'slip'"),
         (HEADER, {}, "no rows of data"),
@@ -165,10 +165,11 @@ def test_the_decimal_option_settles_what_the_numbers_do_not(read):
 def test_batches_of_rows_leave_no_trace(read, monkeypatch):
     rows = [[i / 4, "3+" if i == 190 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
     text = written([["a", "rooms", "site", "target"], *rows])
-    whole = read(text)
-    monkeypatch.setattr(tables.rows, "BATCH_CELLS", 1)
-    monkeypatch.setattr(tables.role_columns, "MAX_CLASSES", 100)
-    pieces = read(text)
+    whole = read(text, keep="a")
+    monkeypatch.setattr(delimited, "PIECE_CELLS", 1)
+    monkeypatch.setattr(delimited, "PIECE_ROWS", 7)
+    monkeypatch.setattr(delimited, "TOP_ROWS", 100)
+    pieces = read(text, keep="a")
     assert (pieces.x.tolist(), pieces.y.tolist(), pieces.channels) == (whole.x.tolist(), whole.y.tolist(), 7)
 
 
@@ -185,11 +186,7 @@ def test_a_large_table_loads_in_three_times_its_arrays(tmp_path):
     assert examples.x.shape == (60_000, 1, 20) and peak < 3 * examples.x.nbytes
 
 
-def test_a_table_past_the_limit_is_refused_before_it_is_read(tmp_path):
-    with (tmp_path / "a.csv").open("w") as file:
-        file.write("1.5,2.5,0\n" * 250_000)
-        file.truncate(2**30)
-    started = time.process_time()
-    with pytest.raises(UsageError, match="more than the 250,000,000 cells"):
-        read_examples(tmp_path / "a.csv", label="last")
-    assert time.process_time() - started < 5
+def test_a_table_that_cannot_fit_in_memory_is_refused_from_its_top(read, monkeypatch):
+    monkeypatch.setattr(machine, "memory", lambda: 2_000_000)
+    with pytest.raises(UsageError, match=r"about 100,000 rows.*of memory"):
+        read("1.5,2.5,0\n" * 99_999 + "too short\n", label="last")
