@@ -29,7 +29,7 @@ TOTALS = ("total", "totals", "grand total", "sum", "average", "mean")
 USUAL_GAPS = ["", "?", "NA", "N/A", "#N/A", "NaN", "nan"]  # which pandas may take for missing among numbers
 TOP_CHARACTERS, TOP_ROWS = 2**19, 1000  # from which the form of a table is told
 HEADER_ROWS = 50  # among which the header is looked for
-PIECE_CELLS, PIECE_ROWS = 2**18, 2000  # pandas parses at least so many at once
+PIECE, PIECE_PER_COLUMN = 2**20, 2**13  # characters that are parsed at once, since each call costs time for each column
 
 Opener = Callable[[], AbstractContextManager[TextIO]]
 
@@ -282,17 +282,21 @@ def _read(opener: Opener, form: Form, source: str, text: Collection[int], ragged
         "na_values": dict.fromkeys(parsed, USUAL_GAPS),
         "decimal": "." if usual_mark == "point" else ",",
         "sep": form.dialect.separator,
+        "header": None,
+        "keep_default_na": False,
+        "skipinitialspace": True,
+        "skip_blank_lines": False,
+        "low_memory": False,
     }
     # Numbers grow in place, so that no second copy of the table is made.
     lines, numbers = array("q"), {i: array("d") for i in form.numeric if i not in text}
     others: dict[int, list[pd.Series]] = {i: [] for i in columns}
     notes: list[int] = []
     with opener() as file:
-        for piece in _pieces(file, form, ragged, source, lines, notes):
-            rows = pd.read_csv(
-                piece, header=None, keep_default_na=False, skipinitialspace=True, low_memory=False, **options
-            )
-            rows.index += len(lines) - len(rows)
+        for data, own_lines in _pieces(file, form, ragged, source, notes):
+            rows = pd.read_csv(io.BytesIO(data), **options)
+            rows.index += len(lines)
+            lines.frombytes(own_lines.tobytes())
             for i, column in rows.items():
                 if i in numbers:
                     values, words = _numbers_and_words(column, form.marks[i])
@@ -327,55 +331,76 @@ def _numbers_and_words(column: pd.Series, mark: Decimal) -> tuple[np.ndarray, pd
 
 
 def _pieces(
-    file: TextIO, form: Form, ragged: bool, source: str, lines: "array[int]", notes: list[int]
-) -> Iterator[io.BytesIO]:
-    """The rows of data, as CSV in which each is as wide as the table. Adds their lines to `lines`.
+    file: TextIO, form: Form, ragged: bool, source: str, notes: list[int]
+) -> Iterator[tuple[bytes, np.ndarray]]:
+    """The rows of data as CSV in which each is as wide as the table, and their lines.
 
     With `ragged`, a row may end early. The lines of skipped notes are added to `notes`.
     """
     separator, width = form.dialect.separator, len(form.marks)
-    size = max(PIECE_ROWS, PIECE_CELLS // width)
-    numbered = enumerate(file, start=1)
-    held: list[str] = []  # the line that is split next. If a quoted cell goes on, the following ones are taken too
-    splitter = form.dialect.split(iter(lambda: held.pop() if held else next(numbered, (0, ""))[1], ""), strict=True)
-    piece: list[str] = []
-    odd_starts = (" ", "\n", "\ufeff", *(row[0] or separator for row in form.header))
-    odd_ends = (separator, separator + "\n", " \n", "\0")
-    for line, text in itertools.islice(numbered, form.first_line - 1, None):
-        # Most lines are plainly rows, and are passed on as they are.
-        plain = text.count(separator) == width - 1 and '"' not in text and "'" not in text
-        if not plain or text.startswith(odd_starts) or text.endswith(odd_ends) or (separator == " " and "  " in text):
-            held.append(text)
-            try:
-                cells = next(splitter)
-            except csv.Error as error:
-                raise UsageError(f"{source}, line {line}: the quotation marks do not pair up ({error}).") from None
-            if cells in form.header or not _extent(cells):  # files that were joined repeat the header
-                continue
-            if _is_note(cells, width):
-                notes.append(line)
-                continue
-            text = _as_line(cells, width, ragged, separator, f"{source}, line {line}")
-        piece.append(text)
-        lines.append(line)
-        if len(piece) == size:
-            yield io.BytesIO("".join(piece).encode())
-            piece.clear()
-    if piece:
-        yield io.BytesIO("".join(piece).encode())
+    above = [file.readline().lstrip("\ufeff") for _ in range(form.first_line - 1)]
+    header = [text for text in above if next(form.dialect.split([text]), None) in form.header]
+    line = form.first_line
+    while text := file.read(max(PIECE, PIECE_PER_COLUMN * width)) + file.readline():
+        text = text.removesuffix("\n") + "\n"
+        data, end = text.encode(), line + text.count("\n")
+        if not any(odd in text for odd in ("\ufeff", "\0", *header)) and _has_plain_rows(data, form.dialect, width):
+            yield data, np.arange(line, end)
+            line = end
+            continue
+        rows, lines = [], []
+        try:
+            # The last row may have a quoted cell that goes on in the file.
+            for cells in form.dialect.split(itertools.chain(io.StringIO(text), file), strict=True):
+                if cells not in form.header:  # files that were joined repeat it
+                    whole = len(cells) == width and cells[-1].strip()
+                    if row := cells if whole else _fitted_row(cells, width, ragged, source, line, notes):
+                        rows.append(row)
+                        lines.append(line)
+                line += 1 + "".join(cells).count("\n")
+                if line >= end:
+                    break
+        except csv.Error as error:
+            raise UsageError(f"{source}, line {line}: the quotation marks do not pair up ({error}).") from None
+        if rows:
+            csv.writer(written := io.StringIO(), delimiter=separator, quoting=csv.QUOTE_ALL).writerows(rows)
+            yield written.getvalue().encode(), np.array(lines, np.int64)
 
 
-def _is_note(cells: list[str], width: int) -> bool:
+def _has_plain_rows(data: bytes, dialect: Dialect, width: int) -> bool:
+    """Whether each line is a row of `width` cells that pandas reads rightly as it stands. As a rule they all are."""
+    codes = np.frombuffer(data, np.uint8)
+    ends = np.flatnonzero((codes == ord(dialect.separator)) | (codes == ord("\n")))  # of the cells
+    if len(ends) != width * data.count(b"\n") or (codes[ends[width - 1 :: width]] != ord("\n")).any():
+        return False
+    if b'"' in data:  # no separator or line break may stand between a pair of quotes
+        cells = np.searchsorted(ends, np.flatnonzero(codes == ord('"')))
+        if dialect.quote != '"' or not np.array_equal(cells[::2], cells[1::2]):
+            return False
+    if b"'" in data and re.search(rb"(^|[\s,;|\"])'", data):
+        return False
+    sizes = np.diff(ends, prepend=-1).reshape(-1, width) - 1
+    if dialect.separator == " ":
+        return bool(sizes.all())
+    last = ends[width - 1 :: width]
+    ends_empty = (sizes[:, -1] == 0) | (codes[last - 1] == ord(" ")) | (codes[last - 2] == ord('"'))
+    return not (sizes[ends_empty, 1:] <= 2).all(1).any()  # such a line may be empty, or a note
+
+
+def _fitted_row(cells: list[str], width: int, ragged: bool, source: str, line: int, notes: list[int]) -> list[str]:
+    """A row that ends in an empty cell or has another width, with `width` cells. It has none if it is no row."""
+    extent = _extent(cells)
+    if not extent:
+        return []
     is_comment = cells[0].startswith("#") and len(cells) != width
-    return (is_comment or ((width > 2 or len(cells) < width) and _extent(cells) == 1)) and is_word(cells[0])
-
-
-def _as_line(cells: list[str], width: int, ragged: bool, separator: str, place: str) -> str:
-    if len(cells) > width and _extent(cells) > width:
+    if (is_comment or (extent == 1 and (width > 2 or len(cells) < width))) and is_word(cells[0]):
+        notes.append(line)
+        return []
+    if extent > width:
         raise UsageError(
-            f"{place} has {len(cells)} cells, but the table has {width} columns. "
+            f"{source}, line {line} has {len(cells)} cells, but the table has {width} columns. "
             "A cell with the separator in it needs quotation marks."
         )
     if len(cells) < width and not ragged:
-        raise UsageError(f"{place} has only {len(cells)} of the table's {width} cells. Is the row cut short?")
-    return '"' + f'"{separator}"'.join([cell.replace('"', '""') for cell in _fitted(cells, width)]) + '"\n'
+        raise UsageError(f"{source}, line {line} has only {len(cells)} of the table's {width} cells. Is it cut short?")
+    return _fitted(cells, width)

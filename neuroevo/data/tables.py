@@ -422,11 +422,12 @@ def _assemble(
     """`places` [rows] says where each row goes in x [N, T, C], as example * T + step."""
     channels = len(recipe.channel_names)
     x = np.zeros(padded_shape(lengths, channels, 4, source), np.float32)
+    rows = slice(None) if recipe.example is None else places  # a slice is faster
     steps, origin, first, gaps = x.reshape(-1, channels), np.zeros(channels), 0, {}
     for cells, column in zip(inputs, recipe.columns or (), strict=True):
         if column.categories is None:
             origin[first] = _origin([cells]) if like.columns is None else like.origin[first] if like.origin else 0.0
-            steps[places, first] = as_float32(cells.values - origin[first])
+            steps[rows, first] = as_float32(cells.values - origin[first])
             if count := int(np.isnan(cells.values).sum()):
                 gaps[column.name] = count
         else:

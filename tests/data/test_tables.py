@@ -166,8 +166,8 @@ def test_batches_of_rows_leave_no_trace(read, monkeypatch):
     rows = [[i / 4, "3+" if i == 190 else i % 2, "" if i < 70 else "abc"[i % 3], i / 8] for i in range(200)]
     text = written([["a", "rooms", "site", "target"], *rows])
     whole = read(text, keep="a")
-    monkeypatch.setattr(delimited, "PIECE_CELLS", 1)
-    monkeypatch.setattr(delimited, "PIECE_ROWS", 7)
+    monkeypatch.setattr(delimited, "PIECE", 1)
+    monkeypatch.setattr(delimited, "PIECE_PER_COLUMN", 20)
     monkeypatch.setattr(delimited, "TOP_ROWS", 100)
     pieces = read(text, keep="a")
     assert (pieces.x.tolist(), pieces.y.tolist(), pieces.channels) == (whole.x.tolist(), whole.y.tolist(), 7)
