@@ -29,9 +29,9 @@ from neuroevo.problems.supervised import classification as classification
 from neuroevo.problems.supervised import regression as regression
 from neuroevo.problems.task import Task as Task
 from neuroevo.runs.folder import load as load
-from neuroevo.runs.resuming import resume as resume
 from neuroevo.runs.start import evolve as evolve
-from neuroevo.runs.sweeping import sweep as sweep
+from neuroevo.runs.start import resume as resume
+from neuroevo.runs.start import sweep as sweep
 from neuroevo.search.evosax import from_evosax as from_evosax
 from neuroevo.search.mirrored import mirrored_es as mirrored_es
 from neuroevo.search.strategy import Strategy as Strategy

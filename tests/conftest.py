@@ -9,6 +9,7 @@ from hypothesis import settings
 
 CACHE = Path(tempfile.gettempdir()) / f"neuroevo-test-cache-{os.getuid()}"
 os.environ.setdefault("NEUROEVO_CACHE", str(CACHE))
+os.environ["XDG_STATE_HOME"] = f"{CACHE}-state"  # the record of the code that the user has run
 
 # Tests spend their time compiling tiny programs. These settings halve it, here and in the processes that tests start.
 # JAX_DISABLE_MOST_OPTIMIZATIONS=0 XLA_FLAGS= pytest compiles as a user's run does.

@@ -16,10 +16,10 @@ from neuroevo.cli import failures, flags
 BEGAN = time.monotonic()
 # Each command is the function NAME_command. By name: its module in this package, and its line of the help.
 COMMANDS = {
-    "run": ("running", "evolve a network for a task"),
-    "sweep": ("sweeping", "make a run for each point of a grid of settings, and rank them"),
-    "resume": ("running", "go on with a run or a sweep where it stopped"),
-    "eval": ("inspecting", "test a run's champion"),
+    "run": ("run", "evolve a network for a task"),
+    "sweep": ("run", "make a run for each point of a grid of settings, and rank them"),
+    "resume": ("run", "go on with a run or a sweep where it stopped"),
+    "eval": ("eval", "test a run's champion"),
     "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
     "compare": ("compare", "tabulate and plot runs side by side"),
     "bench": ("bench", "measure speed on this machine"),

@@ -5,8 +5,6 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from neuroevo.base.errors import UsageError
-
 Environment = Mapping[str, str]
 SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers from here on are of the batch script, `salloc`'s shell and the like
 
@@ -53,21 +51,13 @@ def detect(environment: Environment) -> Launch | None:
 
 
 def array_task(environment: Environment) -> ArrayTask:
-    """This process's. Outside an array it is the only task."""
-    own, count, first, last, step = (
-        _number(environment, f"SLURM_ARRAY_TASK_{name}") for name in ("ID", "COUNT", "MIN", "MAX", "STEP")
+    """This process's. Outside an array it is the only task. Where they are numbered unevenly, two may share a place."""
+    own, count, first, step = (
+        _number(environment, f"SLURM_ARRAY_TASK_{name}") for name in ("ID", "COUNT", "MIN", "STEP")
     )
-    if own is None or count == 1:
+    if own is None or not count:
         return ArrayTask(0, 1)
-    first, step = first or 0, step or 1
-    if last is None:
-        last = first + step * ((count or 0) - 1)
-    numbers = range(first, last + 1, step)
-    if own not in numbers or count not in (None, len(numbers)):
-        raise UsageError(
-            f"task {own} of this SLURM array cannot tell its share. Number the tasks evenly, as in --array 0-7."
-        )
-    return ArrayTask(numbers.index(own), len(numbers))
+    return ArrayTask((own - (first or 0)) // (step or 1) % count, count)
 
 
 def _number(environment: Environment, name: str) -> int | None:

@@ -84,9 +84,11 @@ def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None
     return Checkpoint(counters, _restore(path, arrays, like), champion)
 
 
-def peek(folder: Path) -> Header | None:
-    """Of the newest sound checkpoint."""
+def peek(folder: Path, like: LearnerState = None) -> Header | None:
+    """Of the newest sound checkpoint. With `like`, it is refused unless it holds a state of these shapes."""
     found = _read_sound(folder)
+    if found is not None and like is not None:
+        _restore(found[0], found[2], like)
     return None if found is None else found[1]
 
 
@@ -126,7 +128,7 @@ def _restore(source: Path, arrays: dict[str, np.ndarray], like: LearnerState) ->
         if value is None or value.shape != leaf.shape or value.dtype != leaf.dtype:
             raise UsageError(
                 f"{source} does not fit the run's settings: it has no {_name(path)} of shape {list(leaf.shape)}. "
-                "Undo the changes to config.toml, the task or the strategy."
+                "Undo the changes to config.toml, the task, its data or the strategy, or start a new run."
             )
         return value
 

@@ -14,6 +14,7 @@ from neuroevo.base.errors import UsageError, unknown
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Experiment, Options
+from neuroevo.engine.resolution import Table
 from neuroevo.formats import files
 from neuroevo.model import network as networks
 from neuroevo.model.network import Network
@@ -48,43 +49,47 @@ def read(path: Path) -> dict[str, Any]:
     return content
 
 
-def load(path: Path, moved: Mapping[str, str] = {}, task: str | None = None) -> dict[str, Any]:
+def load(path: Path, moved: Mapping[str, str] = {}, *, run_code: bool = True) -> dict[str, Any]:
     """The settings to run, with paths taken from the file's own folder, and those that have `moved` replaced.
 
-    `task` replaces the task's name. Only the task's own function can tell which of its settings are paths.
+    Only the task's function can tell which of its settings are paths. Without `run_code` its file is not run, and
+    they stay as they are written.
     """
     content, base = migrations.config(read(path)), path.resolve().parent
     known = [*settings.describe(Options), *SECTIONS]
     for key in content:
         if key not in known:
             raise UsageError(f"{path}: {misplaced('key', key, known)}")
-
-    def anchor_code(value: Any) -> Any:
-        if isinstance(value, list):
-            return [anchor_code(item) for item in value]
-        if not plugins.is_file(value):
-            return value
-        file, name = plugins.locate(base / os.path.expanduser(value))
-        return moved.get(str(file), str(file)) + (name and f":{name}")
-
-    def anchor(table: dict[str, Any], function: Callable[..., Any]) -> None:
-        for name, setting in settings.describe(function).items():
-            value = table.get(name)
-            if isinstance(value, str) and value not in ("none", PYTHON) and Path in settings.options(setting.kind):
-                table[name] = base / os.path.expanduser(moved.get(value, value))
-            elif isinstance(value, str) and settings.is_code(setting.kind):
-                table[name] = anchor_code(value)
-
     for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron"), ("network", "chip")):
         if key in content[section]:
-            content[section][key] = anchor_code(content[section][key])
-    if task is not None:
-        content["task"]["name"] = task
-    anchor(content, Options)
-    anchor(content["network"], Network)
-    if content["task"].get("name", PYTHON) != PYTHON:
-        anchor(content["task"], catalog.task_factory(content["task"]["name"]))
+            content[section][key] = _located(content[section][key], base, moved)
+    content = with_paths(content, Options, base, moved)
+    content["network"] = with_paths(content["network"], Network, base, moved)
+    task = content["task"]
+    if run_code and task.get("name", PYTHON) != PYTHON:
+        content["task"] = with_paths(task, catalog.task_factory(task["name"]), base, moved)
     return content
+
+
+def with_paths(table: Table, function: Callable[..., Any], base: Path, moved: Mapping[str, str]) -> Table:
+    """The settings of `function`, with a full path for each that names a file."""
+    found = dict(table)
+    for name, setting in settings.describe(function).items():
+        value = table.get(name)
+        if isinstance(value, str) and value not in ("none", PYTHON) and Path in settings.options(setting.kind):
+            found[name] = base / os.path.expanduser(moved.get(value, value))
+        elif isinstance(value, str) and settings.is_code(setting.kind):
+            found[name] = _located(value, base, moved)
+    return found
+
+
+def _located(code: Any, base: Path, moved: Mapping[str, str]) -> Any:
+    if isinstance(code, list):
+        return [_located(item, base, moved) for item in code]
+    if not plugins.is_file(code):
+        return code
+    file, name = plugins.locate(base / os.path.expanduser(code))
+    return moved.get(str(file), str(file)) + (name and f":{name}")
 
 
 def misplaced(kind: str, name: str, known: Iterable[str], dashes: str = "") -> UsageError:

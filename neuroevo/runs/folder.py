@@ -23,10 +23,11 @@ from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
+LAST_POLICY, LAST_RESULT = "policy.previous.npz", "result.previous.json"  # of a finished run that went on
 SEED = "seed-"  # and then its number: the folder of one of several seeds
 SUMMARY = "summary.json"  # beside those folders
 LOCK = ".lock"
-SWEEP = "sweep.json"  # beside the folders of a sweep's points
+SWEEP, RANKING = "sweep.json", "ranking.csv"  # beside the folders of a sweep's points
 FAILURE = "failure.txt"  # in a run that failed in a sweep: the reason in one line, and then the traceback
 
 
@@ -83,12 +84,32 @@ def has_progress(folder: Path) -> bool:
 
 def reopen(folder: Path) -> None:
     """A run that goes on has no result. The one that it had is kept, with the policy that it was for."""
-    (folder / FAILURE).unlink(missing_ok=True)
     if not (folder / RESULT).exists():
         return
     if (folder / POLICY).exists():
-        files.write(folder / "policy.previous.npz", (folder / POLICY).read_bytes())
-    (folder / RESULT).replace(folder / "result.previous.json")
+        files.write(folder / LAST_POLICY, (folder / POLICY).read_bytes())
+    (folder / RESULT).replace(folder / LAST_RESULT)
+
+
+def has_last_result(folder: Path) -> bool:
+    """Whether the run was reopened, and its policy is still the one that its last result was for."""
+    return (folder / LAST_POLICY).exists() and (folder / LAST_POLICY).read_bytes() == (folder / POLICY).read_bytes()
+
+
+def remove_summary(folder: Path) -> None:
+    """It is written again when all seeds have finished."""
+    if (folder / SUMMARY).exists():
+        if "test_scores" not in _own_json(folder / SUMMARY):
+            raise UsageError(f"{folder / SUMMARY} is not neuroevo's, and would be replaced. Move it away.")
+        (folder / SUMMARY).unlink()
+
+
+def _own_json(path: Path) -> dict[str, Any]:
+    """Empty unless neuroevo may have written it."""
+    try:
+        return files.read_json(path)
+    except UsageError:
+        return {}
 
 
 def of_seed(folder: Path, seed: int) -> Path:
@@ -134,6 +155,13 @@ def require_run(folder: Path) -> None:
         raise UsageError(f"{folder} is no run folder: it has no {CONFIG}. {_way_to_a_run(folder)}")
 
 
+def require_resumable(folder: Path) -> None:
+    """A resume rewrites config.toml, so that must not be one which the user wrote."""
+    require_run(folder)
+    if not any((folder / name).exists() for name in (fingerprints.NAME, METRICS, POLICY)):
+        raise UsageError(f"no run has begun in {folder}. To start one: neuroevo run {quoted(folder / CONFIG)}")
+
+
 def _way_to_a_run(path: Path) -> str:
     if (path / SWEEP).is_file():
         return "It holds a sweep: name one of its runs, as in DIR/POINT/seed-0."
@@ -169,11 +197,14 @@ def require_unused(folder: Path) -> None:
         raise UsageError(
             f"{folder} already holds a run. Choose another --out, or go on with it: neuroevo resume {quoted(folder)}"
         )
-    # What comes before config.toml may be left from a start that was killed.
-    early = (fingerprints.NAME, configs.INIT, configs.MASK)
-    others = [path.name for path in folder.glob("*") if path.name not in early and not path.name.startswith(".")]
-    if any(name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in name for name in others):
-        raise UsageError(f"{folder} already holds files that a run could overwrite. Choose another --out.")
+    # A start that was killed before it wrote config.toml has left a sources.json, which lists its other files.
+    sources = _own_json(folder / fingerprints.NAME)
+    ours = [fingerprints.NAME, *sources.get("copies", ())] if "working_directory" in sources else []
+    for path in folder.glob("*"):
+        has_our_kind_of_name = path.name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in path.name
+        is_in_the_way = path.name in (RANKING, FAILURE) or (has_our_kind_of_name and not path.name.startswith("."))
+        if is_in_the_way and path.name not in ours:
+            raise UsageError(f"{folder} already holds {path.name}, which a run could overwrite. Choose another --out.")
 
 
 @contextlib.contextmanager

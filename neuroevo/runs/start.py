@@ -1,9 +1,9 @@
-"""Begins runs."""
+"""`ne.evolve`, `ne.resume` and `ne.sweep`. Each turns its arguments or a folder into jobs for the driver."""
 
-import contextlib
 import dataclasses
 import time
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -11,19 +11,21 @@ import numpy as np
 
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
-from neuroevo.cluster import collectives
+from neuroevo.base.settings import SECTIONS
 from neuroevo.engine.experiment import Experiment, Options
 from neuroevo.engine.resolution import Layer, merge, resolve
-from neuroevo.formats import files, policy_file
 from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
-from neuroevo.reports import console, terminal
+from neuroevo.reports.terminal import quoted
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints, folder, prepared, result, stored
+from neuroevo.runs import fingerprints, folder, stored
+from neuroevo.runs import sweep as sweeps
 from neuroevo.runs.callback import Callback
+from neuroevo.runs.driver import CHANGEABLE, Driver, Job
 from neuroevo.runs.folder import CONFIG, Run
-from neuroevo.runs.loop import Caller, Training
-from neuroevo.runs.signals import Signals
+from neuroevo.runs.grid import Grid
+from neuroevo.runs.loop import Caller
+from neuroevo.runs.sweep import Plan, Point, Sweep
 from neuroevo.search.strategy import Strategy
 
 
@@ -72,69 +74,164 @@ def evolve(
     Returns:
         The run, or with `seeds` a list of runs.
     """
-    caller, options = python_caller(quiet, callback), options_given(options)
+    caller, options, seeds = _caller(quiet, callback), _options(options), _seeds(seeds)
     if seeds is not None and "seed" in options:
         raise UsageError("give seed or seeds, not both.")
-    seeds = seeds_given(seeds)
-    experiment = resolve_new({"task": task, "network": network, "strategy": strategy, **options})
-    places = begin(experiment, None if out is None else Path(out), seeds, caller)
-    runs = [folder.load(place, neuron=experiment.network.neuron, chip=experiment.network.chip) for place in places]
-    return runs[0] if seeds is None else runs
+    experiment = stored.resolve_new({"task": task, "network": network, "strategy": strategy, **options})
+    return _runs(begin(experiment, None if out is None else Path(out), seeds, caller))
 
 
-def python_caller(quiet: bool, callback: Callback | None) -> Caller:
+def resume(
+    folder: str | Path,
+    *,
+    task: Task | str | None = None,
+    strategy: Strategy | str | None = None,
+    neuron: Any = None,
+    chip: Any = None,
+    allow_changes: bool = False,
+    quiet: bool = False,
+    callback: Callback | None = None,
+    **options: Any,
+) -> Any:
+    """Goes on with a run exactly where it was.
+
+    Args:
+        folder: a run, the folder of several seeds, or a sweep.
+        task: needed if it was built in Python, or if its file has moved.
+        strategy: likewise.
+        neuron: likewise.
+        chip: likewise.
+        allow_changes: go on although the task, its data or a file has changed. The champion is scored again.
+        quiet: print nothing.
+        callback: as for `evolve`.
+        options: may change generations, minutes, target, patience, checkpoint_seconds, backend and chunk.
+
+    Returns:
+        The run, a list of runs for a folder of seeds, or for a sweep what `sweep` returns.
+    """
+    network = {name: code for name, code in (("neuron", neuron), ("chip", chip)) if code is not None}
+    changes = {"task": task, "network": network, "strategy": strategy, **_options(options)}
+    driver = go_on(Path(folder), changes, allow_changes, _caller(quiet, callback))
+    return _points(driver) if isinstance(driver, Sweep) else _runs(driver)
+
+
+def sweep(
+    task: Task | str | None = None,
+    network: Network | None = None,
+    strategy: Strategy | str | None = None,
+    *,
+    vary: Mapping[str, Iterable[Any]],
+    seeds: Sequence[int] | None = None,
+    out: str | Path | None = None,
+    allow_changes: bool = False,
+    quiet: bool = False,
+    callback: Callback | None = None,
+    **options: Any,
+) -> list[Point]:
+    """Makes a run for each combination of some settings, and each seed. The same call again goes on where it stopped.
+
+    Args:
+        task: as for `evolve`, like the next two.
+        network: see `task`.
+        strategy: see `task`.
+        vary: the values of each setting, as in `{"strategy.sigma": [0.1, 0.2], "network.hidden": [32, (32, 16)]}`.
+            The keys "task" and "strategy" take names, files or objects.
+        seeds: of the runs at each point.
+        out: the sweep's folder; by default a new one under runs/.
+        allow_changes: go on although the task, its data or a file has changed. All champions are scored again.
+        quiet: print nothing.
+        callback: as for `evolve`, in every run.
+        options: as for `evolve`.
+
+    Returns:
+        The points, with the best mean validation score first. Each has `settings`, `folder`, `validation_score`,
+        `test_score`, `runs`, `results` and `failures`.
+    """
+    caller, options, seeds = _caller(quiet, callback), _options(options), _seeds(seeds)
+    if not isinstance(vary, Mapping):
+        raise UsageError("vary must be a dict of lists, such as {'strategy.sigma': [0.1, 0.2]}.")
+    grid = Grid(vary.items(), {"task": task, "network": network, "strategy": strategy}, options)
+    return _points(begin_sweep(grid, None if out is None else Path(out), seeds, allow_changes, caller))
+
+
+def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller) -> Driver:
+    """Makes a new run, or with `seeds` one for each in a sub-folder."""
+    places = {seed: folder.of_seed(Path(), seed) if seeds else Path() for seed in _seeds_to_run(experiment, seeds)}
+    driver = Driver(out, [Job(place, seed, experiment, Path.cwd()) for seed, place in places.items()], caller)
+    driver.drive()
+    return driver
+
+
+def begin_sweep(
+    grid: Grid, out: Path | None, seeds: Sequence[int] | None, allow_changes: bool, caller: Caller
+) -> Sweep:
+    """Makes a new sweep, or goes on with the one in `out`."""
+    if seeds is not None and "seed" in grid.above:
+        raise UsageError("give --seed or --seeds, not both.")
+    experiments = {}
+    for point in grid.points:
+        with sweeps.naming(point):
+            experiments[point] = grid.experiment(point)
+    plan = Plan(grid.shown(), _seeds_to_run(next(iter(experiments.values())), seeds))
+    jobs = [Job(place, seed, experiments[point], Path.cwd()) for point, seed, place in plan.runs()]
+    driver = Sweep(out, jobs, caller, allow_changes=allow_changes, plan=plan)
+    driver.drive()
+    return driver
+
+
+def go_on(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> Driver:
+    """Resumes a run, the seeds in a folder or a sweep, under the user's `changes`."""
+    options = settings.check("", Options, {name: x for name, x in changes.items() if name not in SECTIONS})
+    if fixed := [name for name in options if name not in CHANGEABLE]:
+        raise UsageError(f"a resumed run keeps its {fixed[0]}. To change it, start anew with --init {quoted(root)}.")
+    tasks: dict[str, Task] = {}  # points with the same settings of the task share one
+
+    def jobs_in(places: Sequence[Path]) -> list[Job]:
+        """These runs differ in their seed alone, so the first has the experiment of all."""
+        config = stored.config(places[0], changes, runs=SECTIONS, may_be_edited=allow_changes)
+        if missing := " and ".join(stored.built_in_python(config)):
+            command = stored.resume_command(root, configs.read(places[0] / CONFIG))
+            raise UsageError(f"the {missing} of {root} came from Python, and must be passed again: {command}")
+        if (key := repr(config["task"])) not in tasks:
+            tasks[key] = stored.task(places[0], config["task"])
+        # The stored settings are complete, so what the task suggests today plays no part.
+        experiment = resolve(config, {"task": tasks[key]}, tuned=False)
+        seeds = [settings.convert("seed", configs.read(place / CONFIG).get("seed", 0), int) for place in places]
+        found = zip(places, seeds, strict=True)
+        return [Job(place.relative_to(root), seed, experiment, fingerprints.directory(place)) for place, seed in found]
+
+    if not (root / folder.SWEEP).is_file():
+        places = folder.seed_folders(root) or [root]
+        folder.require_resumable(places[0])
+        driver = Driver(root, jobs_in(places), caller, True, allow_changes)
+    else:
+        plan, jobs = sweeps.read_plan(root, merge(changes)), []
+        for point in plan.points:
+            with sweeps.naming(point):
+                jobs += jobs_in([folder.of_seed(root / point, seed) for seed in plan.seeds])
+        driver = Sweep(root, jobs, caller, True, allow_changes, plan=plan)
+    driver.drive()
+    return driver
+
+
+def _caller(quiet: bool, callback: Callback | None) -> Caller:
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of one report, but is a {type(callback).__name__}.")
     return Caller(time.monotonic(), quiet, callback)
 
 
-def options_given(options: Mapping[str, Any]) -> dict[str, Any]:
+def _options(options: Mapping[str, Any]) -> dict[str, Any]:
     """None lifts an optional setting, as `none` does after a flag. For any other, it means "not given"."""
     required = [field.name for field in dataclasses.fields(Options) if type(None) not in settings.options(field.type)]
     return {name: value for name, value in options.items() if value is not None or name not in required}
 
 
-def seeds_given(seeds: Any) -> Sequence[int] | None:
+def _seeds(seeds: Any) -> Sequence[int] | None:
     """From Python they may also come as a range or an array."""
     return settings.convert("seeds", list(seeds) if np.ndim(seeds) == 1 else seeds, Sequence[int], None)
 
 
-def resolve_new(*layers: Layer) -> Experiment:
-    """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
-    given = merge(*layers)
-    if isinstance(given.get("init"), Run):
-        return resolve(given, {"init": given["init"].policy})
-    if isinstance(given.get("init"), str | Path | settings.Words):
-        place = settings.convert("init", given["init"], Path, None)
-        if place is not None and (place / CONFIG).is_file():
-            return resolve({"network": stored.own_code(place)}, given)
-        if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
-            folder.require_run(place)
-    return resolve(given)
-
-
-def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller) -> list[Path]:
-    """A new run, or with `seeds` one for each in a sub-folder. Nothing is written until all has been checked."""
-    checked = seeds_to_run(experiment, seeds)
-    collectives.require_same({"the list of seeds": checked}, prepared.SAME_COMMAND)
-    collectives.first(lambda: folder.require_unused(out) if out else None)
-    ready = prepared.prepare(experiment, caller.quiet)
-    root = Path(collectives.first(lambda: str(out or folder.new_name(task_name(experiment)))))
-    places = {(folder.of_seed(root, seed) if seeds else root): seed for seed in checked}
-
-    def claim() -> None:
-        for place, seed in places.items():
-            locks.enter_context(folder.locked(place))
-            folder.require_unused(place)
-            write_settings(place, ready.experiment.with_options(seed=seed), Path.cwd())
-
-    with contextlib.ExitStack() as locks:
-        collectives.first(claim)
-        train(ready, places, root, caller)
-    return list(places)
-
-
-def seeds_to_run(experiment: Experiment, seeds: Sequence[int] | None) -> list[int]:
+def _seeds_to_run(experiment: Experiment, seeds: Sequence[int] | None) -> list[int]:
     """`seeds`, checked, or else the experiment's own."""
     if seeds is None:
         return [experiment.options.seed]
@@ -145,38 +242,13 @@ def seeds_to_run(experiment: Experiment, seeds: Sequence[int] | None) -> list[in
     return list(seeds)
 
 
-def task_name(experiment: Experiment) -> str:
-    """For the name of a new folder."""
-    origin = experiment.task._origin
-    return origin.name if origin else "task"
+def _runs(driver: Driver) -> Run | list[Run]:
+    runs = [folder.load(driver.root / job.folder, **stored.code_of(job.shared.network)) for job in driver.jobs]
+    return runs[0] if driver.jobs[0].folder == Path() else runs
 
 
-def write_settings(place: Path, experiment: Experiment, directory: Path) -> None:
-    """All that a resume needs, for a task built in `directory`. config.toml is last: it makes the folder a run."""
-    config = configs.describe(experiment)
-    if experiment.start is not None:
-        policy_file.save(experiment.start, place / configs.INIT)
-    if isinstance(experiment.network.mask, Mapping):
-        files.write_npz(place / configs.MASK, experiment.network.mask)
-    fingerprints.record(place, config, experiment.task, directory)
-    configs.write(place / CONFIG, config)
-
-
-def train(ready: prepared.Prepared, seeds: Mapping[Path, int], root: Path, caller: Caller) -> None:
-    """Runs each folder to its end. `root` is the one folder, or that which holds those of several seeds."""
-    command, scores = stored.resume_command(root, configs.describe(ready.experiment)), []
-    with Signals() as signals:
-        for place, seed in seeds.items():
-            seeded = ready._replace(experiment=ready.experiment.with_options(seed=seed))
-            scores.append(Training(seeded, place, caller).run(signals, command)["test_score"])
-            caller = caller._replace(began=time.monotonic())
-    if root not in seeds:
-        collectives.first(lambda: _summarise(root, result.of_seeds(list(seeds.values()), scores), caller.quiet))
-
-
-def _summarise(root: Path, summary: Mapping[str, Any], quiet: bool) -> None:
-    files.write_json(root / folder.SUMMARY, summary)
-    count = sum(score is not None for score in summary["test_scores"])
-    if not quiet:
-        score = console.number(summary["test_mean"], summary["test_std"])
-        terminal.say(f"test score over {count} seeds: {score} (mean +- standard deviation)")
+def _points(driver: Sweep) -> list[Point]:
+    """A program gets the points even if some runs failed, and then a warning too."""
+    if message := driver.failures():
+        warnings.warn(message, stacklevel=3)
+    return driver.points

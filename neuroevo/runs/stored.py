@@ -1,89 +1,138 @@
-"""A stored run's settings, task and champion, found again after files have moved."""
+"""Makes a stored run's settings, task and champion again, also after files have moved, and tests the champion again."""
 
 import contextlib
+import math
+import os
+import sys
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError
+from neuroevo.cluster import collectives
+from neuroevo.data import read_examples
 from neuroevo.engine import catalog
-from neuroevo.engine.resolution import Layer, make_task, merge
+from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.resolution import Layer, Table, make_task, merge, resolve
+from neuroevo.engine.scoring import Score, evaluate
+from neuroevo.formats import files
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task
+from neuroevo.problems import supervised
+from neuroevo.problems.task import Task, is_data_set
 from neuroevo.reports import terminal
+from neuroevo.runs import checkpoint, fingerprints, folder, trust
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints, folder
 from neuroevo.runs.folder import CONFIG
 
 CODE = ("neuron", "chip")  # the settings of a network that may be a user's code
+ROUNDING = 1e-3  # the share by which a score may differ on another processor
 
 
-def config(place: Path, changes: Layer) -> dict[str, Any]:
-    """The run's settings, under the user's `changes`."""
+def config(place: Path, changes: Layer, *, runs: Collection[str] = ("task",), may_be_edited: bool = True) -> Table:
+    """The run's settings under the user's `changes`. The code of the sections that the caller `runs` must be trusted.
+
+    This is the only way from a folder to its code.
+    """
     folder.require_run(place)
-    changes, raw = merge(changes), configs.read(place / CONFIG)
-    if "name" not in raw["task"]:
+    changes, moved = merge(changes), fingerprints.moved(place)
+    content = configs.load(place / CONFIG, moved, run_code=False)
+    if "name" not in content["task"]:
         raise UsageError(f"{place / CONFIG} names no task. Restore it from a copy.")
-    task = _task_name(place, raw["task"]["name"], changes["task"])
-    content = configs.load(place / CONFIG, fingerprints.moved(place), task)
-    if raw["network"].get("mask") == configs.MASK and (place / configs.MASK).is_file():
+    unnamed = {section: _not_in(changes[section], content[section]) for section in runs}
+    collectives.first(lambda: trust.require(place, unnamed, may_be_edited))
+    trust.remember(changes, Path.cwd())
+    if configs.read(place / CONFIG)["network"].get("mask") == configs.MASK and (place / configs.MASK).is_file():
         with np.load(place / configs.MASK, allow_pickle=False) as masks:
             content["network"]["mask"] = dict(masks)
     merged = merge(content, changes)
-    if isinstance(merged["task"], dict) and not configs.made_in_python(merged["task"]):
-        # Paths in flags are from here, while the task is built where the run began.
-        name, values = content["task"]["name"], {k: x for k, x in merged["task"].items() if k != "name"}
-        merged["task"] = {"name": name} | settings.check("task", catalog.task_factory(name), values)
+    if "task" in runs and isinstance(merged["task"], dict) and not configs.made_in_python(merged["task"]):
+        name = merged["task"].pop("name")
+        if plugins.is_file(name):
+            name, file = plugins.absolute(name), plugins.locate(name)[0]
+            if not file.is_file():
+                raise UsageError(f"the task file {file} is gone. If it has moved, name it again with --task FILE.")
+        # Paths in flags are from here, while those that are stored are from the run's folder.
+        factory = catalog.task_factory(name)
+        values = configs.with_paths(content["task"], factory, place.resolve(), moved) | changes["task"]
+        del values["name"]
+        merged["task"] = {"name": name} | settings.check("task", factory, values)
     return merged
 
 
-def _task_name(place: Path, stored: str, given: Task | Mapping[str, Any]) -> str | None:
-    """What replaces the stored name, if anything does."""
-    if isinstance(given, Task):
-        return configs.PYTHON
-    if "name" in given:
-        return plugins.absolute(given["name"]) if plugins.is_file(given["name"]) else given["name"]
-    if plugins.is_file(stored):
-        file = str(plugins.locate(place / stored)[0])
-        if not Path(fingerprints.moved(place).get(file, file)).is_file():
-            raise UsageError(f"the task file {file} is gone. If it has moved, name it again with --task FILE.")
-    return None
+def _not_in(given: object, stored: Table) -> Table:
+    """The stored settings of a section that stay in use. An object that is given replaces them all."""
+    return {name: x for name, x in stored.items() if name not in given} if isinstance(given, dict) else {}
 
 
-def task(place: Path, section: Task | dict[str, Any]) -> Task:
-    directory = fingerprints.directory(place)  # the task may open files by relative paths
-    with contextlib.nullcontext() if directory == Path.cwd() else contextlib.chdir(directory):
+def task(place: Path, section: Task | Table) -> Task:
+    with _working_in(fingerprints.directory(place)):  # the task may open files by relative paths
         return make_task(section)
 
 
-def code_of(network: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a network's settings, those that `ne.load` needs again."""
-    return {name: network.get(name) for name in CODE}
+@contextlib.contextmanager
+def _working_in(directory: Path) -> Iterator[None]:
+    """An interactive Python imports from the working directory. That must not become a stranger's folder."""
+    if directory == Path.cwd():
+        yield
+        return
+    relative = {i: entry for i, entry in enumerate(sys.path) if not os.path.isabs(entry)}
+    pinned = {os.path.abspath(entry): entry for entry in relative.values()}
+    sys.path[:] = [os.path.abspath(entry) if i in relative else entry for i, entry in enumerate(sys.path)]
+    try:
+        with contextlib.chdir(directory):
+            yield
+    finally:
+        for full, entry in pinned.items():
+            sys.path[sys.path.index(full)] = entry
 
 
-def own_code(place: Path) -> dict[str, Any]:
-    """The run's settings of `neuron` and `chip`, where they name files."""
-    network = configs.load(place / CONFIG, fingerprints.moved(place), configs.PYTHON)["network"]
-    found = code_of(network).items()
-    return {name: code for name, code in found if _names_a_file(code) and not configs.made_in_python(code)}
+def resolve_new(*layers: Layer) -> Experiment:
+    """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
+    given = merge(*layers)
+    if isinstance(given.get("init"), folder.Run):
+        return resolve(given, {"init": given["init"].policy})
+    if isinstance(given.get("init"), str | Path | settings.Words):
+        place = settings.convert("init", given["init"], Path, None)
+        if place is not None and (place / CONFIG).is_file():
+            named = {name: code for name, code in given["network"].items() if name in CODE}
+            return resolve({"network": own_code(place, named)}, given)
+        if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
+            folder.require_run(place)
+    return resolve(given)
+
+
+def code_of(network: Network) -> Table:
+    """The arguments that `ne.load` needs for a run of this network."""
+    return {name: getattr(network, name) for name in CODE}
+
+
+def own_code(place: Path, named: Mapping[str, Any]) -> Table:
+    """The run's settings of `neuron` and `chip` where they name files, but for those that the user has `named`."""
+    network = config(place, {"network": named}, runs=["network"])["network"]
+    found = {name: network.get(name) for name in CODE if name not in named}
+    return {name: code for name, code in found.items() if _names_a_file(code) and not configs.made_in_python(code)}
 
 
 def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
     """With the user's neuron and chip from the files that the config names. `moved` names either again."""
-    moved = settings.check("network", Network, moved)
+    moved, code = settings.check("network", Network, moved), own_code(place, moved)
     stated = folder.read_settings(place)
-    for name, code in code_of(stated["network"]).items():
-        if name not in moved and configs.made_in_python(code):
-            raise UsageError(f"the {name} of {place} was built in Python: use ne.load(folder, {name}=...).policy.")
-    policy = folder.load(place, **own_code(place) | moved).policy
-    for name, code in moved.items():
+    for name in CODE:
+        if name not in moved and configs.made_in_python(stated["network"].get(name)):
+            raise UsageError(
+                f"the {name} of {place} was built in Python. Name a file that defines it with --network.{name} FILE, "
+                f"or use ne.load(folder, {name}=...).policy."
+            )
+    policy = folder.load(place, **code | moved).policy
+    for name, given in moved.items():
         used = getattr(policy.network, name)
-        if not _names_a_file(used) and set(_each(used)) != set(_each(code)):
+        if not _names_a_file(used) and set(_each(used)) != set(_each(given)):
             raise UsageError(
                 f"{place} has no {name} of your own to name again. For a network with another {name}, evolve on "
                 f"with --init {terminal.quoted(place)} and --network.{name}."
@@ -103,9 +152,9 @@ def _names_a_file(code: Any) -> bool:
 
 
 def built_in_python(config: Mapping[str, Any]) -> list[str]:
-    """The arguments of `ne.resume` that only a program can give."""
+    """The arguments of `ne.resume` that stand for what no config can hold."""
     parts = {"task": config["task"], "strategy": config["strategy"]}
-    parts |= code_of(config["network"])
+    parts |= {name: config["network"].get(name) for name in CODE}
     return [name for name, part in parts.items() if configs.made_in_python(part)]
 
 
@@ -113,3 +162,94 @@ def resume_command(place: Path, config: Mapping[str, Any]) -> str:
     if python := built_in_python(config):
         return f"ne.resume({str(place)!r}, {', '.join(f'{name}=...' for name in python)})"
     return f"neuroevo resume {terminal.quoted(place)}"
+
+
+def scores_as_before(place: Path, task: Task, network: Network) -> bool | None:
+    """Whether the champion gets the figures on `task` that the run stored of it. None if there are none yet.
+
+    This shows a change where no fingerprint can: in a simulator, or in a run that has no fingerprint to compare.
+    """
+    stated, result, saved = folder.read_settings(place), folder.read_result(place), checkpoint.peek(place)
+    validated = saved and saved.counters.champion_generation
+    lines = [line for line in folder.read_history(place) if line["generation"] == validated]
+    if result is not None:
+        split, before = "test", result
+    elif folder.has_last_result(place):
+        split, before = "test", files.read_json(place / folder.LAST_RESULT)
+    elif lines and "validation_score" in lines[0]:
+        split, before = "validation", lines[0]
+    else:
+        return None
+    policy = folder.load(place, **code_of(network)).policy
+    backend = stated["backend"] if jax.default_backend() == "cpu" and stated["backend"] != "pallas" else "auto"
+
+    def figures() -> dict[str, float | None]:
+        episodes = stated[f"{split}_episodes"]
+        score = evaluate(policy, task, split=split, episodes=episodes, seed=stated["seed"], backend=backend)
+        cost = stated["spike_cost"] * (score.firing_rate or 0.0) * (split == "validation")
+        found = {"count": score.count, "firing_rate": score.firing_rate, "score": score - cost}
+        return {f"{split}_{name}": x for name, x in found.items()} | {"synaptic_operations": score.synaptic_operations}
+
+    try:
+        now = figures()
+    except UsageError:  # the champion does not even fit the task
+        return False
+    # Rounding may turn one example of a classifier. A regression is known by its other figures.
+    slack = 0.0 if not is_data_set(task) else 1.01 / now[f"{split}_count"] if task.decoding.labels else math.inf
+    for name, value in now.items():
+        margin = slack if name.endswith("_score") else 0.0
+        if before.get(name) is not None and not math.isclose(
+            before[name],
+            math.nan if value is None else value,
+            rel_tol=ROUNDING * (name != "test_count"),
+            abs_tol=margin,
+        ):
+            return None if task.simulator and figures() != now else False  # some simulators never repeat an episode
+    return True
+
+
+class Retest(NamedTuple):
+    """A test of a stored champion that is ready to be run."""
+
+    policy: Policy
+    task: Task
+    episodes: int
+    seed: int
+    changed: list[str]  # the files or the data that are not what the run was made with
+
+    def score(self, backend: str) -> Score:
+        return evaluate(self.policy, self.task, episodes=self.episodes, seed=self.seed, backend=backend)
+
+
+def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
+    """`changes` has the user's settings of the task, and the file of a neuron or chip that has moved."""
+    settings = config(place, changes)
+    section, asked = settings["task"], changes["task"]
+    if built := [configs.flag("task", name) for name, value in section.items() if configs.made_in_python(value)]:
+        raise UsageError(
+            f"the {built[0]} of {place} was built in Python. Name a file that makes it with --{built[0]} FILE, or "
+            "call ne.evaluate(ne.load(folder).policy, task)."
+        )
+    policy = champion(place, changes["network"])
+    if section["name"] == "dataset" and not all(section[x].exists() for x in ("train", "validation") if section.get(x)):
+        if not section.get("test"):
+            raise UsageError(
+                f"the test set of {place} is split off {section['train']}, and a file of that run is gone. "
+                "Name it again with --task.train FILE, or test on another with --task.test FILE."
+            )
+        made, whole = supervised.for_testing(policy, read_examples(section["test"], like=policy, split="test")), False
+    else:
+        made, whole = task(place, section), asked.keys() <= {"name", "train"}
+
+    found = fingerprints.files_of(place, settings | {"strategy": {}})
+    # Where the user gives another test file, that is the point of the command.
+    changed = [str(path) for key, (path, new) in found.items() if new and not (key == "task.test" and "test" in asked)]
+    data = fingerprints.read(place)["data"]
+    may_differ = whole and not changed and data != fingerprints.of_data(made)
+    if may_differ and (data or scores_as_before(place, made, policy.network) is False):
+        changed = [f"the data of {section['name']}"]
+    if changed:
+        what = " and ".join(changed)
+        warnings.warn(f"{what} changed after the run began. This is not the test that the run reported.", stacklevel=1)
+    episodes = settings.get("test_episodes", 1000) if episodes is None else episodes
+    return Retest(policy, made, episodes, settings.get("seed", 0) if seed is None else seed, changed)

@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from run_helpers import FIXTURES
+from run_helpers import FIXTURES, neuroevo
 from stored_runs import evaluated, printed, resumed
 
 import neuroevo as ne
@@ -136,3 +136,26 @@ def test_a_rate_encoder_of_format_1_takes_spikes_as_numbers(scale, spikes):
     meta = {"format": 1, "kind": "policy", "network": {"encoder": "rate"}, "decoding": {}}
     upgraded, _ = migrations.archive(meta, {"input.shift": np.zeros(2), "input.scale": np.array(scale)})
     assert upgraded["decoding"].get("spikes") is spikes
+
+
+def test_a_run_whose_data_would_now_differ_opens_and_counts_as_changed(tmp_path, capsys):
+    run = copy_of("format1/randman", tmp_path)  # its manifolds were smoother than today's
+    assert evaluated(run)["changed"] == ["the data of randman"]
+    assert neuroevo("resume", run, "--generations", 5) == 2
+    assert "the data of randman has changed" in capsys.readouterr().err and ne.load(run).config["format"] == 1
+
+
+@pytest.mark.slow
+def test_such_a_run_goes_on_if_that_is_allowed(tmp_path):
+    run = copy_of("format1/randman", tmp_path)
+    assert resumed(run, "--allow-changes")["generation"] == 7
+    assert evaluated(run)["changed"] == []
+
+
+@pytest.mark.slow
+def test_a_sweep_of_format_2_is_ranked_as_it_was_and_goes_on(tmp_path):
+    root = copy_of("format2/sweep", tmp_path)
+    ranking = (root / "ranking.csv").read_text()
+    printed("resume", root)
+    assert (root / "ranking.csv").read_text() == ranking and not list(root.glob("*/*/result.previous.json"))
+    assert [point.results[0]["generations"] for point in ne.resume(root, generations=5, quiet=True)] == [5, 5]

@@ -46,7 +46,7 @@ def main() -> int:
     own, flags = parser.parse_known_args()  # the rest go to `neuroevo run`
     # Each start is a fork of a process that has imported JAX and has not started it, which saves seconds.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["neuroevo.cli.running", "optax", "flax.linen"])
+    context.set_forkserver_preload(["neuroevo.cli.run", "optax", "flax.linen"])
     chance, moments = random.Random(own.seed), Counter[str]()
     generations = GENERATIONS_A_KILL * (own.kills + 5)
 

@@ -12,7 +12,7 @@ from run_helpers import TINY, compiling_once, neuroevo
 import neuroevo as ne
 from neuroevo.base import settings
 from neuroevo.engine.experiment import Options
-from neuroevo.runs import config, start
+from neuroevo.runs import config, stored
 
 NEURON = """import neuroevo as ne
 def step(params, state, current, dt):
@@ -29,7 +29,7 @@ def scratch(tmp_path, monkeypatch):
 
 
 def resolved(**layer):
-    return start.resolve_new({"task": TINY} | layer)
+    return stored.resolve_new({"task": TINY} | layer)
 
 
 def policy(params=None, **network):
@@ -120,7 +120,7 @@ def test_a_lifted_rule_stays_lifted_when_the_run_is_repeated():
     Path("mine.py").write_text(task)
     config.write(Path("again.toml"), config.describe(resolved(task="mine.py", target=None)))
     assert resolved(task="mine.py").options.target == -1
-    assert start.resolve_new(config.load(Path("again.toml"))).options.target is None
+    assert stored.resolve_new(config.load(Path("again.toml"))).options.target is None
 
 
 def test_making_a_record_leaves_jaxs_configuration_alone(monkeypatch):
@@ -157,5 +157,5 @@ def test_int8_is_the_default_for_wide_spiking_layers(layer, expected):
 def test_only_a_firing_target_that_was_asked_for_is_strict(layer, target, strict):
     experiment = resolved(**layer)
     config.write(Path("again.toml"), config.describe(experiment))
-    for options in (experiment.options, start.resolve_new(config.load(Path("again.toml"))).options):
+    for options in (experiment.options, stored.resolve_new(config.load(Path("again.toml"))).options):
         assert (options.firing_target, options.strict_firing) == (target, strict)

@@ -260,7 +260,7 @@ def test_the_panels_of_a_live_a_failed_and_a_resumed_run(tmp_path):
 
 @pytest.mark.slow
 def test_a_run_starts_without_tensorboardx():
-    check = "import sys, neuroevo.cli.running, neuroevo.cli.inspecting; sys.exit('tensorboardX' in sys.modules)"
+    check = "import sys, neuroevo.cli.run, neuroevo.cli.eval; sys.exit('tensorboardX' in sys.modules)"
     with python("-c", check) as child:
         assert ended(child) == (0, "")
 

@@ -31,7 +31,7 @@ from neuroevo.base import plugins
 from neuroevo.base.errors import RunError
 from neuroevo.formats import files
 from neuroevo.reports import console
-from neuroevo.runs import checkpoint, folder, prepared, start, stored
+from neuroevo.runs import checkpoint, folder, prepared, stored
 
 ALL = list(range(1, 13))  # the tiny task's generations
 
@@ -113,7 +113,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(alone, capsys):
 
 def test_a_checkpoint_is_read_by_name_and_must_fit():
     run = crashed(2)
-    like = prepared.trace(start.resolve_new({"task": TINY}))[0].state_shapes
+    like = prepared.trace(stored.resolve_new({"task": TINY}))[0].state_shapes
     before = checkpoint.load(run, like, repair=False)
     meta, arrays = files.read_archive(run / checkpoint.NEWEST, "checkpoint")
     reverse = dict(reversed(arrays.items()))
@@ -145,7 +145,7 @@ def test_changed_files_are_named(tmp_path, monkeypatch, capsys):
     Path("data.txt").write_text("1\n")
     run = crashed(2, task="mine.py").resolve()
     monkeypatch.chdir(run)
-    for name, named in (("mine.py", "mine.py (task.name)"), ("notes.txt", "notes.txt"), ("data.txt", "the data of")):
+    for name, named in (("mine.py", "mine.py (task)"), ("notes.txt", "notes.txt"), ("data.txt", "the data of")):
         text = (tmp_path / name).read_text()
         (tmp_path / name).write_text(text + "2\n")
         assert neuroevo("resume", run) == 2

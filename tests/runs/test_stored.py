@@ -8,7 +8,7 @@ from run_helpers import neuroevo
 
 import neuroevo as ne
 from neuroevo.base.settings import Words
-from neuroevo.runs import config, retesting
+from neuroevo.runs import config, stored, trust
 
 CODE = """
 import neuroevo as ne
@@ -34,11 +34,12 @@ def store(**network):
     made = ne.Network(hidden=(3, 3), recurrence="none", encoder="rate", **network)
     ne.save_policy(ne.Policy(made, {name: np.ones(shape) for name, shape in shapes.items()}), "run/policy.npz")
     config.write(Path("run/config.toml"), {"task": {"name": "cartpole"}, "network": network})
+    trust.remember({"network": network}, Path.cwd())
 
 
 def policy_of_eval(**flags):
     network = {name: Words([word]) for name, word in flags.items()}
-    return retesting.retest(Path("run"), {"task": {}, "network": network}, episodes=1, seed=0).policy
+    return stored.retest(Path("run"), {"task": {}, "network": network}, episodes=1, seed=0).policy
 
 
 def test_a_neuron_that_is_named_again_takes_only_the_layers_that_it_had():

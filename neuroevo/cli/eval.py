@@ -13,8 +13,7 @@ from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
 from neuroevo.runs import result
-from neuroevo.runs.retesting import retest
-from neuroevo.runs.stored import CODE
+from neuroevo.runs.stored import CODE, retest
 
 
 def eval_command(

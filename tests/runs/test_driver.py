@@ -1,5 +1,7 @@
 """A run's folder when the world has changed: nothing is lost, and no stale number is reported."""
 
+import dataclasses
+import functools
 import json
 import os
 import shutil
@@ -9,6 +11,8 @@ import sys
 import time
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -16,7 +20,7 @@ from hypothesis import strategies as st
 from run_helpers import TINY, Crash, after_generation, compiling_once, history, neuroevo, outcome, python, result
 
 import neuroevo as ne
-from neuroevo.runs import checkpoint, signals
+from neuroevo.runs import checkpoint, fingerprints, signals, trust
 
 RUN = Path("run")
 
@@ -104,7 +108,9 @@ def test_the_champion_is_scored_again_on_a_harder_task(how):
     if how == "flag":
         assert neuroevo("resume", RUN, "--task.gain", 5, "--allow-changes", "--generations", 16) == 0
     else:
-        ne.resume(RUN, task=harder, generations=16)
+        with pytest.raises(ne.UsageError, match=r"task\.gain is now 5"):
+            ne.resume(RUN, task=harder, generations=16)
+        ne.resume(RUN, task=harder, generations=16, allow_changes=True)
     run = ne.load(RUN)
     expected = ne.evaluate(run.policy, harder, split="validation", episodes=128, backend="xla")
     assert run.result["validation_score"] == pytest.approx(expected)
@@ -113,7 +119,7 @@ def test_the_champion_is_scored_again_on_a_harder_task(how):
     assert json.loads((RUN / "result.previous.json").read_text()) == easy
 
 
-def test_eval_names_a_changed_data_file_and_its_effect_on_the_split(capsys):
+def test_eval_names_a_changed_data_file_and_needs_none_for_another_test_file(capsys):
     x = np.random.default_rng(0).normal(size=(41, 2))
     np.savez("data.npz", x=x[:40], y=x[:40, 0] > 0)
     np.savez("new.npz", x=x[:7], y=x[:7, 0] > 0)
@@ -124,7 +130,7 @@ def test_eval_names_a_changed_data_file_and_its_effect_on_the_split(capsys):
     np.savez("data.npz", x=x, y=x[:, 0] > 0)
     assert neuroevo("eval", RUN, "--backend", "xla") == 0
     warning = capsys.readouterr().err
-    assert "data.npz changed" in warning and "was trained on" in warning
+    assert "data.npz changed" in warning
 
     Path("data.npz").unlink()
     assert neuroevo("eval", RUN, "--task.test", "new.npz", "--backend", "xla", "--json") == 0
@@ -199,6 +205,101 @@ def test_a_moved_task_file_is_named_again(capsys):
     assert outcome(RUN) == outcome(finished(out="alone"))
 
 
+def python_task(reward=1.0, steps=3, table=(1.0, 2.0), plain_python=False):
+    def reset(key):
+        return jnp.zeros(()), jnp.ones(1)
+
+    def step(key, state, action):
+        late = jnp.where(state > 100, jax.jit(lambda i: jnp.array(table)[i])(state.astype(int) % 2), 0.0)  # never paid
+        paid = jax.pure_callback(lambda x: np.float32(reward) + 0 * x, state, state, vmap_method="expand_dims")
+        return state + 1, jnp.ones(1), (paid if plain_python else reward) + late + action[0], False
+
+    return ne.control(reset, step, actions=ne.Continuous(1), steps=steps, episodes=1)
+
+
+SMALL = {"network": ne.Network(hidden=2, ticks=1), "generations": 2, "backend": "xla", "out": RUN, "quiet": True}
+
+
+def python_strategy(sigma=0.1):
+    return ne.mirrored_es(population=4, sigma=ne.schedule(sigma, 0.5, 3), learning_rate=ne.schedule(0.1, 0.5, 3))
+
+
+def test_a_python_task_or_strategy_that_computes_something_else_is_refused():
+    ne.evolve(python_task(), strategy=python_strategy(), **SMALL)
+    before = contents(RUN)
+    for other in (python_task(reward=1.001), python_task(steps=4), python_task(table=(1.0, 3.0))):
+        with pytest.raises(ne.UsageError, match="what the task computes has changed"):
+            ne.resume(RUN, task=other, strategy=python_strategy())
+    with pytest.raises(ne.UsageError, match="what the strategy computes has changed"):
+        ne.resume(RUN, task=python_task(), strategy=python_strategy(0.2))
+    assert contents(RUN) == before
+    assert ne.resume(RUN, task=python_task(), strategy=python_strategy(), generations=3).result["generations"] == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("why", ["plain Python", "another version"])
+def test_without_a_fingerprint_the_champions_score_shows_another_reward(why, monkeypatch):
+    make = functools.partial(python_task, plain_python=why == "plain Python")
+    ne.evolve(make(), strategy=ne.strategy(population=4), **SMALL)
+    if why == "another version":
+        monkeypatch.setattr(fingerprints, "_tracer", lambda: "later")
+    with pytest.raises(ne.UsageError, match="the champion's score on this task has changed"):
+        ne.resume(RUN, task=make(reward=1.1))
+    assert ne.resume(RUN, task=make(), generations=3).result["generations"] == 3
+
+
+@pytest.mark.slow
+def test_another_process_gives_the_same_fingerprints():
+    program = f"""import sys; sys.path[:0] = {sys.path!r}
+from test_driver import *
+print(fingerprints.of_task(python_task(), SMALL["network"]), fingerprints.of_strategy(python_strategy()))"""
+    with python("-c", program) as child:
+        printed = child.communicate()[0].split()
+    assert printed == [
+        fingerprints.of_task(python_task(), SMALL["network"]),
+        fingerprints.of_strategy(python_strategy()),
+    ]
+
+
+def test_changed_data_from_python_is_refused():
+    def task(value):
+        data = [np.float32([value])] * 3
+        return ne.Task(lambda net, key, x: net(x[None]).readout.sum(), inputs=1, outputs=1, data=data)
+
+    ne.evolve(task(1), strategy=ne.strategy(population=4), **SMALL)
+    with pytest.raises(ne.UsageError, match="the task's data has changed"):
+        ne.resume(RUN, task=task(2))
+
+
+@pytest.mark.parametrize("name", ["init.npz", "mask.npz", "sources.json", "ranking.csv", "failure.txt"])
+@pytest.mark.parametrize("command", [["run"], ["sweep", "--vary", "strategy.sigma", 0.1]])
+def test_a_users_file_with_one_of_our_names_is_not_replaced(name, command, capsys):
+    RUN.mkdir()
+    (RUN / name).write_text('{"format": 1}')
+    assert f"already holds {name}" in refused(capsys, command[0], TINY, *command[1:], "--out", RUN)
+
+
+def test_what_a_killed_start_left_is_replaced_and_a_users_config_is_not(capsys):
+    finished("--generations", 1, "--init", finished("--generations", 1, out="first"), out="second")
+    RUN.mkdir()
+    shutil.copy("second/config.toml", RUN)
+    assert "no run has begun" in refused(capsys, "resume", RUN)
+    (RUN / "config.toml").unlink()
+    for name in ("sources.json", "init.npz"):
+        shutil.copy(Path("second", name), RUN)
+    (RUN / "mask.npz").write_text("mine")
+    assert "already holds mask.npz" in refused(capsys, "run", TINY, "--out", RUN)
+    (RUN / "mask.npz").unlink()
+    finished("--generations", 1)
+
+
+def test_eval_takes_a_file_for_a_task_from_python(capsys):
+    run = ne.evolve(dataclasses.replace(ne.task(TINY)), generations=1, out=RUN, quiet=True)
+    assert "--task FILE" in refused(capsys, "eval", RUN)
+    assert neuroevo("eval", RUN, "--task", TINY, "--json", "--backend", "xla") == 0
+    assert json.loads(capsys.readouterr().out)["test_score"] == run.result["test_score"]
+
+
 def lose(name):
     return lambda run: (run / name).unlink(missing_ok=True)
 
@@ -257,6 +358,7 @@ def test_no_sequence_of_events_loses_a_result_or_reports_a_stale_one(tmp_path_fa
                 assert json.loads(printed.out)["test_score"] == true_score(ne.load(run).policy, "test", gain)
         elif kind == "move":
             home = home.rename(home.with_name(home.name + "a"))
+            trust.remember({"task": {"name": "tiny.py"}}, home, home / "run")  # as if the user had run it there
         elif kind == "edit the seed":
             text = (run / "config.toml").read_text()
             (run / "config.toml").write_text(
