@@ -10,6 +10,7 @@ import os
 import stat
 import tempfile
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 MOST_BYTES = 2**28  # beyond this, the entries that were used longest ago are deleted
@@ -62,16 +63,26 @@ class Cache:
                     path.unlink()
 
 
-current: Cache | None = None
+_current: Cache | None = None
+
+
+def fetch(key: str, compile: Callable[[], bytes]) -> bytes:
+    """What `compile` gives. The key must cover all that this depends on."""
+    content = _current and _current.get(key)
+    if not content:
+        content = compile()
+        if _current:
+            _current.put(key, content)
+    return content
 
 
 def turn_on() -> None:
     """NEUROEVO_CACHE names the folder, or none if it is empty. A folder that was named for JAX stays JAX's to keep."""
-    global current
+    global _current
     folder = _private_folder()
     if folder is None:
         return
-    current = cache = Cache(folder)
+    _current = cache = Cache(folder)
 
     import jax
     from jax._src import compilation_cache

@@ -1,9 +1,13 @@
-"""evosax's Open_ES with a population of keys: noise is drawn where it is used, and never stored or sent."""
+"""OpenAI's ES with a population of keys: noise is drawn where it is used, and never stored or sent.
+
+Its steps equal those of evosax's Open_ES with optax's AdamW. They are written out here because importing those two
+would be a fifth of the wait for a default run's first generation.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +24,29 @@ Sampler = Callable[..., Array]  # like `normal`
 
 NOISES: dict[str, Sampler] = {"quick": quick_normal, "exact": normal}
 MAX_RANK = 64
+BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's
 COMPARED_IN_PAIRS = 1024  # candidates, up to which that ranks them as fast as sorting, and compiles far faster
 SUMMED_AT_ONCE = 2**18  # numbers of noise that a CPU draws and sums while they are in its cache
 
 
+class Moments(NamedTuple):
+    count: Array  # type: ignore[assignment]
+    mu: Array
+    nu: Array
+
+
+class Search(NamedTuple):
+    """Checkpoints store it under these names, which are those of evosax's and optax's states."""
+
+    generation_counter: Array
+    mean: Array
+    std: Array
+    opt_state: tuple[Moments, None, dict[str, Array]]  # of Adam, the weight decay, and the step size's schedule
+
+
 class MirroredState(NamedTuple):
     layout: Layout
-    evosax: Any
+    evosax: Search
 
 
 def mirrored_es(
@@ -59,38 +79,15 @@ def mirrored_es(
     check_choice("strategy.noise", noise, NOISES)
     draw = functools.partial(_noise, NOISES[noise], rank)
 
-    @functools.cache
-    def algorithm(layout: Layout) -> Any:
-        import optax
-        from evosax.algorithms import Open_ES  # starts JAX's back end, so not before the devices are set up
-
-        weighted_sum = functools.partial(_weighted_noise, functools.partial(draw, layout), layout)
-
-        class KeyedOpenES(Open_ES):
-            def _ask(self, key: Array, state: Any, params: Any) -> Any:
-                return jax.random.split(key, population // 2), state
-
-            def _tell(self, key: Array, keys: Array, fitness: Array, state: Any, params: Any) -> Any:
-                plus, minus = jnp.split(fitness, 2)
-                direction = population_sum(weighted_sum, keys, plus - minus)
-                # evosax's update is linear in the noise, so one member that is the weighted sum stands for all.
-                member = state.mean + state.std * layout.flatten(direction)
-                return super()._tell(key, member[None], jnp.ones(1), state, params)
-
-        optimizer = optax.adamw(learning_rate, weight_decay=weight_decay)
-        es = KeyedOpenES(population, jnp.zeros(1, jnp.float32), optimizer=optimizer, std_schedule=sigma)
-        es.num_dims = layout.size
-        return es
-
     def init(key: Array, genome: Genome) -> MirroredState:
         layout = Layout.of(genome)
-        # evosax's archive of the luckiest sample is never a champion, and would be copied in each generation.
-        with jax.enable_x64(False):  # evosax states no types, and a checkpoint must fit in either mode
-            state = algorithm(layout)._init(key, None).replace(generation_counter=jnp.int32(0))
-        return MirroredState(layout, state.replace(mean=layout.flatten(genome), best_solution=None, best_fitness=None))
+        with jax.enable_x64(False):  # a schedule states no type, and a checkpoint must fit in either mode
+            zero, zeros, std = jnp.int32(0), jnp.zeros(layout.size), sigma(0)
+        adam = Moments(zero, zeros, zeros), None, {"count": zero}
+        return MirroredState(layout, Search(zero, layout.flatten(genome), std, adam))
 
     def ask(key: Array, state: MirroredState) -> tuple[Array, MirroredState]:
-        return algorithm(state.layout)._ask(key, state.evosax, None)[0], state
+        return jax.random.split(key, population // 2), state
 
     def decode(state: MirroredState, key: Array, sign: Array) -> Genome:
         genome, step = mean(state), sign * state.evosax.std
@@ -99,12 +96,22 @@ def mirrored_es(
         return genome
 
     def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
-        es, fitness = algorithm(state.layout), jnp.asarray(fitness, jnp.float32)
+        (layout, old), fitness = state, jnp.asarray(fitness, jnp.float32)
+        weighted_sum = functools.partial(_weighted_noise, functools.partial(draw, layout), layout)
         with jax.enable_x64(False):
-            new = es._tell(key, keys, _centred_ranks(-fitness), state.evosax, None)
+            plus, minus = jnp.split(_centred_ranks(-fitness), 2)
+            # The update is linear in the noise, so one member that is the weighted sum stands for all.
+            member = old.mean + old.std * layout.flatten(population_sum(weighted_sum, keys, plus - minus))
+            gradient = jnp.dot(jnp.ones(1), (member[None] - old.mean) / old.std) / (population * old.std)
+            step, moments = _adam(gradient, old.opt_state[0])
+            if weight_decay:
+                step += weight_decay * old.mean
+            moved = old.mean + jnp.float32(-1 * learning_rate(old.generation_counter)) * step
+            std = sigma(old.generation_counter)
         # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
-        centre = jnp.where(fitness.min() == fitness.max(), state.evosax.mean, new.mean)
-        return state._replace(evosax=new.replace(mean=centre, generation_counter=new.generation_counter + 1))
+        centre = jnp.where(fitness.min() == fitness.max(), old.mean, moved)
+        adam = moments, None, {"count": moments.count}
+        return MirroredState(layout, Search(old.generation_counter + 1, centre, std, adam))
 
     def mean(state: MirroredState) -> Genome:
         return state.layout.unflatten(state.evosax.mean)
@@ -113,6 +120,13 @@ def mirrored_es(
         return {"sigma": state.evosax.std, "learning_rate": learning_rate(state.evosax.generation_counter - 1)}
 
     return Strategy(init, ask, tell, mean, decode=decode, mirrored=True, metrics=metrics)
+
+
+def _adam(gradient: Array, old: Moments) -> tuple[Array, Moments]:
+    """Kingma and Ba's step, for a step size of 1."""
+    count = old.count + 1
+    mu, nu = (1 - BETA1) * gradient + BETA1 * old.mu, (1 - BETA2) * gradient**2 + BETA2 * old.nu
+    return mu / (1 - BETA1**count) / (jnp.sqrt(nu / (1 - BETA2**count)) + EPSILON), Moments(count, mu, nu)
 
 
 def _centred_ranks(losses: Array) -> Array:

@@ -22,6 +22,8 @@ from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
+from neuroevo.base import cache
+from neuroevo.base.version import VERSION
 from neuroevo.kernels.cell import outside_transforms
 from neuroevo.kernels.events.code import (
     ELEMENTS,
@@ -224,8 +226,18 @@ def _register(kernel: Kernel, signature: Signature) -> str:
 
 
 def _compile(source: str) -> llvm.ExecutionEngine:
+    """Loads the source's machine code, from the cache if it is there."""
     cpu, features, *_ = machine()
     target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
+    inputs = source, llvm.get_process_triple(), cpu, features, llvm.llvm_version_info, VERSION
+    code = cache.fetch(f"kernel-{hashlib.sha256(repr(inputs).encode()).hexdigest()}", lambda: _object(source, target))
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    return engine
+
+
+def _object(source: str, target: llvm.TargetMachine) -> bytes:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -233,9 +245,7 @@ def _compile(source: str) -> llvm.ExecutionEngine:
     tuning.loop_unrolling = False  # a list is short, and each remainder loop is one more mispredicted branch
     passes = llvm.create_pass_builder(target, tuning)
     passes.getModulePassManager().run(module, passes)
-    engine = llvm.create_mcjit_compiler(module, target)
-    engine.finalize_object()
-    return engine
+    return target.emit_object(module)
 
 
 def _module(kernel: Kernel, signature: Signature) -> ir.Module:
