@@ -8,52 +8,12 @@ import numpy as np
 import pytest
 import scipy.special
 from jax import lax
+from scalar_helpers import EDGES, assert_like_jax, native
 
-from neuroevo.kernels import scalar
-from neuroevo.kernels.events import ffi, programs
+from neuroevo.kernels import cell, scalar
 from neuroevo.kernels.layer import Unsupported
 
-LANES = 8
 TABLE = np.float32(np.random.default_rng(0).normal(size=(7, 3)))
-EDGES = np.float32([0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -2.5, 1.0, -1.0, 3e9, -3e9, np.inf, -np.inf, np.nan])
-
-
-def emit(code, program, group):
-    with group() as (given, result, _):
-
-        def read(i):
-            return programs.from_word(code, code.read(code.row(given, i), 0, LANES), program.inputs[i])
-
-        for i, value in enumerate(programs.emit_program(code, program, read, LANES)):
-            code.write(code.row(result, i), 0, programs.to_word(code, value))
-
-
-def native(function, *arguments):
-    """`vmap(function)(*arguments)`, through its scalar program."""
-    closed, like = jax.make_jaxpr(function, return_shape=True)(*(x[0] for x in arguments))
-    program, _ = scalar.translate(closed)
-
-    def lanes(*arguments):
-        result = jax.ShapeDtypeStruct((len(program.outputs), LANES), np.int32)
-        words = ffi.call(emit, program, jax.vmap(scalar.pack)(arguments).T, result, scratch=1)
-        return words.T
-
-    words = jax.jit(jax.vmap(lanes))(*(x.reshape(-1, LANES, *x.shape[1:]) for x in arguments))
-    words, start, leaves = np.asarray(words).reshape(len(arguments[0]), -1), 0, []
-    for leaf in jax.tree.leaves(like):
-        part = np.ascontiguousarray(words[:, start : start + leaf.size]).reshape(len(words), *leaf.shape)
-        leaves.append(part.view(leaf.dtype) if leaf.dtype.itemsize == 4 else part.astype(leaf.dtype))
-        start += leaf.size
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
-
-
-def assert_like_jax(function, *arguments, tolerance=2e-5):
-    got, expected = native(function, *arguments), jax.jit(jax.vmap(function))(*arguments)
-    for name, value in expected.items():
-        if value.dtype == np.float32:
-            np.testing.assert_allclose(got[name], value, tolerance, tolerance, err_msg=name)
-        else:
-            np.testing.assert_array_equal(got[name], value, err_msg=name)
 
 
 def spread(low, high, signed=True):
@@ -83,8 +43,10 @@ ACCURACY = {
     "acosh": (jnp.arccosh, np.arccosh, 1 + spread(1e-6, 1e30, False), 4),
     "atanh": (jnp.arctanh, np.arctanh, spread(1e-6, 0.9999), 3),
     "sigmoid": (jax.nn.sigmoid, scipy.special.expit, spread(1e-3, 80), 2),
-    "cbrt": (jnp.cbrt, np.cbrt, spread(1e-3, 1e3), 4),
-    "power": (lambda x: x**1.5, lambda x: x**1.5, spread(1e-2, 1e2, False), 8),
+    "cbrt": (jnp.cbrt, np.cbrt, spread(1e-37, 1e38), 0.6),
+    "exp2": (jnp.exp2, np.exp2, spread(1e-6, 120), 0.6),
+    "power": (lambda x: x**1.5, lambda x: x**1.5, spread(1e-24, 1e24, False), 0.6),
+    "high power": (lambda x: x**99.5, lambda x: x**99.5, spread(0.5, 2, False), 1.5),
     "erf": (lax.erf, scipy.special.erf, spread(1e-6, 10), 2),
     "erfc": (lax.erfc, scipy.special.erfc, spread(1e-3, 3), 8),
     "erf_inv": (lax.erf_inv, scipy.special.erfinv, np.tanh(spread(1e-3, 8)), 4),
@@ -103,6 +65,61 @@ def test_functions_are_accurate_and_keep_their_special_values():
             np.testing.assert_allclose(got[:16][edges], np.float32(expected[:16][edges]), 2e-6, 1e-37, err_msg=name)
         error = np.abs(got[16:] - expected[16:]) / np.maximum(np.abs(expected[16:]), 1e-37)
         assert error.max() * 2**23 <= allowed, name
+
+
+def test_a_power_is_exact_where_its_result_is_a_float():
+    # (r^q)^(p/q) is r^p, for q = 1, 2 or 4. A power of two in the root scales both.
+    cases = [
+        ((root * scale) ** q, p / q, (root * scale) ** p)
+        for root in range(1, 4096, 2)
+        for q in (1, 2, 4)
+        for p in (range(-40, 41) if root == 1 else range(1, 16))
+        for scale in (1.0, 2.0, 2.0**-3)
+        if root ** max(p, q) < 2**24
+    ]
+    x, y, expected = np.float32(cases[: len(cases) // 8 * 8]).T
+    assert len(x) > 25_000
+    np.testing.assert_array_equal(native(jnp.power, x, y), expected)
+
+
+def test_other_functions_are_exact_at_their_round_values():
+    whole, n = np.float32(np.arange(256)), np.float32(np.resize(np.arange(-126, 128), 256))
+    roots = native(lambda x: (x**0.5, jnp.cbrt(-x * x**0.5 / 8)), whole**2)
+    np.testing.assert_array_equal(roots, [whole, -whole / 2])
+    np.testing.assert_array_equal(native(lambda n: (jnp.exp2(n), 2**n, jnp.ldexp(1.0, n.astype(int))), n), [2**n] * 3)
+
+    # JAX writes these as multiples of `log`, and so it is not always exact itself. Where it is, we must be.
+    def logarithms(n):
+        return jnp.stack([jnp.log2(n[0]), jnp.log10(n[1]), jnp.log(n[2]) / jnp.log(3.0)])
+
+    exponents = np.stack([n, whole % 11, whole % 16], 1)
+    powers = np.float32(np.float64([2, 10, 3]) ** exponents)
+    is_exact = np.asarray(jax.jit(jax.vmap(logarithms))(powers) == exponents)
+    assert is_exact.mean() > 0.5
+    np.testing.assert_array_equal(native(logarithms, powers)[is_exact], exponents[is_exact])
+
+    def landmarks(one):
+        zero, turns = one - 1, jnp.stack([jnp.sin(one * np.pi / 2), jnp.cos(one * np.pi), jnp.cos(one * 2 * np.pi)])
+        at_zero = [f(zero) for f in (jnp.exp, jnp.cos, jnp.cosh, jnp.arccos, lax.erfc, jax.nn.sigmoid, jnp.sinc)]
+        at_one = [f(one) for f in (jnp.log, jnp.arctan, jnp.arcsin, jnp.arccos, jnp.arccosh, lax.rsqrt)]
+        far = [f(30 * one) for f in (jnp.tanh, lax.erf, jax.nn.sigmoid)]
+        return turns, at_zero, at_one, far, jnp.arccos(-one), jnp.arctan2(zero, -one), jnp.arctan2(one, -one)
+
+    assert_like_jax(landmarks, np.ones(8, np.float32), tolerance=0)
+
+
+def test_a_remainder_is_exact_for_any_quotient():
+    x, y = spread(1e-3, 1e30), spread(1e-3, 1e3)[::-1]
+    np.testing.assert_array_equal(native(jnp.fmod, x, y), np.fmod(x, y))
+
+
+def test_only_our_own_function_is_taken_for_a_rounded_product():
+    @jax.jit
+    def rounded(x):
+        return jnp.round(x)
+
+    program, _ = scalar.translate(jax.make_jaxpr(lambda x: (rounded(x), cell.rounded(x)))(np.float32(1)))
+    assert [program.instructions[i].op for i in program.outputs] == ["round", "fence"]
 
 
 def test_a_pole_that_has_spun_for_long_still_has_its_sine():
@@ -132,24 +149,6 @@ def test_floats_behave_as_in_jax_at_the_edges():
 
     values = np.concatenate([EDGES, np.float32([7, -3.25])])
     assert_like_jax(function, *(x.ravel() for x in np.meshgrid(values, values)))
-
-
-def test_integers_are_exact_and_wrap_around():
-    def function(i, j):
-        u, v, small = i.astype(jnp.uint32), j.astype(jnp.uint32), i.astype(jnp.int8)
-        return {
-            "arithmetic": jnp.stack([i + j, i * j, -i, abs(i), i**3, jnp.sign(i), jnp.maximum(i, j), i // 7, i % 7]),
-            "division": jnp.stack([i // j, i % j, lax.div(i, j), lax.rem(i, j)]),
-            "bits": jnp.stack([i & j, i | j, i ^ j, ~i, i << j, i >> j]),
-            "unsigned": jnp.stack([u >> v, lax.div(u, v), lax.rem(u, v), jnp.minimum(u, v), u * v]),
-            "short": jnp.stack([small * small + 100, -small, small // 3]),
-            "byte": i.astype(jnp.uint8) - 1,
-            "floats": jnp.stack([i.astype(jnp.float32), u.astype(jnp.float32)]),
-            "bools": jnp.stack([(i > 0) == (j > 0), (i > 0) > (j > 0), jnp.where(u < v, i > 1, j > 1), (i > 0) ^ True]),
-        }
-
-    values = np.int32([0, 1, -1, 2, 5, -7, 31, 32, 33, 127, -128, 300, 2**24 + 1, 2**31 - 1, -(2**31), -(2**24) - 3])
-    assert_like_jax(function, *(x.ravel() for x in np.meshgrid(values, values)), tolerance=0)
 
 
 def arrays(x, i):
@@ -203,37 +202,11 @@ def control_flow(x, i):
     }
 
 
-def algebra(x, i):
-    general = jnp.roll(x.reshape(2, 3).T @ x.reshape(2, 3) + jnp.eye(3), 1, 0)  # its pivots are not on the diagonal
-    positive = general @ general.T
-    return {
-        "solve": jnp.linalg.solve(general, x[:3]),
-        "inverse": jnp.linalg.inv(general),
-        "determinant": jnp.linalg.det(jnp.diag(x[:4]) + 1),
-        "cholesky": jnp.linalg.cholesky(positive),
-        "positive": jax.scipy.linalg.solve(positive, x[3:], assume_a="pos"),
-    }
-
-
-def random_numbers(x, i):
-    first, second = jax.random.split(jax.random.fold_in(jax.random.key(i[0]), i[1]))
-    key = lax.cond(x[0] > 0, lambda: first, lambda: second)
-    return {
-        "key": jax.random.key_data(key),
-        "normal": jax.random.normal(key, (2,)),
-        "choice": jax.random.categorical(key, x[:3]),
-        "integer": jax.random.randint(first, (), -3, 11),
-    }
-
-
-@pytest.mark.parametrize(
-    "function",
-    [arrays, indexing, control_flow, *(pytest.param(f, marks=pytest.mark.slow) for f in (algebra, random_numbers))],
-)
+@pytest.mark.parametrize("function", [arrays, indexing, control_flow])
 def test_a_function_of_arrays_gives_what_jax_gives(function):
     rng = np.random.default_rng(2)
     x, i = np.float32(rng.normal(size=(256, 6))), np.int32(rng.integers(-8, 9, (256, 2)))  # many are out of range
-    assert_like_jax(function, x, i, tolerance=2e-4 if function is algebra else 2e-5)
+    assert_like_jax(function, x, i)
 
 
 def test_noise_is_hoisted_and_a_program_runs_in_jax_too():

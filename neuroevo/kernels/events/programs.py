@@ -8,7 +8,7 @@ from jax.extend.core import ClosedJaxpr
 from llvmlite import ir
 
 from neuroevo.kernels import scalar
-from neuroevo.kernels.events.code import BIT, F32, I32, Code, Value, constant
+from neuroevo.kernels.events.code import BIT, F32, I32, I64, Code, Value, constant
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
@@ -105,13 +105,19 @@ def _on_integers(code: Code, op: str, args: list[Value], dtype: np.dtype) -> Val
 
 
 def _remainder(code: Code, x: Value, y: Value) -> Value:
-    """In float64, where it is exact for quotients up to 2^29. LLVM's own calls the C library for each lane."""
+    """In float64, where it is exact for quotients below 2^29. LLVM's own, for the rest, calls C for each lane."""
     wide = ir.VectorType(ir.DoubleType(), x.type.count)
     name = f"llvm.trunc.v{wide.count}f64"
     truncate = code.module.globals.get(name) or ir.Function(code.module, ir.FunctionType(wide, [wide]), name)
     a, b = code.fpext(x, wide), code.fpext(y, wide)
-    rest = code.fptrunc(code.fsub(a, code.fmul(code.call(truncate, [code.fdiv(a, b)]), b)), x.type)
-    return code.select(code.fcmp_ordered("<", code.intrinsic("fabs", x), code.intrinsic("fabs", y)), x, rest)
+    quotient = code.call(truncate, [code.fdiv(a, b)])
+    rest = code.intrinsic("copysign", code.fptrunc(code.fsub(a, code.fmul(quotient, b)), x.type), x)
+    size = code.intrinsic("fabs", x)
+    result = code.variable(code.select(code.fcmp_ordered("<", size, code.intrinsic("fabs", y)), x, rest))
+    large = code.fcmp_ordered(">=", size, code.fmul(code.intrinsic("fabs", y), constant(2.0**29, wide.count)))
+    with code.if_then(code.icmp_unsigned("!=", code.mask([large]), I64(0)), likely=False):
+        code.store(code.frem(x, y), result)
+    return code.load(result)
 
 
 def _convert(code: Code, x: Value, source: np.dtype, target: np.dtype, kind: ir.VectorType) -> Value:

@@ -7,11 +7,12 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jax.lax import GatherScatterMode
 
-from neuroevo.kernels.scalar import elementwise
-from neuroevo.kernels.scalar.elementwise import PLAIN, cast, choose, compare, held_as
+from neuroevo.kernels.layer import Unsupported
+from neuroevo.kernels.scalar.elementwise import ELEMENTWISE, cast, choose, compare, held_as
 from neuroevo.kernels.scalar.functions import clip, is_nan
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, Scalar, apply, constant, select
 
@@ -42,22 +43,22 @@ def _along(function: Callable[[list[Scalar]], Any], x: Scalars, axes: Sequence[i
     return result
 
 
-def _reduce(name: str, empty: int, x: Scalars, *, axes: Sequence[int], result: Any, **_: Any) -> Scalars:
+def _reduce(name: str, empty: int, x: Scalars, *, axes: Sequence[int], result: Any) -> Scalars:
     nothing = constant(empty, held_as(result.dtype))
-    return _along(lambda entries: functools.reduce(PLAIN[name], entries or [nothing]), x, axes)
+    return _along(lambda entries: functools.reduce(ELEMENTWISE[name], entries or [nothing]), x, axes)
 
 
-def _accumulate(name: str, x: Scalars, *, axis: int, reverse: bool, **_: Any) -> Scalars:
+def _accumulate(name: str, x: Scalars, *, axis: int, reverse: bool) -> Scalars:
     rows = list(np.moveaxis(x[..., None], axis, 0))[:: -1 if reverse else 1]
-    totals = list(itertools.accumulate(rows, functools.partial(each, PLAIN[name])))
+    totals = list(itertools.accumulate(rows, functools.partial(each, ELEMENTWISE[name])))
     return np.stack(totals[:: -1 if reverse else 1], axis)[..., 0] if totals else x
 
 
-def _best(better: str, x: Scalars, *, axes: Sequence[int], index_dtype: Any, **_: Any) -> Scalars:
+def _best(better: str, x: Scalars, *, axes: Sequence[int], index_dtype: Any) -> Scalars:
     def position(entries: list[Scalar]) -> Scalar:
         best, place = entries[0], constant(0, held_as(index_dtype))
         for i, entry in enumerate(entries[1:], 1):
-            wins = PLAIN[better](entry, best)
+            wins = ELEMENTWISE[better](entry, best)
             if entry.dtype.kind == "f":  # the first NaN wins
                 wins |= is_nan(entry) & ~is_nan(best)
             best, place = select(wins, entry, best), select(wins, i, place)
@@ -66,7 +67,10 @@ def _best(better: str, x: Scalars, *, axes: Sequence[int], index_dtype: Any, **_
     return _along(position, x, axes)
 
 
-def _dot(a: Scalars, b: Scalars, *, dimension_numbers: Any, result: Any, **_: Any) -> Scalars:
+def _dot(a: Scalars, b: Scalars, *, dimension_numbers: Any, precision: Any, result: Any) -> Scalars:
+    if not isinstance(precision, tuple | None):  # an algorithm, which rounds the operands
+        raise Unsupported(f"uses `dot_general` with the precision {precision}")
+
     def arranged(x: Scalars, summed: tuple[int, ...], batch: tuple[int, ...]) -> Scalars:
         x = np.moveaxis(each(lambda entry: cast(entry, result.dtype), x), batch + summed, range(len(batch + summed)))
         sizes = np.split(x.shape, [len(batch), len(batch + summed)])
@@ -74,7 +78,7 @@ def _dot(a: Scalars, b: Scalars, *, dimension_numbers: Any, result: Any, **_: An
 
     left, right = (arranged(x, tuple(s), tuple(n)) for x, s, n in zip((a, b), *dimension_numbers, strict=True))
     times, plus = ("and", "or") if result.dtype == BOOL else ("mul", "add")
-    products = each(PLAIN[times], left[..., None], right[:, :, None])
+    products = each(ELEMENTWISE[times], left[..., None], right[:, :, None])
     return _reduce(plus, 0, products, axes=[1], result=result).reshape(result.shape)
 
 
@@ -90,7 +94,7 @@ def _sorted(columns: Sequence[Scalars], axis: int, before: Callable[..., Scalar]
     return [np.moveaxis(table[..., k], -1, axis) for k in range(len(columns))]
 
 
-def _sort(*operands: Scalars, dimension: int, num_keys: int, **_: Any) -> list[Scalars]:
+def _sort(*operands: Scalars, dimension: int, num_keys: int) -> list[Scalars]:
     def less(a: Scalar, b: Scalar) -> Scalar:  # NaN goes last
         return (a < b) | (is_nan(b) & ~is_nan(a)) if a.dtype.kind == "f" else compare("lt", a, b)
 
@@ -103,28 +107,28 @@ def _sort(*operands: Scalars, dimension: int, num_keys: int, **_: Any) -> list[S
     return _sorted(operands, dimension, before)
 
 
-def _top(x: Scalars, *, k: int, axis: int = -1, **_: Any) -> list[Scalars]:
+def _top(x: Scalars, *, k: int, axis: int = -1) -> list[Scalars]:
     places = constants(np.indices(x.shape)[axis], INT)
-    ordered = _sorted([x, places], axis, lambda a, b: elementwise.PLAIN["lt_to"](b[0], a[0]))
+    ordered = _sorted([x, places], axis, lambda a, b: ELEMENTWISE["lt_to"](b[0], a[0]))
     return [np.take(column, range(k), axis) for column in ordered]
 
 
-def _broadcast(x: Scalars, *, shape: Sequence[int], broadcast_dimensions: Sequence[int], **_: Any) -> Scalars:
+def _broadcast(x: Scalars, *, shape: Sequence[int], broadcast_dimensions: Sequence[int]) -> Scalars:
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     x = x.transpose(np.argsort(broadcast_dimensions))
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _reshape(x: Scalars, *, result: Any, dimensions: Sequence[int] | None = None, **_: Any) -> Scalars:
-    return (x if dimensions is None else x.transpose(dimensions)).reshape(result.shape)
+def _reshape(x: Scalars, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None) -> Scalars:
+    return (x if dimensions is None else x.transpose(dimensions)).reshape(new_sizes)
 
 
-def _slice(x: Scalars, *, start_indices: Any, limit_indices: Any, strides: Any, **_: Any) -> Scalars:
+def _slice(x: Scalars, *, start_indices: Any, limit_indices: Any, strides: Any) -> Scalars:
     window: Any = (*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)
     return x[window]
 
 
-def _pad(x: Scalars, filling: Scalars, *, padding_config: Any, result: Any, **_: Any) -> Scalars:
+def _pad(x: Scalars, filling: Scalars, *, padding_config: Any, result: Any) -> Scalars:
     padded = np.full(result.shape, filling.item(), object)
     for index in np.ndindex(x.shape):
         place = tuple(low + i * (between + 1) for i, (low, _, between) in zip(index, padding_config, strict=True))
@@ -133,29 +137,31 @@ def _pad(x: Scalars, filling: Scalars, *, padding_config: Any, result: Any, **_:
     return padded
 
 
-def _platform(*, platforms: Sequence[Any], **_: Any) -> Scalars:
-    """The branches of `lax.platform_dependent` all mean the same. This takes the general one."""
-    return constants(platforms.index(None) if None in platforms else 0, INT)
+def _platform(*, platforms: Sequence[Any]) -> Scalars:
+    """Which branch of a `lax.platform_dependent` is for this platform."""
+    own = {"cuda", "rocm"} if jax.default_backend() == "gpu" else {jax.default_backend()}
+    return constants([names is None or not own.isdisjoint(names) for names in platforms].index(True), INT)
 
 
-# Each takes arrays, the primitive's parameters, and `result`, which has the shape and dtype of the first result.
+# A rule takes arrays. Its keyword-only arguments are the parameters of the primitive that it knows, and `result`, which
+# has the shape and dtype of the first result.
 RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("copy", "stop_gradient", "name", "sharding_constraint", "pvary"), lambda x, **_: x),
-    **dict.fromkeys(("optimization_barrier", "device_put"), lambda *x, **_: list(x)),
-    "squeeze": lambda x, result, **_: x.reshape(result.shape),
+    **dict.fromkeys(("copy", "stop_gradient", "name", "sharding_constraint", "pvary"), lambda x: x),
+    **dict.fromkeys(("optimization_barrier", "device_put"), lambda *x: list(x)),
+    "squeeze": lambda x, *, dimensions: x.squeeze(tuple(dimensions)),
     "reshape": _reshape,
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "pad": _pad,
-    "transpose": lambda x, permutation, **_: x.transpose(permutation),
-    "rev": lambda x, dimensions, **_: np.flip(x, tuple(dimensions)),
-    "tile": lambda x, reps, **_: np.tile(x, reps),
-    "concatenate": lambda *x, dimension, **_: np.concatenate(x, dimension),
-    "stack": lambda *x, axis, **_: np.stack(x, axis),
-    "unstack": lambda x, axis, **_: [np.take(x, i, axis) for i in range(x.shape[axis])],
-    "split": lambda x, sizes, axis, **_: np.split(x, np.cumsum(sizes)[:-1], axis),
-    "iota": lambda dimension, result, **_: constants(np.indices(result.shape)[dimension], result.dtype),
-    "empty": lambda result, **_: constants(np.zeros(result.shape), result.dtype),
+    "transpose": lambda x, *, permutation: x.transpose(permutation),
+    "rev": lambda x, *, dimensions: np.flip(x, tuple(dimensions)),
+    "tile": lambda x, *, reps: np.tile(x, reps),
+    "concatenate": lambda *x, dimension: np.concatenate(x, dimension),
+    "stack": lambda *x, axis: np.stack(x, axis),
+    "unstack": lambda x, *, axis: [np.take(x, i, axis) for i in range(x.shape[axis])],
+    "split": lambda x, *, sizes, axis: np.split(x, np.cumsum(sizes)[:-1], axis),
+    "iota": lambda *, dimension, shape, dtype: constants(np.indices(shape)[dimension], dtype),
+    "empty": lambda *, shape, dtype: constants(np.zeros(shape), dtype),
     "platform_index": _platform,
     "reduce_sum": functools.partial(_reduce, "add", 0),
     "reduce_prod": functools.partial(_reduce, "mul", 1),
@@ -205,15 +211,15 @@ def _read(x: Scalars, starts: Sequence[Scalar], sizes: Sequence[int]) -> Scalars
 def _write(x: Scalars, block: Scalars, starts: Sequence[Scalar], wanted: Scalar, combine: str | None = None) -> None:
     position, windows = _windows(x.shape, starts, block.shape)
     for i, window in enumerate(windows):
-        new = block if combine is None else each(PLAIN[combine], x[window], block)
+        new = block if combine is None else each(ELEMENTWISE[combine], x[window], block)
         x[window] = each(select, wanted & apply("eq", position, i), new, x[window])
 
 
-def _dynamic_slice(x: Scalars, *starts: Scalars, slice_sizes: Sequence[int], **_: Any) -> Scalars:
+def _dynamic_slice(x: Scalars, *starts: Scalars, slice_sizes: Sequence[int]) -> Scalars:
     return _read(x, [start.item() for start in starts], slice_sizes)
 
 
-def _dynamic_update_slice(x: Scalars, block: Scalars, *starts: Scalars, **_: Any) -> Scalars:
+def _dynamic_update_slice(x: Scalars, block: Scalars, *starts: Scalars) -> Scalars:
     x = x.copy()
     _write(x, block, [start.item() for start in starts], constant(True, BOOL))
     return x
@@ -230,7 +236,7 @@ def _starts(
 
 
 def _gather(
-    x: Scalars, indices: Scalars, *, dimension_numbers: Any, slice_sizes: Any, mode: Any, result: Any, **params: Any
+    x: Scalars, indices: Scalars, *, dimension_numbers: Any, slice_sizes: Any, mode: Any, fill_value: Any, result: Any
 ) -> Scalars:
     numbers, gathered = dimension_numbers, np.empty(result.shape, object)
     blocks = np.moveaxis(gathered, numbers.offset_dims, range(-len(numbers.offset_dims), 0))
@@ -238,14 +244,14 @@ def _gather(
     for place, starts in _starts(x.ndim, indices, numbers.start_index_map, *batching):
         block = _read(x, starts, slice_sizes)
         if mode == GatherScatterMode.FILL_OR_DROP:
-            filling = constant(params["fill_value"], held_as(result.dtype))
+            filling = constant(fill_value, held_as(result.dtype))
             block = each(select, _inside(x.shape, starts, slice_sizes), block, filling)
         blocks[place] = block.reshape(blocks[place].shape)
     return gathered
 
 
 def _scatter(
-    combine: str | None, x: Scalars, indices: Scalars, updates: Scalars, *, dimension_numbers: Any, mode: Any, **_: Any
+    combine: str | None, x: Scalars, indices: Scalars, updates: Scalars, *, dimension_numbers: Any, mode: Any
 ) -> Scalars:
     numbers, x = dimension_numbers, x.copy()
     blocks = np.moveaxis(updates, numbers.update_window_dims, range(-len(numbers.update_window_dims), 0))
@@ -257,16 +263,18 @@ def _scatter(
     return x
 
 
+COMBINED = ("add", "sub", "mul", "min", "max")  # how a scatter can combine an update with what is there
 INDEXING: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
     "gather": _gather,
     "scatter": functools.partial(_scatter, None),
-    **{f"scatter-{name}": functools.partial(_scatter, name) for name in ("add", "sub", "mul", "min", "max")},
+    **{f"scatter-{name}": functools.partial(_scatter, name) for name in COMBINED},
 }
 
 
 def _batched(function: Callable[..., list[Scalars]]) -> Callable[..., list[Scalars]]:
+    @functools.wraps(function)  # for its signature
     def rule(*matrices: Scalars, **params: Any) -> list[Scalars]:
         batch = matrices[0].shape[:-2]
         results = [function(*(matrix[index] for matrix in matrices), **params) for index in np.ndindex(batch)]
@@ -275,7 +283,7 @@ def _batched(function: Callable[..., list[Scalars]]) -> Callable[..., list[Scala
     return rule
 
 
-def _lu(matrix: Scalars, **_: Any) -> list[Scalars]:
+def _lu(matrix: Scalars) -> list[Scalars]:
     """Elimination with the largest entry of each column as its pivot: the factors, the pivots and the rows' order."""
     rows = np.concatenate([matrix, constants(np.arange(len(matrix))[:, None], INT)], 1)
     pivots = constants(np.arange(min(matrix.shape)), INT)
@@ -293,7 +301,7 @@ def _lu(matrix: Scalars, **_: Any) -> list[Scalars]:
 
 
 def _triangular_solve(
-    a: Scalars, b: Scalars, *, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool, **_: Any
+    a: Scalars, b: Scalars, *, left_side: bool, lower: bool, transpose_a: bool, unit_diagonal: bool
 ) -> list[Scalars]:
     if transpose_a == left_side:
         a, lower = a.T, not lower
@@ -307,7 +315,7 @@ def _triangular_solve(
     return [x if left_side else x.T]
 
 
-def _cholesky(a: Scalars, **_: Any) -> list[Scalars]:
+def _cholesky(a: Scalars) -> list[Scalars]:
     lower = constants(np.zeros(a.shape), FLOAT)
     for j in range(len(a)):
         for i in range(j, len(a)):

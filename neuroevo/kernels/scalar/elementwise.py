@@ -103,7 +103,7 @@ def _sign(x: Scalar) -> Scalar:
     return select(x > 0, 1, select(x < 0, -1, x))
 
 
-def _round(x: Scalar, rounding_method: int) -> Scalar:
+def _round(x: Scalar, *, rounding_method: int) -> Scalar:
     if rounding_method:
         return apply("round", x)
     whole = apply("floor", abs(x))
@@ -123,20 +123,21 @@ def _power(x: Scalar, y: Scalar) -> Scalar:
     return functions.power(x, cast(y, FLOAT))
 
 
-def _bitcast(x: Scalar, new_dtype: np.dtype) -> Scalar:
+def _bitcast(x: Scalar, *, new_dtype: np.dtype) -> Scalar:
     if np.dtype(new_dtype).itemsize != x.dtype.itemsize:
         raise Unsupported("uses `bitcast_convert_type` on numbers that do not have 32 bits")
     return bitcast(x, np.dtype(new_dtype))
 
 
-PLAIN: dict[str, Callable[..., Scalar]] = {
+# A rule takes scalars. Its keyword-only arguments are the parameters of the primitive that it knows.
+ELEMENTWISE: dict[str, Callable[..., Scalar]] = {
     **functions.FUNCTIONS,
     **{op: functools.partial(apply, op) for op in ("add", "sub", "mul", "neg", "floor", "and", "or", "xor", "not")},
     **{op: functools.partial(compare, op) for op in ("lt", "le", "eq", "ne")},
     **{op: functools.partial(_divide, op) for op in ("div", "rem")},
     "gt": lambda a, b: compare("lt", b, a),
     "ge": lambda a, b: compare("le", b, a),
-    **{f"{op}_to": lambda *x, op=op: compare(op, *map(in_total_order, x)) for op in ("lt", "le", "eq")},
+    **{f"{op}_to": lambda a, b, op=op: compare(op, *map(in_total_order, (a, b))) for op in ("lt", "le", "eq")},
     "add_any": lambda a, b: a + b,
     "max": lambda a, b: a | b if a.dtype == BOOL else functions.maximum(a, b),
     "min": lambda a, b: a & b if a.dtype == BOOL else functions.minimum(a, b),
@@ -155,19 +156,9 @@ PLAIN: dict[str, Callable[..., Scalar]] = {
     "shift_left": functools.partial(_shift, "shl", INT),
     "shift_right_arithmetic": functools.partial(_shift, "shr", INT),
     "shift_right_logical": functools.partial(_shift, "shr", UNSIGNED),
-}
-# These take one of the primitive's parameters after their operands.
-WITH_PARAMETER: dict[str, tuple[Callable[..., Scalar], str]] = {
-    "convert_element_type": (cast, "new_dtype"),
-    "bitcast_convert_type": (_bitcast, "new_dtype"),
-    "integer_pow": (functions.integer_power, "y"),
-    "round": (_round, "rounding_method"),
+    "convert_element_type": lambda x, *, new_dtype: cast(x, new_dtype),
+    "bitcast_convert_type": _bitcast,
+    "integer_pow": lambda x, *, y: functions.integer_power(x, y),
+    "round": _round,
 }
 ON_WORDS_ALONE = ("bitcast_convert_type", "shift_right_arithmetic", "shift_right_logical")  # not on short integers
-
-
-def rule(name: str, params: dict[str, Any]) -> Callable[..., Scalar] | None:
-    if name in WITH_PARAMETER:
-        function, parameter = WITH_PARAMETER[name]
-        return lambda x: function(x, params[parameter])
-    return PLAIN.get(name)

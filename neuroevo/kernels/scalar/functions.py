@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from neuroevo.kernels.scalar.program import FLOAT, INT, Scalar, apply, bitcast, constant, convert, select
+from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, Scalar, apply, bitcast, constant, convert, select
 
 SIGN = -(2**31)
 LOG2_HIGH = 355 / 512  # the leading bits of log 2, whose product with an exponent is exact
@@ -86,9 +86,13 @@ def _two_to(n: Scalar) -> Scalar:
     return bitcast((n + 127) << 23, FLOAT)
 
 
+def _scaled(x: Scalar, n: Scalar) -> Scalar:
+    return x * _two_to(n >> 1) * _two_to(n - (n >> 1))  # 2^n alone may be out of range
+
+
 def exp(x: Scalar) -> Scalar:
     n, rest = _exp_parts(clip(x, -104.0, 89.0))
-    return (rest + 1) * _two_to(n >> 1) * _two_to(n - (n >> 1))  # 2^n alone may be out of range
+    return _scaled(rest + 1, n)
 
 
 def _bounded_expm1(x: Scalar) -> Scalar:
@@ -105,18 +109,28 @@ def tanh(x: Scalar) -> Scalar:
     return times_sign(grown / (grown + 2), x)
 
 
-def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
-    """n and `log m`, where x is `m 2^n` and m is near 1."""
+def _exponent_and_mantissa(x: Scalar) -> tuple[Scalar, Scalar]:
+    """n and m, where x is `m 2^n` and m is near 1."""
     bits = bitcast(x, INT)
     n = (bits - bitcast(constant(math.sqrt(0.5), FLOAT), INT)) >> 23
     m = bitcast(bits - (n << 23), FLOAT)
-    return convert(n, FLOAT), _odd(math.atanh, (m - 1) / (m + 1), 0.172, 3) * 2
+    return convert(n, FLOAT), m
+
+
+def _log_parts(x: Scalar) -> tuple[Scalar, Scalar]:
+    """n and `log m`."""
+    n, m = _exponent_and_mantissa(x)
+    return n, _odd(math.atanh, (m - 1) / (m + 1), 0.172, 3) * 2
+
+
+def _logarithm(x: Scalar, usual: Scalar) -> Scalar:
+    """`usual` for a finite x above zero, and else what any logarithm of x is."""
+    return select(x > 0, select(x < math.inf, usual, x), select(apply("eq", x, 0), -math.inf, math.nan))
 
 
 def log(x: Scalar) -> Scalar:
     n, rest = _log_parts(x)
-    usual = n * LOG2_HIGH + (rest + n * (math.log(2) - LOG2_HIGH))
-    return select(x > 0, select(x < math.inf, usual, x), select(apply("eq", x, 0), -math.inf, math.nan))
+    return _logarithm(x, n * LOG2_HIGH + (rest + n * (math.log(2) - LOG2_HIGH)))
 
 
 def log1p(x: Scalar) -> Scalar:
@@ -124,15 +138,84 @@ def log1p(x: Scalar) -> Scalar:
     return select(abs(x) < 0.29, near, log(x + 1))
 
 
+# A power must be exact where its result is a float, as in `49 ** 0.5`, so it is computed with about 30 bits. A long
+# number is a pair: a head of 12 bits, and the rest. A product of heads is exact, whether or not a compiler fuses it.
+Long = tuple[Scalar, Scalar]
+
+
+def _head(x: Scalar) -> Scalar:
+    return bitcast(bitcast(x, INT) & -(2**12), FLOAT)
+
+
+def _long(a: Scalar, b: Scalar | float = 0.0) -> Long:
+    """`a + b`, where b is much the smaller."""
+    head = _head(a + b)
+    return head, a - head + b
+
+
+def _long_constant(value: float) -> Long:
+    head = _head(constant(value, FLOAT))
+    return head, constant(value - float(head.value), FLOAT)
+
+
+def _times(a: Long, b: Long) -> tuple[Scalar, Scalar]:
+    """Two numbers whose sum is the product. The second is much the smaller."""
+    return a[0] * b[0], a[0] * b[1] + a[1] * (b[0] + b[1])
+
+
+def _long_log2(x: Scalar) -> Long:
+    """For a finite x above zero."""
+    n, m = _exponent_and_mantissa(x)
+    u = m - 1
+    s, (high, low) = u / (u + 2), _long(u)
+    head = _head(s)
+    rest = (u - head * 2 - head * high - head * low) / (u + 2)  # what the head lacks of the true quotient
+    rest += s * (s * s) * _near(_odd_rest(math.atanh), s * s, 0.0, 0.172**2, 4)  # log m is `2 atanh(s)`
+    large, small = _times((head, rest), _long_constant(2 / math.log(2)))
+    head = _head(n + large + small)
+    return head, n - head + large + small
+
+
+def _long_exp2(large: Scalar, small: Scalar) -> Scalar:
+    """2 to the power of `large + small`, which is from -160 to 160."""
+    n = apply("round", large + small)
+    high, low = _times(_long(large - n, small), _long_constant(math.log(2)))
+    r, leading = high + low, high + 1
+    rest = (1 - leading + high) + (low + r * r * _near(_exp_rest, r, -0.35, 0.35, 6))
+    return _scaled(leading + rest, convert(n, INT))
+
+
+def _positive_power(x: Scalar, y: Long, is_positive: Scalar) -> Scalar:
+    """x to the power of y, for x from zero on, and a y that `is_positive` or else negative."""
+    large, small = _times(_long_log2(x), y)
+    is_usual = (x > 0) & (x < math.inf) & (abs(large + small) < 160)
+    extreme = select(is_nan(x), x, select((x > 1) ^ is_positive, 0.0, math.inf))
+    return select(is_usual, _long_exp2(large, small), extreme)
+
+
 def power(x: Scalar, y: Scalar) -> Scalar:
-    """Its error grows with the logarithm of the result, by about a unit in the last place for each factor of e."""
     if y.known and float(y.value).is_integer() and abs(y.value) <= 16:
         return integer_power(x, int(y.value))
-    size = select(apply("eq", abs(x), 1), 1.0, exp(y * log(abs(x))))
+    if y.equals(0.5):
+        return select(apply("eq", x, -math.inf), math.inf, abs(_root(x)))
+    size = select(apply("eq", abs(x), 1), 1.0, select(is_nan(y), y, _positive_power(abs(x), _long(y), y > 0)))
     whole = apply("eq", apply("floor", y), y)
     odd = whole & apply("ne", apply("floor", y * 0.5), y * 0.5)
     result = select((x < 0) & (x > -math.inf) & ~whole, math.nan, select(odd, times_sign(size, x), size))
     return select(apply("eq", y, 0), 1.0, result)
+
+
+def cbrt(x: Scalar) -> Scalar:
+    return times_sign(_positive_power(abs(x), _long_constant(1 / 3), constant(True, BOOL)), x)
+
+
+def exp2(x: Scalar) -> Scalar:
+    return _long_exp2(clip(x, -160.0, 160.0), constant(0, FLOAT))
+
+
+def log2(x: Scalar) -> Scalar:
+    n, rest = _log_parts(x)
+    return _logarithm(x, n + rest * (1 / math.log(2)))
 
 
 def integer_power(x: Scalar, y: int) -> Scalar:
@@ -248,12 +331,9 @@ def _acosh(x: Scalar) -> Scalar:
 # By the names of JAX's primitives.
 FUNCTIONS: dict[str, Callable[..., Scalar]] = {
     **{function.__name__: function for function in (exp, expm1, log, log1p, tanh, sin, cos, atan2, erf, erfc)},
-    "erf_inv": erf_inv,
+    **{function.__name__: function for function in (erf_inv, cbrt, exp2, log2)},
     "sqrt": _root,
     "rsqrt": lambda x: 1 / _root(x),
-    "cbrt": lambda x: times_sign(exp(log(abs(x)) * (1 / 3)), x),
-    "exp2": lambda x: exp(x * math.log(2)),
-    "log2": lambda x: log(x) * (1 / math.log(2)),
     "logistic": lambda x: 1 / (exp(-x) + 1),
     "tan": lambda x: sin(x) / cos(x),
     "atan": lambda x: atan2(x, constant(1, FLOAT)),

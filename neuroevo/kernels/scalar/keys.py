@@ -44,20 +44,20 @@ def _threefry(key: Key, counter: Scalar) -> Key:
     return Key(a, b)
 
 
-def wrap(words: Scalars, **_: Any) -> Scalars:
+def wrap(words: Scalars) -> Scalars:
     return each(Key, words[..., 0], words[..., 1])
 
 
-def _unwrap(keys: Scalars, **_: Any) -> Scalars:
+def _unwrap(keys: Scalars) -> Scalars:
     return np.stack([each(lambda key: key.high, keys), each(lambda key: key.low, keys)], -1)
 
 
-def _split(keys: Scalars, *, shape: tuple[int, ...], **_: Any) -> Scalars:
+def _split(keys: Scalars, *, shape: tuple[int, ...]) -> Scalars:
     counters = constants(np.arange(np.prod(shape, dtype=int)).reshape(shape), UNSIGNED)
     return each(_threefry, keys.reshape(keys.shape + (1,) * len(shape)), counters)
 
 
-def _bits(keys: Scalars, *, shape: tuple[int, ...], bit_width: int, **_: Any) -> Scalars:
+def _bits(keys: Scalars, *, shape: tuple[int, ...], bit_width: int) -> Scalars:
     if bit_width != 32:
         raise Unsupported(f"draws random numbers of {bit_width} bits from a key in its state")
     return each(lambda block: block.high ^ block.low, _split(keys, shape=shape))
@@ -68,10 +68,10 @@ def select(which: Scalar, *cases: Key) -> Key:
 
 
 RULES: dict[str, Callable[..., Any]] = {
-    "random_seed": lambda seeds, **_: each(lambda seed: Key(constant(0, UNSIGNED), cast(seed, UNSIGNED)), seeds),
+    "random_seed": lambda seeds: each(lambda seed: Key(constant(0, UNSIGNED), cast(seed, UNSIGNED)), seeds),
     "random_wrap": wrap,
     "random_unwrap": _unwrap,
     "random_split": _split,
-    "random_fold_in": lambda keys, data, **_: each(_threefry, keys, data),
+    "random_fold_in": lambda keys, data: each(_threefry, keys, data),
     "random_bits": _bits,
 }

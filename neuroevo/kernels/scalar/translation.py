@@ -5,9 +5,10 @@ candidates.
 """
 
 import functools
+import inspect
 import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from neuroevo.kernels.cell import ROUNDED_MARK, is_marked
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.scalar import arrays, elementwise, evaluation, keys
 from neuroevo.kernels.scalar.arrays import Scalars, constants, each
-from neuroevo.kernels.scalar.elementwise import held_as
+from neuroevo.kernels.scalar.elementwise import ELEMENTWISE, held_as
 from neuroevo.kernels.scalar.program import DTYPES, UNSIGNED, Program, Scalar, apply, assemble, reachable
 
 _serials = itertools.count()
@@ -101,9 +102,33 @@ MAX_PAIRS = 2**18  # entries of an operand times entries of the result, where a 
 # The primitives that only call a jaxpr, and the parameter that holds it.
 CALLS = dict.fromkeys(("jit", "checkpoint", "remat2"), "jaxpr") | {"custom_vmap_call": "call"}
 CALLS |= dict.fromkeys(("closed_call", "custom_jvp_call", "custom_vjp_call"), "call_jaxpr")
-RULES = arrays.RULES | arrays.INDEXING | arrays.ALGEBRA | keys.RULES
+RULES = ELEMENTWISE | arrays.RULES | arrays.INDEXING | arrays.ALGEBRA | keys.RULES
 QUADRATIC = {*arrays.INDEXING, *arrays.ALGEBRA, "dot_general", "sort", "top_k"}
 WIRING = ("convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "slice", "transpose", "concatenate", "copy")
+
+# A parameter that a rule does not name makes the translation fail, unless it is unset or stands here. These say where
+# or how quickly to compute, or what the derivative is, or they repeat what the types say. None changes a value.
+HINTS = {"sharding", "out_sharding", "weak_type"}
+HARMLESS = {
+    "name": "name",
+    "pvary": "axes",
+    "sharding_constraint": "layout context_mesh unconstrained_dims",
+    "device_put": "devices srcs copy_semantics",
+    "dot_general": "preferred_element_type",
+    **dict.fromkeys(("sort", "top_k"), "is_stable"),
+    "triangular_solve": "conjugate_a",
+    **dict.fromkeys(("random_seed", "random_wrap"), "impl"),
+    **dict.fromkeys(("gather", "scatter"), "indices_are_sorted unique_indices"),
+    # Here the primitive's name says what `update_jaxpr` does. That of a plain scatter is a function of the user's.
+    **{f"scatter-{name}": "indices_are_sorted unique_indices update_jaxpr" for name in arrays.COMBINED},
+    "cond": "branches_platforms",
+    "scan": "unroll linear _split_transpose ft_out",
+    "jit": "name inline keep_unused donated_invars ctx_mesh in_shardings out_shardings in_layouts out_layouts",
+    **dict.fromkeys(("checkpoint", "remat2"), "prevent_cse differentiated policy"),
+    "custom_jvp_call": "jvp_jaxpr_fun num_consts symbolic_zeros",
+    "custom_vjp_call": "fwd_jaxpr_thunk bwd out_trees num_consts symbolic_zeros",
+    "custom_vmap_call": "rule in_tree out_tree",
+}
 
 Value = Scalars | Hoisted
 
@@ -189,6 +214,25 @@ def _place(equation: Any) -> str:
     return f"{Path(found[1]).name}:{found[2]}"
 
 
+def _check_parameters(name: str, params: Mapping[str, Any], known: Collection[str]) -> None:
+    for key, value in params.items():
+        is_unset = value is None or (isinstance(value, tuple) and not value)
+        if not (key in known or is_unset or key in HINTS or key in HARMLESS.get(name, "").split()):
+            raise Unsupported(f"uses `{name}` with `{key}`")
+
+
+@functools.cache
+def _keywords(rule: Callable[..., Any]) -> list[str]:
+    return [key for key, kind in inspect.signature(rule).parameters.items() if kind.kind == kind.KEYWORD_ONLY]
+
+
+def _bind(rule: Callable[..., Any], name: str, equation: Any) -> Callable[..., Any]:
+    """The rule as a function of the operands alone. Raises Unsupported if it does not know a parameter."""
+    known, offered = _keywords(rule), equation.params | {"result": equation.outvars[0].aval}
+    _check_parameters(name, equation.params, known)
+    return functools.partial(rule, **{key: offered[key] for key in known if key in offered})
+
+
 class _Walk:
     def __init__(self) -> None:
         self.noise: dict[Hoisted, tuple[Scalars, list[Scalar]]] = {}
@@ -250,20 +294,13 @@ class _Walk:
         if is_marked(equation, "max", ROUNDED_MARK) and equation.outvars[0].aval.dtype == np.float32:
             return [each(functools.partial(apply, "fence"), self.scalars(operands[0]))]
         if name in CALLS:
+            _check_parameters(name, params, [CALLS[name]])
             return self.call(params[CALLS[name]], operands)
         if name == "call_hi_primitive":  # later series of JAX keep some of `jnp` as one equation until they compile
             plain = functools.partial(equation.primitive.to_lojax, **params)
             return self.call(jax.make_jaxpr(plain)(*(v.aval for v in equation.invars)), operands)
-        if name == "custom_linear_solve":
-            skipped, own = sum(params["const_lengths"][:2]), params["const_lengths"].solve
-            arguments = operands[skipped : skipped + own] + operands[sum(params["const_lengths"]) :]
-            return self.call(params["jaxprs"].solve, arguments)
-        if name == "cond":
-            return self._cond(params["branches"], operands[0], operands[1:])
-        if name == "scan":
-            return self._scan(equation, operands)
-        if name == "while":
-            return self._while(params, operands)
+        if name in _CONTROL_FLOW:
+            return _bind(_CONTROL_FLOW[name], name, equation)(self, operands)
         return self._primitive(equation, operands)
 
     def _spend(self, work: int, ahead: int = 0) -> None:
@@ -272,15 +309,15 @@ class _Walk:
             raise Unsupported(f"needs more than {MAX_INSTRUCTIONS} operations, which is the limit")
 
     def _primitive(self, equation: Any, operands: list[Value]) -> list[Value]:
-        name, params = equation.primitive.name.replace("scatter_", "scatter-"), equation.params
-        function = elementwise.rule(name, params)
-        if function is None and name not in RULES:
+        name = equation.primitive.name.replace("scatter_", "scatter-")
+        if name not in RULES:
             raise Unsupported(f"uses `{name}`")
+        rule, is_elementwise = _bind(RULES[name], name, equation), name in ELEMENTWISE
         avals, result = [v.aval for v in equation.invars], equation.outvars[0].aval
         tables = [_known(x) for x in operands]
         if not (all(tables) and name in WIRING):  # which also serves constants of any type and size
             for aval, table in zip(avals, tables, strict=True):
-                _check(aval, MAX_TABLE if table and function is None else MAX_ENTRIES)
+                _check(aval, MAX_TABLE if table and not is_elementwise else MAX_ENTRIES)
             _check(result)
         if name in QUADRATIC and max(aval.size for aval in avals) * result.size > MAX_PAIRS:
             raise Unsupported(f"uses `{name}` on an array of {max(aval.size for aval in avals)} numbers")
@@ -292,10 +329,9 @@ class _Walk:
             _check(result, MAX_TABLE)
 
         first, entries = Scalar.made(), [self.scalars(x) for x in operands]
-        if function is None:
-            results = RULES[name](*entries, result=result, **params)
-        else:
-            results = each(keys.select if keys.is_key(result.dtype) else function, *entries)
+        if is_elementwise:
+            rule = functools.partial(each, keys.select if keys.is_key(result.dtype) else rule)
+        results = rule(*entries)
         results = [np.asarray(x, object) for x in (results if isinstance(results, list) else [results])]
         if not keys.is_key(result.dtype) and held_as(result.dtype) != result.dtype:
             results[0] = each(lambda x: elementwise.wrap(x, result.dtype), results[0])
@@ -303,47 +339,69 @@ class _Walk:
             self._spend(Scalar.made() - first)
         return list(results)
 
-    def _cond(self, branches: Sequence[Any], index: Value, operands: list[Value]) -> list[Value]:
-        which = self.scalars(index).item()
+    def linear_solve(self, operands: list[Value], *, const_lengths: Any, jaxprs: Any) -> list[Value]:
+        first = sum(const_lengths[:2])
+        return self.call(jaxprs.solve, operands[first : first + const_lengths.solve] + operands[sum(const_lengths) :])
+
+    def cond(self, operands: list[Value], *, branches: Sequence[Any]) -> list[Value]:
+        which = self.scalars(operands[0]).item()
         if which.known:
-            return self.call(branches[int(which.value)], operands)
+            return self.call(branches[int(which.value)], operands[1:])
         results: list[Value] = []
-        outcomes = zip(*(self.call(branch, operands) for branch in branches), strict=True)
+        outcomes = zip(*(self.call(branch, operands[1:]) for branch in branches), strict=True)
         for aval, cases in zip(branches[0].out_avals, outcomes, strict=True):
-            choose: Callable[..., Any] = keys.select if keys.is_key(aval.dtype) else elementwise.PLAIN["select_n"]
+            choose: Callable[..., Any] = keys.select if keys.is_key(aval.dtype) else ELEMENTWISE["select_n"]
             results.append(each(choose, which, *map(self.scalars, cases)))
         return results
 
-    def _scan(self, equation: Any, operands: list[Value]) -> list[Value]:
-        params = equation.params
-        if "ft_in" in params:  # from JAX 0.11 on
-            fixed, carried, _ = (len(list(part)) for part in params["ft_in"].unpack())
-        else:
-            fixed, carried = params["num_consts"], params["num_carry"]
-        consts, carry, sequences = operands[:fixed], operands[fixed : fixed + carried], operands[fixed + carried :]
+    def scan(
+        self,
+        operands: list[Value],
+        *,
+        jaxpr: Any,
+        length: int,
+        reverse: bool,
+        num_consts: int = 0,
+        num_carry: int = 0,
+        ft_in: Any = None,
+    ) -> list[Value]:
+        if ft_in is not None:  # from JAX 0.11 on
+            num_consts, num_carry, _ = (len(list(part)) for part in ft_in.unpack())
+        end = num_consts + num_carry
+        consts, carry, sequences = operands[:num_consts], operands[num_consts:end], operands[end:]
         rows: dict[int, list[Value]] = {}
-        for i in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        for i in range(length)[:: -1 if reverse else 1]:
             before = self.work
-            results = self.call(params["jaxpr"], [*consts, *carry, *(_row(x, i) for x in sequences)])
-            self._spend(1, ahead=(self.work + 1 - before) * (params["length"] - len(rows) - 1))
-            carry, rows[i] = results[:carried], results[carried:]
-        stacked = [np.empty(v.aval.shape, object) for v in equation.outvars[carried:]]
+            results = self.call(jaxpr, [*consts, *carry, *(_row(x, i) for x in sequences)])
+            self._spend(1, ahead=(self.work + 1 - before) * (length - len(rows) - 1))
+            carry, rows[i] = results[:num_carry], results[num_carry:]
+        stacked = [np.empty((length, *aval.shape), object) for aval in jaxpr.out_avals[num_carry:]]
         for i, row in rows.items():
             for whole, value in zip(stacked, row, strict=True):
                 whole[i, ...] = self.scalars(value)
         return [*carry, *stacked]
 
-    def _while(self, params: dict[str, Any], operands: list[Value]) -> list[Value]:
-        first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-        carry = operands[second:]
+    def while_loop(
+        self, operands: list[Value], *, cond_jaxpr: Any, body_jaxpr: Any, cond_nconsts: int, body_nconsts: int
+    ) -> list[Value]:
+        end = cond_nconsts + body_nconsts
+        carry = operands[end:]
         while True:
             self._spend(1)
-            (more,) = self.call(params["cond_jaxpr"], operands[:first] + carry)
+            (more,) = self.call(cond_jaxpr, operands[:cond_nconsts] + carry)
             if not _known(more) or self.scalars(more).shape:
                 raise Unsupported("has a `while` loop whose length is not fixed")
             if not self.scalars(more).item().value:
                 return carry
-            carry = self.call(params["body_jaxpr"], operands[first:second] + carry)
+            carry = self.call(body_jaxpr, operands[cond_nconsts:end] + carry)
+
+
+_CONTROL_FLOW: dict[str, Callable[..., list[Value]]] = {
+    "custom_linear_solve": _Walk.linear_solve,
+    "cond": _Walk.cond,
+    "scan": _Walk.scan,
+    "while": _Walk.while_loop,
+}
 
 
 def _row(sequence: Value, i: int) -> Value:
