@@ -23,6 +23,9 @@ Level = Array | None  # of a curriculum; None where neither `reset` nor `step` t
 Report = tuple[Array, dict[str, Array | Activity]]  # an episode's return, and its metrics
 
 
+PLAIN_STEPS = 4096  # up to this many steps, a plain float32 sum is good to about 1 part in 20,000
+
+
 class Transition(NamedTuple):
     state: Tree
     observation: Tree
@@ -45,6 +48,39 @@ class Environment(NamedTuple):
 
     def level_of(self, net: Net) -> Level:
         return None if self.level is None else levels.or_full(net._level)
+
+
+class Sums(NamedTuple):
+    """An episode's number of steps, its return and its metrics, summed so far.
+
+    A plain float32 sum of a million rewards of 0.1 is 100,958. So from step PLAIN_STEPS on, `recent` moves to `earlier`
+    after each step, and keeps only what that addition rounded away. This is Kahan's summation.
+    """
+
+    recent: tuple[Array, Array, dict[str, Array]]
+    earlier: tuple[Array, Array, dict[str, Array]] | None  # None if no episode can be that long
+
+    @classmethod
+    def start(cls, env: Environment) -> "Sums":
+        zeros = jnp.float32(0), jnp.float32(0), dict.fromkeys(env.metrics, jnp.float32(0))
+        return cls(zeros, zeros if env.steps > PLAIN_STEPS else None)
+
+    def add(self, new: Transition, alive: Array | bool = True) -> "Sums":
+        # `where`, not a product: a finished environment may give NaN.
+        step = jnp.float32(1), new.reward, new.metrics
+        recent = jax.tree.map(lambda total, x: total + jnp.where(alive, x, 0.0), self.recent, step)
+        if self.earlier is None:
+            return Sums(recent, None)
+        is_long = self.earlier[0] + recent[0] >= PLAIN_STEPS
+        earlier = jax.tree.map(lambda old, x: old + jnp.where(is_long, x, 0.0), self.earlier, recent)
+
+        def left_over(x: Array, old: Array, new: Array) -> Array:
+            return jnp.where(jnp.isfinite(new), x - (new - old), 0.0)
+
+        return Sums(jax.tree.map(left_over, recent, self.earlier, earlier), earlier)
+
+    def totals(self) -> tuple[Array, Array, dict[str, Array]]:
+        return self.recent if self.earlier is None else jax.tree.map(jnp.add, self.earlier, self.recent)
 
 
 def checked(

@@ -17,7 +17,7 @@ from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import InputLine
 from neuroevo.model.net import Activity, Net, by_layer, layers_for
-from neuroevo.problems.environment import Environment, Level, Report, Tree, episode_keys, own_key, report
+from neuroevo.problems.environment import Environment, Level, Report, Sums, Tree, episode_keys, own_key, report
 from neuroevo.problems.stepwise import anywhere
 
 # Noise is drawn for a window of steps at a time, so that a high limit on steps costs neither memory nor time.
@@ -47,9 +47,7 @@ class Kind(NamedTuple):
 
 class _World(NamedTuple):
     alive: Array  # first, as the op asks
-    steps: Array
-    reward: Array  # sums over the episode so far
-    metrics: dict[str, Array]
+    sums: Sums
     moments: front.Moments
     events: Array
     shift: Array  # these five are the net's, and never change
@@ -100,8 +98,7 @@ def _plan(env: Environment, kind: Kind) -> Plan:
     def begin(key: Array, *fixed: Array) -> tuple[_World, Array]:
         shift, scale, offset, level, line = jax.tree.unflatten(structure, fixed)
         reset_key, net_key, step_key = episode_keys(key)
-        zero, events = jnp.float32(0), jnp.zeros(channels, np.float32)
-        sums = zero, zero, dict.fromkeys(env.metrics, zero), front.no_moments(env.inputs), events
+        sums = Sums.start(env), front.no_moments(env.inputs), jnp.zeros(channels, np.float32)
         encoder = front.encoder_state(kind.encoder, env.inputs, net_key)
         past, first = None if line is None else line.rest(), env.reset(reset_key, level)
         return _World(jnp.bool_(True), *sums, shift, scale, offset, level, line, encoder, past, *first), step_key
@@ -115,9 +112,7 @@ def _plan(env: Environment, kind: Kind) -> Plan:
 
     def act(key: Array, world: _World, readout: Array) -> _World:
         new = env.step(key, world.state, world.observation, decoding.act(readout + world.offset), world.level)
-        metrics = {name: total + new.metrics[name] for name, total in world.metrics.items()}
-        world = world._replace(alive=~new.done, steps=world.steps + 1, reward=world.reward + new.reward)
-        return world._replace(metrics=metrics, state=new.state, observation=new.observation)
+        return world._replace(alive=~new.done, sums=world.sums.add(new), state=new.state, observation=new.observation)
 
     world, _ = jax.eval_shape(begin, env.key, *fixed)
     for _ in range(PROMOTIONS):  # as in JAX's loops, a Python number from `reset` takes the type that `step` gives it
@@ -198,6 +193,7 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None,
             lambda loop: (loop[0] + window, advance(loop[0], jnp.minimum(window, env.steps - loop[0]), loop[1])),
             (jnp.int32(0), state),
         )
-    _, steps, reward, metrics, moments, events = scalar.unpack(state.world, tuple(plan.world[:6]))
+    _, sums, moments, events = scalar.unpack(state.world, tuple(plan.world[:4]))
+    steps, reward, metrics = sums.totals()
     counts = tuple(after.counts for after in map(axons.count_as_fired, net._cells, rest, state.layers))
     return report(reward, metrics, Activity(by_layer(net._joined, counts), steps, moments, events))

@@ -117,6 +117,47 @@ def test_asking_seldom_whether_all_have_ended_changes_nothing():
     np.testing.assert_array_equal(returns, np.minimum(lengths, steps) / 2)
 
 
+@pytest.mark.exact
+@pytest.mark.parametrize("backend", ["events", pytest.param("xla", marks=pytest.mark.slow)])
+def test_a_long_episode_is_summed_rightly_and_a_short_one_plainly(backend):
+    def step(key, left, action):
+        return left - 1, 0.0, 0.1, left == 1, {"thirds": 1 / 3, "endless": jnp.inf}
+
+    lengths, network = np.int32([3000, 10**6]), ne.Network(hidden=(1,), ticks=1)
+    task = ne.control(lambda key: (jax.random.choice(key, lengths), 0.0), step, actions=ne.Discrete(2), steps=10**9)
+    keys = jax.random.split(jax.random.key(1), 4)
+    returns, metrics = jax.jit(jax.vmap(task.score, (None, 0)))(net_for(task, network, backend), keys)
+    is_long = np.asarray(metrics["episode_length"] == 10**6)
+    assert is_long.any() and not is_long.all()
+    np.testing.assert_allclose(returns[is_long], 100_000, 3e-7)
+    np.testing.assert_allclose(metrics["thirds"][is_long], 10**6 / 3, 3e-7)
+    np.testing.assert_array_equal(returns[~is_long], np.cumsum(np.full(3000, 0.1, np.float32))[-1])
+    assert np.isposinf(metrics["endless"]).all()
+
+
+@pytest.mark.slow
+def test_a_nan_that_comes_with_done_or_after_it_leaves_the_gradient_as_it_is():
+    def gradient(floor):
+        def step(key, height, action):
+            height = height - 0.3 + 0.05 * action[0]
+            speed = jnp.sqrt(
+                jnp.maximum(height, floor) if floor else height
+            )  # NaN below the ground, and so is its slope
+            return height + 0 * speed, speed, height * action[0], height < 0
+
+        task = ne.control(lambda key: (jnp.float32(1),) * 2, step, actions=ne.Continuous(1), steps=8, episodes=1)
+        network = ne.Network(hidden=(4,), neuron="li")
+
+        def fitness(params):
+            return task.fitness(build(network, params, np.zeros(1), np.ones(1), backend="xla"), jax.random.key(0))[0]
+
+        return jax.jit(jax.grad(fitness))(jax.tree.map(lambda x: x[0], cases.population(task, network)))
+
+    got, expected = gradient(None), gradient(1e-6)
+    assert np.abs(expected["layer0.input"]).min() > 0
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-5, equal_nan=False), got, expected)
+
+
 def test_an_episode_needs_no_loop_of_xla():
     task = ne.task("swingup")
     for function in (task.fitness, task.score):

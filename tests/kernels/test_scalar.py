@@ -98,14 +98,18 @@ def test_other_functions_are_exact_at_their_round_values():
     assert is_exact.mean() > 0.5
     np.testing.assert_array_equal(native(logarithms, powers)[is_exact], exponents[is_exact])
 
-    def landmarks(one):
-        zero, turns = one - 1, jnp.stack([jnp.sin(one * np.pi / 2), jnp.cos(one * np.pi), jnp.cos(one * 2 * np.pi)])
-        at_zero = [f(zero) for f in (jnp.exp, jnp.cos, jnp.cosh, jnp.arccos, lax.erfc, jax.nn.sigmoid, jnp.sinc)]
-        at_one = [f(one) for f in (jnp.log, jnp.arctan, jnp.arcsin, jnp.arccos, jnp.arccosh, lax.rsqrt)]
-        far = [f(30 * one) for f in (jnp.tanh, lax.erf, jax.nn.sigmoid)]
-        return turns, at_zero, at_one, far, jnp.arccos(-one), jnp.arctan2(zero, -one), jnp.arctan2(one, -one)
-
-    assert_like_jax(landmarks, np.ones(8, np.float32), tolerance=0)
+    landmarks = {
+        0.0: [(jnp.log, 1), (jnp.arccos, 1), (jnp.arccosh, 1), (jnp.sin, 0), (jnp.expm1, 0)],
+        0.5: [(jax.nn.sigmoid, 0), (lax.rsqrt, 4)],
+        1.0: [(jnp.exp, 0), (jnp.cos, 0), (jnp.cosh, 0), (jnp.sin, np.pi / 2), (jnp.cos, 2 * np.pi), (lax.erfc, 0)],
+        -1.0: [(jnp.cos, np.pi), (jnp.tanh, -30), (lax.erf, -30)],
+        np.pi / 4: [(jnp.arctan, 1)],
+        np.pi / 2: [(jnp.arcsin, 1), (jnp.arccos, 0)],
+        np.pi: [(jnp.arccos, -1)],
+    }
+    cases = [(function, x, y) for y, pairs in landmarks.items() for function, x in pairs]
+    got = native(lambda one: jnp.stack([function(one * x) for function, x, _ in cases]), np.ones(8, np.float32))
+    np.testing.assert_array_equal(got[0], np.float32([y for *_, y in cases]))
 
 
 def test_a_remainder_is_exact_for_any_quotient():

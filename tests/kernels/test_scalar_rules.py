@@ -164,9 +164,9 @@ def test_the_cases_above_reach_every_rule_and_each_refuses_a_parameter_that_it_d
 
     closed = jax.make_jaxpr(everything)(np.ones((3, 3), "float32"), np.ones(4, "int32"))
     found = {e.primitive.name.replace("scatter_", "scatter-"): e for e in equations(closed.jaxpr)}
-    in_other_versions_of_jax = {"log2", "one_minus_square", "fma", "fmuladd", "polynomial", "stack", "unstack", "tile"}
-    without_arithmetic = {"pvary", "sharding_constraint", "empty"}
-    assert set(translation.RULES) - set(found) <= in_other_versions_of_jax | without_arithmetic | {"eq_to", "le_to"}
+    in_some_versions_of_jax = "log2 one_minus_square fma fmuladd polynomial stack unstack tile lt_to le_to eq_to"
+    without_arithmetic = "pvary sharding_constraint empty"
+    assert set(translation.RULES) - set(found) <= {*in_some_versions_of_jax.split(), *without_arithmetic.split()}
 
     for name in found.keys() - {"call_hi_primitive"}:  # which is translated through JAX's own rule for it
         novel = found[name].replace(params=found[name].params | {"novel": 1})
