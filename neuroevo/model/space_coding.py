@@ -10,9 +10,7 @@ from jax import Array
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import scalar
 from neuroevo.model.actions import Continuous, Discrete, action_for, squash, squash_limits
-from neuroevo.model.spaces import Space, Value
-
-UNBOUNDED = 1e18  # a bound this far out is a way to say that there is none
+from neuroevo.model.spaces import UNBOUNDED, Space, Value
 
 
 def encode(space: Space, observation: Value) -> Value:
@@ -46,11 +44,6 @@ def _outline(space: Space) -> str:
     return "{" + ", ".join(f"{name!r}: {part}" for name, part in zip(space.names, parts, strict=True)) + "}"
 
 
-def outputs(space: Space) -> int:
-    """The size of the readout."""
-    return sum(leaf.size if leaf.kind == "box" else sum(leaf.counts) for leaf in space.leaves)
-
-
 def act(space: Space, readout: Array, exact: bool = False) -> Value:
     """The member of the space for a readout `[..., outputs]`."""
 
@@ -61,15 +54,16 @@ def act(space: Space, readout: Array, exact: bool = False) -> Value:
             action = action_for(Discrete(leaf.counts), piece) + np.array(leaf.low, np.int32)
         return action.reshape(*piece.shape[:-1], *leaf.shape).astype(jax.dtypes.canonicalize_dtype(leaf.dtype))
 
-    return space.cut(readout, outputs, one)
+    return space.cut(readout, lambda leaf: leaf.outputs, one)
 
 
 def box_limits(leaf: Space) -> tuple[np.ndarray, ...]:
     """The arguments of `in_box` after the readout, in float32."""
     low, high, whole = np.array(leaf.low), np.array(leaf.high), _is_whole(leaf)
     margin = 0.5 if whole else 0.0  # so that each whole number has an equal share
-    between = squash_limits(Continuous(leaf.size, tuple(low - margin), tuple(high + margin)))
-    return *between, *(np.asarray(x, np.float32) for x in (low, high, whole))
+    centre, reach, *_ = squash_limits(Continuous(leaf.size, tuple(low - margin), tuple(high + margin)))
+    *_, least, most = squash_limits(Continuous(leaf.size, leaf.low, leaf.high))
+    return centre, reach, least, most, *(np.asarray(x, np.float32) for x in (low, high, whole))
 
 
 def in_box(
@@ -81,7 +75,8 @@ def in_box(
     away = jax.nn.softplus(jnp.where(has_low, free, -free))
     free = jnp.where(has_low, low + away, jnp.where(has_high, high - away, free))
     action = jnp.where(has_low & has_high, squash(readout, centre, reach, least, most), free)
-    return jnp.where(whole > 0, jnp.clip(jnp.round(action), low, high), action)
+    # `low` is the float32 nearest to the bound, and may lie outside it. `least` lies inside.
+    return jnp.clip(jnp.where(whole > 0, jnp.round(action), action), least, most)
 
 
 def _is_whole(leaf: Space) -> bool:
@@ -104,14 +99,5 @@ def is_plain(space: Space) -> bool:
     """Whether `flat_actions` gives members of the space as they are."""
     if space.kind == "discrete":
         return len(space.shape) <= 1 and not any(space.low)
-    return space.kind == "box" and len(space.shape) == 1 and flat_actions(space) is not None
-
-
-def pack(value: Value) -> Array:
-    """All numbers of a value, as float32 `[size]`."""
-    return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in jax.tree.leaves(value)])
-
-
-def unpack(space: Space, vector: Array) -> Value:
-    """The inverse of `pack`, with every leaf float32."""
-    return space.cut(vector, lambda leaf: leaf.size, lambda leaf, piece: piece.reshape(leaf.shape))
+    takes_float32 = space.kind == "box" and np.can_cast(np.float32, space.dtype)
+    return takes_float32 and len(space.shape) == 1 and flat_actions(space) is not None

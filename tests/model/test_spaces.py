@@ -12,7 +12,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import neuroevo as ne
-from neuroevo.model import space_coding
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.spaces import describe
 
@@ -36,6 +35,44 @@ ACT, FLATTEN = jax.jit(decoding(actions=MIXED).act), jax.jit(decoding(observatio
 @given(st.lists(st.floats(width=32), min_size=18, max_size=18))
 def test_any_readout_gives_an_action_of_the_space(readout):
     assert MIXED.contains(jax.device_get(ACT(np.float32(readout))))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(0.7, np.inf, (1,), np.float64),
+        spaces.Box(-np.inf, -0.7, (1,), np.float64),
+        spaces.Box(-np.inf, 0.1, (1, 1), np.float64),
+        spaces.Box(1e-50, np.inf, (1,), np.float64),
+        spaces.Box(0, 1e20, (1,), np.float64),
+        spaces.Box(0.7, 0.9, (1,), np.float64),
+        spaces.Box(0.1, 0.7, (1,), np.float16),
+        spaces.Box(1, 2**31 - 1, (1,), np.int32),
+        spaces.Box(-(2**24) - 3, 2**24 + 3, (1,), np.int64),
+        spaces.Box(0, 2**40, (1,), np.int64),
+    ],
+    ids=str,
+)
+def test_an_action_stays_within_bounds_that_float32_cannot_hold(space):
+    readouts = np.float32([-np.inf, -3e38, -200, -17, 0, 17, 200, 3e38, np.inf, np.nan])[:, None]
+    for action in np.asarray(jax.jit(decoding(actions=space).act)(readouts)):
+        assert space.contains(action) and space.contains(action.astype(np.float32).astype(space.dtype))
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        spaces.Box(1.7e9, 1.7e9 + 1, (1,), np.float64),
+        spaces.Box(1.7e9, np.inf, (1,), np.float64),
+        spaces.Box(0.1, 0.1, (1,), np.float64),
+        spaces.Box(2**40, 2**41, (1,), np.int64),
+        spaces.Discrete(3, start=10**9),
+    ],
+    ids=str,
+)
+def test_actions_that_float32_cannot_name_are_refused(space):
+    with pytest.raises(ne.UsageError, match="run from about 0"):
+        describe(space, "action")
 
 
 def test_each_part_of_the_readout_has_its_meaning():
@@ -67,7 +104,7 @@ def test_an_observation_is_read_as_gymnasium_flattens_it(seed):
 def test_a_usual_space_needs_no_more_than_a_control_task_has(space, actions, is_plain):
     found = decoding(actions=space)
     assert (found.actions, found.action_space is None) == (actions, is_plain)
-    assert actions is None or actions.outputs == space_coding.outputs(describe(space, "action"))
+    assert actions is None or actions.outputs == describe(space, "action").outputs
 
 
 def test_choices_alone_are_spikes():

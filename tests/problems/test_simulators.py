@@ -3,6 +3,7 @@
 import dataclasses
 import importlib
 import os
+import random
 import runpy
 import shutil
 import signal
@@ -16,6 +17,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from c_helpers import build, execute, run_c
+from gymnasium.wrappers import RecordEpisodeStatistics, TimeLimit
 from run_helpers import FIXTURES, ended, history, neuroevo, outcome, pair, python, result
 
 import neuroevo as ne
@@ -23,8 +26,11 @@ from neuroevo.base.errors import SimulatorError
 from neuroevo.engine.scoring import STREAMS, stream
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.genome import Coding
-from neuroevo.problems.simulators import game, making, messages, networks, playing, pool
-from neuroevo.problems.simulators.simulator import _vector, seeds
+from neuroevo.problems.simulators import networks, playing, pool
+from neuroevo.problems.simulators.driver import Driver, make, seed_globals
+from neuroevo.problems.simulators.messages import Source
+from neuroevo.problems.simulators.simulator import Simulator, _vector, seeds
+from neuroevo.problems.simulators.survey import survey
 from neuroevo.runs import config
 
 FILE = FIXTURES / "simulators.py"
@@ -33,8 +39,8 @@ SMALL = ["--network.hidden", 8, "--strategy.population", 16, "--generations", 12
 SMALL += ["--validation-episodes", 4, "--test-episodes", 20, "--task.episodes", 2, "--firing-target", 0.2, "--quiet"]
 
 
-def survey(name):
-    return game.survey(messages.Source(CLASSES[name], {}, None), [0, 0])
+def surveyed(env):
+    return survey(Source(env, {}, None), [0, 0])
 
 
 def is_running(pid):
@@ -57,7 +63,7 @@ def random_policy(network, inputs, outputs, decoding):
 
 def by_hand(policy, env, seed):
     """An episode as a user would play it."""
-    game._seed_globals(int(seed))
+    seed_globals(int(seed))
     (observation, _), state, rewards, ended = env.reset(seed=int(seed)), policy.reset(), [], False
     while not ended:
         state, action = policy.step(state, observation)
@@ -77,28 +83,201 @@ def by_hand(policy, env, seed):
 )
 def test_a_mistake_in_a_simulator_shows_at_once(name, expected):
     with pytest.raises(ne.UsageError, match=expected):
-        survey(name)
+        surveyed(CLASSES[name])
+
+
+Guess, SHARED = CLASSES["Guess"], np.random.default_rng(42)
+
+
+def holding(make, toss):
+    """A simulator that makes something in `__init__`, and tosses its coin with that."""
+
+    class Holder(Guess):
+        def __init__(self):
+            self.held = make()
+
+        def toss(self):
+            return toss(self.held)
+
+    return Holder
+
+
+class Global(Guess):
+    def toss(self):
+        return SHARED.integers(2)
+
+
+class Lazy(Guess):
+    def toss(self):
+        self.rng = getattr(self, "rng", None) or np.random.default_rng(42)
+        return self.rng.integers(2)
+
+
+class Counter(Guess):
+    count = 0
+
+    def toss(self):
+        self.count += 1
+        return self.count % 2
+
+
+class SeededCounter(Counter):
+    def reset(self, *, seed=None, options=None):
+        return super().reset()[0] + np.random.default_rng(seed).random(1, np.float32), {}
+
+
+class CountsItsEnds(Guess):
+    coin = 0
+
+    def toss(self):
+        return self.coin
+
+    def step(self, action):
+        result, self.coin = super().step(action), 1 - self.coin
+        return result
+
+
+OWN_GENERATORS = {
+    "numpy": holding(lambda: np.random.default_rng(42), lambda rng: rng.integers(2)),
+    "unseeded": holding(np.random.default_rng, lambda rng: rng.integers(2)),
+    "legacy, nested": holding(lambda: {"a": [np.random.RandomState(42)]}, lambda x: x["a"][0].randint(2)),
+    "python, a method": holding(lambda: random.Random(42).randrange, lambda draw: draw(2)),
+    "a space": holding(lambda: gymnasium.spaces.Discrete(2, seed=42), lambda space: space.sample()),
+    "global": Global,
+    "made in the first reset": Lazy,
+    "an instance": holding(lambda: np.random.default_rng(42), lambda rng: rng.integers(2))(),
+}
+
+
+def returns(env, seeds):
+    """Of one worker that always takes the first action, for each seed."""
+    source = Source(env, {}, None)
+    driver, found = Driver(source._replace(**survey(source, [0, 0]).source), [0, 0]), {}
+    for seed in seeds:
+        driver.reset(seed, 5)
+        driver.step(driver._to_action(np.zeros(driver.actions.size)))
+        found[seed] = driver.reward
+    return found
+
+
+@pytest.mark.parametrize("kind", OWN_GENERATORS)
+def test_a_simulators_own_generator_follows_the_episodes_seed(kind):
+    found = returns(OWN_GENERATORS[kind], range(200))
+    assert 4 < np.mean(list(found.values())) < 6
+    assert found == returns(OWN_GENERATORS[kind], reversed(range(200)))
+
+
+def test_a_deterministic_simulator_stays_as_it_is():
+    assert set(returns(Guess, range(20)).values()) == {10}
+
+
+@pytest.mark.parametrize("made", [False, True])
+def test_a_simulator_that_keeps_traces_of_its_last_episode_is_made_anew(made):
+    worn = CLASSES["Worn"]() if made else CLASSES["Worn"]
+    assert surveyed(worn).source == {"fresh": True}
+    assert returns(worn, [1, 2, 3]) == returns(worn, [3, 2, 1])
+
+
+@pytest.mark.parametrize("env", [Counter, SeededCounter, CountsItsEnds, CLASSES["Unseeded"]])
+def test_no_way_is_found_where_episodes_do_not_follow_from_their_seed(env):
+    assert surveyed(env).source is None
+
+
+def test_a_counter_is_refused_and_chance_is_warned_of():
+    with pytest.raises(ne.UsageError, match="varies its episodes by a state of its own"):
+        ne.simulator(f"{FILE}:Counted")
+    with pytest.warns(UserWarning, match="cannot be repeated"):
+        ne.simulator(f"{FILE}:Unseeded")
+
+
+def test_a_world_that_chance_draws_for_each_worker_is_refused():
+    class Drawn(Guess):
+        def __init__(self):
+            self.prize = np.random.default_rng().random()
+
+        def step(self, action):
+            return np.zeros(1), self.prize, True, False, {}
+
+    with pytest.raises(ne.UsageError, match="a world of its own"):
+        surveyed(Drawn)
+
+
+class Stops(CLASSES["Far"]):
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.time += 1
+        return self.observe(), 0.0, False, self.time == 1200, {}
 
 
 @pytest.mark.parametrize(
-    ("name", "repeats", "remembers"), [("Reach", True, False), ("Worn", True, True), ("Unseeded", False, True)]
+    ("env", "arguments", "steps", "length"),
+    [
+        (lambda: TimeLimit(CLASSES["Far"](), 1500), {}, None, 1500),
+        (lambda: RecordEpisodeStatistics(TimeLimit(CLASSES["Far"](), 1500)), {}, None, 1500),
+        (lambda: RecordEpisodeStatistics(gymnasium.make("Pendulum-v1")), {}, 300, 300),
+        (lambda: gymnasium.make("Pendulum-v1"), {}, 300, 300),
+        (lambda: gymnasium.make("Pendulum-v1"), {}, 50, 50),
+        ("Pendulum-v1", {"max_episode_steps": 30, "disable_env_checker": False}, None, 30),
+        ("Pendulum-v1", {"max_episode_steps": 30}, 40, 40),
+        (Stops, {}, None, 1200),
+    ],
 )
-def test_the_survey_tells_whether_episodes_follow_from_their_seed(name, repeats, remembers):
-    assert survey(name)[-2:] == (repeats, remembers)
+def test_an_episode_is_as_long_as_the_user_or_else_the_simulator_says(env, arguments, steps, length):
+    source = Source(env, arguments, steps)
+    driver = Driver(source, [0, 0])
+    driver.reset(0, steps or survey(source, [0, 0]).steps)
+    while driver.latest[-1]:
+        driver.step_from(np.zeros(1, np.float32))
+    assert (driver.length, driver.error) == (length, None)
 
 
-def test_a_simulator_that_remembers_is_made_anew():
-    worn, rewards = game.Game(messages.Source(CLASSES["Worn"], {}, None, fresh=True), [0, 0]), []
-    for _ in range(2):
-        worn.reset(1, 5)
-        worn.step(np.zeros(2))
-        rewards.append(worn.reward)
-    assert rewards[0] == rewards[1]
+def test_an_argument_that_a_registered_simulator_lacks_is_named():
+    with pytest.raises(ne.UsageError, match=r"task\.arguments do not fit.*gravitty"):
+        make(Source("Pendulum-v1", {"gravitty": 3}, None), False)
+
+
+def test_windows_is_refused_before_anything_that_it_lacks_is_used():
+    program = (
+        "import os, select, signal, jax, neuroevo as ne; "
+        "del signal.SIGQUIT, signal.SIGKILL, signal.SIGHUP, signal.SIGUSR1, select.poll, os.fork, os.killpg; "
+        "ne.evolve; simulator = ne.simulator; os.name = 'nt'; simulator('CartPole-v1')"
+    )
+    with python("-c", program) as child:
+        assert "On Windows, use WSL" in ended(child)[1]
+
+
+def test_a_chip_keeps_its_order_of_spikes_whatever_the_host_has():
+    with mock.patch.object(jax, "default_backend", return_value="gpu"):
+        assert Simulator.backend(None, "auto", ne.Network(chip="xylo"), 4, 2) == "xla"
+        assert Simulator.backend(None, "auto", ne.Network(), 4, 2) == "events"
+
+
+@pytest.mark.slow
+def test_a_reading_that_float32_cannot_hold_reaches_the_network_everywhere(tmp_path):
+    task = ne.simulator(f"{FILE}:Far", steps=20, workers=1)
+    options = {"generations": 12, "validation_episodes": 2, "test_episodes": 10, "quiet": True}
+    with task.simulator.workers:
+        run = ne.evolve(task, ne.Network(hidden=(8,), readout_tau=0), out=tmp_path / "run", **options)
+        episode = ne.rollout(run.policy, task)
+    assert run.result["test_score"] > 18  # chance gives 10
+    assert set(episode.observations["reading"].ravel()) == {1.7e9 - 1, 1.7e9 + 1}
+    rewards = by_hand(run.policy, TimeLimit(CLASSES["Far"](), 20), seeds(np.uint32([0, 0]), 0)[0])
+    assert rewards == episode.rewards.tolist()
+    with pytest.warns(UserWarning, match="Subtract the ORIGIN"):
+        ne.to_c(run.policy, tmp_path / "net.c", self_test=episode)
+    origin = run.policy.decoding.origin
+    assert origin == (0, 0, 1.7e9, 0) and "{0.0, 0.0, 1700000000.0, 0.0}" in (tmp_path / "net.h").read_text()
+    x = np.array([[0, 1, reading - 1.7e9, 0] for reading in episode.observations["reading"].ravel()])
+    assert run_c(tmp_path, x)[1].tolist() == episode.actions.tolist()
+    execute(build(tmp_path, "net.c", "net_test.c", flags=[]))
 
 
 def test_an_unknown_id_gets_the_nearest():
     with pytest.raises(ne.UsageError, match="Did you mean: `CartPole`"):
-        making.make(messages.Source("CartPoel-v1", {}, None), False)
+        make(Source("CartPoel-v1", {}, None), False)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +294,7 @@ def test_a_failure_shows_where_the_simulator_was(fault, expected, tmp_path, monk
     Path("fault").write_text(fault)
     with pytest.raises(SimulatorError, match=expected):
         ne.simulator(f"{FILE}:Reach", timeout=1.0 if fault == "hang" else 60.0)
-    assert fault != "hang" or gone(Path("stuck").read_text().split())
+    assert fault not in ("hang", "crash") or gone(Path("stuck").read_text().split())
 
 
 def test_no_worker_outlives_a_killed_run(tmp_path, monkeypatch):
@@ -159,7 +338,7 @@ def test_a_config_finds_its_simulator_beside_it(tmp_path):
 @pytest.mark.slow
 def test_steps_stay_in_the_simulators_thread_where_xla_leaves_it():
     """On the back end without generated code, and with an encoder that has a state."""
-    reach = game.Game(messages.Source(CLASSES["Reach"], {}, None), [0, 0])
+    reach = Driver(Source(CLASSES["Reach"], {}, None), [0, 0])
     decoding = Decoding.for_spaces(reach.observations, reach.actions)
     policy = random_policy(ne.Network(hidden=(8, 4), encoder="delta"), 2, 2, decoding)
     weights = policy.params, policy.shift, policy.scale
@@ -193,7 +372,7 @@ def test_workers_play_what_a_saved_policy_plays_by_hand(tmp_path, monkeypatch):
 
 
 def test_a_film_has_the_frame_before_each_step():
-    reach = game.Game(messages.Source(CLASSES["Reach"], {}, None), [0, 0], rendering=True)
+    reach = Driver(Source(CLASSES["Reach"], {}, None), [0, 0], rendering=True)
     assert [frame[0, 0, 0] for frame in reach.film(1, np.zeros((6, 2)), [0, 2, 5])] == [0, 2, 5]
 
 
@@ -231,7 +410,7 @@ def test_neither_hosts_nor_workers_nor_a_failure_change_the_result(reference, tm
 
     def watched(worker, *arguments):
         start(worker, *arguments)
-        started.extend([worker.process.pid, worker.guard.pid])
+        started.extend([worker.guard.pid, *worker._reports(1)])
 
     monkeypatch.setattr(pool.Worker, "__init__", watched)
     monkeypatch.setattr(pool.Pool, "_serve", fails_in_call(9))

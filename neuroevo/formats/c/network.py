@@ -78,7 +78,7 @@ def _layer(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer,
 
 
 def _saturating_layer(source: Source, policy: Policy, cell: Cell, layer: Layer, x: Signal, outputs: Signal) -> None:
-    """A chip's one layer, as in `kernels/ordered.py`."""
+    """A chip's one layer, as in `kernels.xla.run_in_order`."""
     assert cell.accumulator is not None and layer.recurrent is not None
     variable, low, high = cell.accumulator
     weights = _matrix(policy, "layer0.recurrent", layer.recurrent)

@@ -6,13 +6,14 @@ import string
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.c import decoder
 from neuroevo.formats.c.source import Source, initialised, literal, packaged, rom
-from neuroevo.model import precision, space_coding
+from neuroevo.model import precision
 from neuroevo.model.actions import Discrete
 from neuroevo.model.net import Net, NetState, is_exact
 from neuroevo.model.policy import Policy
@@ -38,7 +39,7 @@ def expected(policy: Policy, recording: Recording) -> Expected:
     def replay(net: Net, x: Array) -> tuple[Array, Array]:
         def step(state: NetState, row: Array) -> tuple[NetState, tuple[Array, Array]]:
             state, readout = net.step(state, decoding.cast(row))
-            return state, (readout, space_coding.pack(decoding.act(readout, exact=is_exact(net))))
+            return state, (readout, _numbers(decoding.act(readout, exact=is_exact(net))))
 
         return jax.lax.scan(step, net.reset(), x)[1]
 
@@ -59,6 +60,10 @@ def expected(policy: Policy, recording: Recording) -> Expected:
     if decoding.readout == "max":
         readouts = np.maximum.accumulate(readouts)
     return Expected(x, answers, readouts.argmax(1))
+
+
+def _numbers(action: Any) -> Array:
+    return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in jax.tree.leaves(action)])
 
 
 def _inputs(policy: Policy, recording: Recording) -> np.ndarray:

@@ -6,18 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from neuroevo.model.spaces import Space
-
-# A worker's pulse is two integers in shared memory: a count of its calls to the simulator, and what it is doing.
-BEATS, PHASE, PULSE_BYTES = 0, 1, 16
+# A worker's heartbeat is two integers in shared memory: a count of its calls to the simulator, and what it is doing.
+BEATS, PHASE, HEARTBEAT_BYTES = 0, 1, 16
 OURS, MAKING, STEPPING = range(3)  # the phases: in our own code, making the simulator, and in its reset or step
 
 Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder
 MOST_METRICS = 32  # numbers of a step's `info` that are kept
 
 
-def pulse(descriptor: int) -> memoryview:
-    return memoryview(mmap.mmap(descriptor, PULSE_BYTES)).cast("q")
+def heartbeat(descriptor: int) -> memoryview:
+    return memoryview(mmap.mmap(descriptor, HEARTBEAT_BYTES)).cast("q")
 
 
 class Source(NamedTuple):
@@ -27,17 +25,7 @@ class Source(NamedTuple):
     arguments: dict[str, Any]
     steps: int | None  # the user's limit on an episode
     fresh: bool = False  # whether each episode gets a new simulator
-
-
-class Survey(NamedTuple):
-    """What a short trial of the simulator found."""
-
-    observations: Space
-    actions: Space
-    steps: int | None  # its own limit on an episode, if it states one
-    renders: bool
-    repeats: bool  # whether a new simulator plays the same episode for the same seed
-    remembers: bool  # whether a used one plays another
+    primed: bool = False  # whether a new one is reset once, since it makes its random generators only then
 
 
 class Played(NamedTuple):

@@ -4,12 +4,12 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 from jax.tree_util import PyTreeDef
 
 from neuroevo.kernels import layer
-from neuroevo.model import space_coding
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Net, NetState, build
 from neuroevo.model.network import Network
@@ -70,7 +70,12 @@ def start(network: Network, backend: str, weights: Weights) -> Start:
 
 def vector(network: Network, backend: str, weights: Weights) -> Array:
     """All of `start`, as float32."""
-    return space_coding.pack(start(network, backend, weights))
+    return pack(start(network, backend, weights))
+
+
+def pack(tree: Tree) -> Array:
+    """All numbers of a tree, as one float32 vector."""
+    return jnp.concatenate([jnp.ravel(leaf).astype(jnp.float32) for leaf in jax.tree.leaves(tree)])
 
 
 def counters(state: NetState) -> NetState:

@@ -19,11 +19,10 @@ from jax.flatten_util import ravel_pytree
 
 from neuroevo.kernels import layer
 from neuroevo.model import net as nets
-from neuroevo.model import space_coding
 from neuroevo.model.inputs import EncoderState
 from neuroevo.model.net import NetState
 from neuroevo.problems.simulators import networks
-from neuroevo.problems.simulators.game import Game
+from neuroevo.problems.simulators.driver import Driver
 from neuroevo.problems.simulators.messages import OURS, PHASE, Played, Seeds
 from neuroevo.problems.simulators.networks import Form, Setup, Tree
 
@@ -40,12 +39,12 @@ class Recording(NamedTuple):
 
 
 class Carry(NamedTuple):
-    """A net's state, and what the simulator last said."""
+    """A net's state, and the driver's `latest`."""
 
     layers: tuple[layer.State, ...]
     encoder: EncoderState
     counters: Array
-    said: Array
+    latest: Array
 
 
 class Player:
@@ -55,42 +54,44 @@ class Player:
     do side by side, so the net comes ready built, and is loaded in one go. Where XLA strays even so, steps are relayed.
     """
 
-    def __init__(self, game: Game, setup: Setup, recording: bool) -> None:
-        self.game, self.setup, self.recording = game, setup, recording
+    def __init__(self, driver: Driver, setup: Setup, recording: bool) -> None:
+        self.driver, self.setup, self.recording = driver, setup, recording
         layers = tuple(jax.ShapeDtypeStruct((setup.network.ticks, size), np.float32) for size in setup.network.hidden)
         self._traces = Form.of((layers, layers))
-        self._sent = np.zeros(game.actions.size + (self._traces.size if recording else 0), np.float32)
-        self._action = self._sent[: game.actions.size]
+        self._sent = np.zeros(driver.actions.size + (self._traces.size if recording else 0), np.float32)
+        self._action = self._sent[: driver.actions.size]
         self._rows: list[tuple[np.ndarray, np.ndarray, float]] = []
-        self._step = self._step_and_record if recording else functools.partial(game.step_from, self._action)
+        self._step = self._step_and_record if recording else functools.partial(driver.step_from, self._action)
         self._on_call = self._step
-        self._call = _host_call(setup.backend, lambda: self._on_call(), self._sent, game.said)
+        self._call = _host_call(setup.backend, lambda: self._on_call(), self._sent, driver.latest)
 
         start = functools.partial(networks.start, setup.network, setup.backend)
         self._shapes = jax.eval_shape(start, setup.weights.shapes())
         floats = Form.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), self._shapes))
         self._vector = np.zeros(floats.size, np.float32)
-        loaded = floats.tree(self._vector), game.said  # views, which see what is written later
+        loaded = floats.tree(self._vector), driver.latest  # views, which see what is written later
         self._load = _host_call(setup.backend, lambda: None, np.zeros(2, np.float32), loaded)
+        space = setup.decoding.observation_space
+        self._origin = None if space is None else space.origins
         self._program = jax.jit(self._episode)
         self._is_relayed = self._strays()
 
     def play(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Played:
         """`vector` is from `networks.vector`."""
-        game = self.game
-        self._vector[:] = vector
-        game.reset(int(seeds[0]), limit)
+        driver = self.driver
+        self._vector[:], driver.origin = vector, self._origin
+        driver.reset(int(seeds[0]), limit)
         activity = self._relayed(seeds) if self._is_relayed else self._run(seeds, self._step)
-        game.pulse[PHASE] = OURS
-        if game.error is not None:
-            raise game.error
-        return Played(game.reward, game.metrics(), not game.ended, activity)
+        driver.heartbeat[PHASE] = OURS
+        if driver.error is not None:
+            raise driver.error
+        return Played(driver.reward, driver.metrics(), not driver.ended, activity)
 
     def record(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Recording:
         self._rows.clear()
         self.play(vector, seeds, limit)
         observations, sent, rewards = (np.array(column, np.float32) for column in zip(*self._rows, strict=True))
-        actions, traces = np.split(sent, [self.game.actions.size], axis=1)
+        actions, traces = np.split(sent, [self.driver.actions.size], axis=1)
         spikes, voltage = jax.tree.map(lambda x: x.reshape(-1, x.shape[-1]), self._traces.tree(traces))
         return Recording(spikes, voltage, observations, actions, rewards)
 
@@ -104,9 +105,9 @@ class Player:
 
         def note() -> None:
             threads.append(threading.get_ident())
-            self.game.said[-1] = len(threads) < TRIAL_STEPS
+            self.driver.latest[-1] = len(threads) < TRIAL_STEPS
 
-        self.game.said[-1] = 1
+        self.driver.latest[-1] = 1
         self._run(np.zeros(3, np.uint32), note)
         return set(threads) != {threading.get_ident()}
 
@@ -126,14 +127,14 @@ class Player:
             return activity.result()
 
     def _step_and_record(self) -> None:
-        observation = self.game.observation.copy()
-        self.game.step_from(self._action)
-        self._rows.append((observation, self._sent.copy(), self.game.last_reward))
+        observation = self.driver.observation.copy()
+        self.driver.step_from(self._action)
+        self._rows.append((observation, self._sent.copy(), self.driver.last_reward))
 
     def _episode(self, key: Array) -> Array:
         """The net's activity, as one vector."""
         unread = key.astype(jnp.float32)  # so that the call is no constant
-        start, said = self._load(unread, unread)
+        start, latest = self._load(unread, unread)
         net, layers, counters = jax.tree.map(lambda x, like: x.astype(like.dtype), start, self._shapes)
         decoding, rest = self.setup.decoding, net.reset(jax.random.wrap_key_data(key))
         unravel = ravel_pytree(networks.counters(rest))[1]
@@ -142,15 +143,17 @@ class Player:
             return unravel(carry.counters)._replace(layers=carry.layers, encoder=carry.encoder)
 
         def step(carry: Carry) -> Carry:
-            x = decoding.flatten(space_coding.unpack(self.game.observations, carry.said[:-1]))
+            x = decoding.flatten(self.driver.observations.unpack(carry.latest[:-1]))
             state, output = nets.advance(net, state_of(carry), x[None], None, self.recording)
             action = decoding.act(output.readout[0], exact=self.recording and nets.is_exact(net))
-            sent = space_coding.pack((action, output.spikes, output.voltage))
+            sent = networks.pack((action, output.spikes, output.voltage))
             counters = ravel_pytree(networks.counters(state))[0]
-            return Carry(state.layers, state.encoder, counters, self._call(sent, carry.said))
+            return Carry(state.layers, state.encoder, counters, self._call(sent, carry.latest))
 
-        last = jax.lax.while_loop(lambda carry: carry.said[-1] > 0, step, Carry(layers, rest.encoder, counters, said))
-        return space_coding.pack(state_of(last).activity)
+        last = jax.lax.while_loop(
+            lambda carry: carry.latest[-1] > 0, step, Carry(layers, rest.encoder, counters, latest)
+        )
+        return networks.pack(state_of(last).activity)
 
 
 def _host_call(backend: str, function: Callable[[], None], sent: np.ndarray, answer: Tree) -> HostCall:

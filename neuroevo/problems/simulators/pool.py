@@ -19,45 +19,44 @@ from typing import Any, Self
 from neuroevo.base.errors import SimulatorError, UsageError
 from neuroevo.problems.simulators import messages
 from neuroevo.problems.simulators.messages import BEATS, MAKING, OURS, PHASE, STEPPING, Failure, Request
-from neuroevo.problems.simulators.worker import PACKAGE, SHOW_STACK
+from neuroevo.problems.simulators.worker import PACKAGE
 
 POLL_SECONDS = 0.25
 CLOSING_SECONDS = 2.0  # for a simulator's `close`
+GUARD_SECONDS = 20.0  # for a guard to clean up. It may not have started yet
 GRACE_SECONDS = {STEPPING: 0.0, MAKING: 30.0, OURS: 600.0}  # beyond the timeout: imports and compiling take their time
 # The worker takes the run's own import path, so that it finds the same modules.
 PROGRAM = (
     "import json, sys; sys.path[:], descriptors = json.loads(sys.argv.pop()); "
     "from neuroevo.problems.simulators.worker import main; main(*descriptors)"
 )
-# Its input closes when the run's process ends, however that happens. It then kills its own process group, which is the
-# worker and all that the simulator has started. The worker could not: it may be stuck in native code.
-GUARD = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; read _; kill -s KILL 0"]
 ONE_THREAD = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "PJRT_NPROC")
 DEFAULTS = dict.fromkeys(ONE_THREAD, "1") | {"PYTHONHASHSEED": "0", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}
 
 
 class Worker:
-    """One process. It has a process group of its own, so Ctrl-C reaches the run alone."""
+    """One process, below its guard. They have a process group of their own, so Ctrl-C reaches the run alone."""
 
     def __init__(self, source: bytes, directory: Path) -> None:
         self._unsent: bytes | None = source
         self._stack = tempfile.TemporaryFile()  # noqa: SIM115 (`kill` closes it)
         self.connection, far_end = Pipe()
-        self.guard = subprocess.Popen(GUARD, stdin=subprocess.PIPE, process_group=0)
-        with far_end, tempfile.TemporaryFile() as shared:
-            shared.truncate(messages.PULSE_BYTES)
-            self.pulse = messages.pulse(shared.fileno())
-            descriptors = far_end.fileno(), shared.fileno(), self._stack.fileno()
+        self._lifeline, guards_end = Pipe()
+        with far_end, guards_end, tempfile.TemporaryFile() as shared:
+            shared.truncate(messages.HEARTBEAT_BYTES)
+            self.heartbeat = messages.heartbeat(shared.fileno())
+            descriptors = guards_end.fileno(), far_end.fileno(), shared.fileno(), self._stack.fileno()
             paths = [*(os.path.abspath(path) for path in sys.path), str(Path(PACKAGE).parent)]
-            self.process = subprocess.Popen(
+            self.guard = subprocess.Popen(
                 [sys.executable, "-P", "-c", PROGRAM, json.dumps([paths, descriptors])],
                 stdin=subprocess.DEVNULL,
                 cwd=directory,
                 env=DEFAULTS | dict(os.environ),
                 pass_fds=descriptors,
-                process_group=self.guard.pid,
+                process_group=0,
             )
-        self._last_pulse, self._quiet_seconds = (0, OURS), 0.0
+        self._reported: list[int] = []
+        self._last_heartbeat, self._quiet_seconds = (0, OURS), 0.0
 
     def send(self, request: Request) -> None:
         self._quiet_seconds = 0.0
@@ -80,23 +79,31 @@ class Worker:
 
     def check(self, seconds: float, timeout: float) -> None:
         """Raises if the worker is dead, or has been in one call for too long. `seconds` have passed since the last."""
-        if self.process.poll() is not None:  # a child of the simulator's may hold the connection open
+        if self.guard.poll() is not None:  # a child of the simulator's may hold the connection open
             raise self._death()
-        pulse = self.pulse[BEATS], self.pulse[PHASE]
-        self._quiet_seconds = self._quiet_seconds + seconds if pulse == self._last_pulse else 0.0
-        self._last_pulse, limit = pulse, timeout + GRACE_SECONDS[pulse[1]]
+        heartbeat = self.heartbeat[BEATS], self.heartbeat[PHASE]
+        self._quiet_seconds = self._quiet_seconds + seconds if heartbeat == self._last_heartbeat else 0.0
+        self._last_heartbeat, limit = heartbeat, timeout + GRACE_SECONDS[heartbeat[1]]
         if self._quiet_seconds > limit:
-            self.process.send_signal(SHOW_STACK)
+            for pid in self._reports(1):
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGQUIT)  # it writes its stack
             time.sleep(2 * POLL_SECONDS)
             raise SimulatorError(
                 f"the simulator hangs: it has not answered for {limit:g} s. If it is only slow, raise --task.timeout."
                 + self._last_words()
             )
 
+    def _reports(self, count: int) -> list[int]:
+        """The guard's first so many, as far as they come in time: the worker's process id, and its exit status."""
+        with contextlib.suppress(EOFError, ConnectionError):
+            while len(self._reported) < count and self._lifeline.poll(CLOSING_SECONDS):
+                self._reported.append(self._lifeline.recv())
+        return self._reported[:count]
+
     def _death(self) -> SimulatorError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(CLOSING_SECONDS)
-        status = self.process.returncode
+        reports = self._reports(2)
+        status = reports[1] if len(reports) == 2 else self.guard.poll()
         if status is None:
             cause = "it closed its connection"
         elif status >= 0:
@@ -116,11 +123,12 @@ class Worker:
         return "\nIt was at (most recent call last):\n" + "\n".join(reversed(frames[:ours] or frames)) if frames else ""
 
     def kill(self) -> None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
+        self._lifeline.close()  # the guard now kills the worker, and all that it has started
+        try:
+            self.guard.wait(GUARD_SECONDS)
+        except subprocess.TimeoutExpired:
             os.killpg(self.guard.pid, signal.SIGKILL)  # the guard is not reaped yet, so the number is still ours
-        self.process.kill()
-        self.process.wait()
-        self.guard.communicate()
+            self.guard.wait()
         self.connection.close()
         self._stack.close()
 
@@ -129,8 +137,6 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
     """Up to `size` workers. They start when there is work, and end with the outermost `with`, or with a failure."""
 
     def __init__(self, source: bytes, directory: Path, size: int, timeout: float) -> None:
-        if os.name != "posix":
-            raise UsageError("simulators need Linux or macOS. On Windows, use WSL.")
         self.source, self.directory, self.size, self.timeout = source, directory, size, timeout
         self._workers: list[Worker] = []
         self._depth, self._lock = 0, threading.RLock()
@@ -196,4 +202,4 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
                 worker.connection.close()
             for worker in workers:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    worker.process.wait(max(0.0, deadline - time.monotonic()))
+                    worker.guard.wait(max(0.0, deadline - time.monotonic()))

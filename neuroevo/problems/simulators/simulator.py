@@ -11,15 +11,16 @@ import jax
 import numpy as np
 
 from neuroevo.base.errors import UsageError, require
-from neuroevo.model import backends, parameters, space_coding
+from neuroevo.model import backends, parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.spaces import Space, Value
 from neuroevo.problems.simulators import networks
-from neuroevo.problems.simulators.messages import MOST_METRICS, Played, Request, Seeds, Survey
+from neuroevo.problems.simulators.messages import MOST_METRICS, Played, Request, Seeds
 from neuroevo.problems.simulators.networks import Form, Setup, Weights
 from neuroevo.problems.simulators.pool import Pool
+from neuroevo.problems.simulators.survey import Survey
 from neuroevo.problems.task import Episode
 
 FRAMES = 80  # of a recorded episode
@@ -51,10 +52,10 @@ class Simulator:
     episodes: int
     limit_is_a_guess: bool
 
-    def play(self, setup: Setup, games: Iterable[tuple[np.ndarray, Seeds]]) -> list[Played]:
+    def play(self, setup: Setup, episodes: Iterable[tuple[np.ndarray, Seeds]]) -> list[Played]:
         """An episode for each net and seeds. Its course follows from those alone, whichever worker plays it."""
         sent = _pickled_once(setup)
-        played = self.workers.map(Request("play", (sent, vector, seeds, self.steps)) for vector, seeds in games)
+        played = self.workers.map(Request("play", (sent, vector, seeds, self.steps)) for vector, seeds in episodes)
         if self.limit_is_a_guess and any(episode.cut for episode in played):
             self.limit_is_a_guess = False
             warnings.warn(
@@ -69,9 +70,9 @@ class Simulator:
     ) -> Episodes:
         """One network on the first `episodes` of a key, which is uint32[2]."""
         vector = _vector(network, backend, weights)
-        form = activity_form(network, len(weights[1]), space_coding.outputs(self.survey.actions))
-        games = ((vector, seeds(key, index)) for index in range(episodes))
-        played = self.play(Setup(network, backend, decoding, Form.of(weights)), games)
+        form = activity_form(network, len(weights[1]), self.survey.actions.outputs)
+        wanted = ((vector, seeds(key, index)) for index in range(episodes))
+        played = self.play(Setup(network, backend, decoding, Form.of(weights)), wanted)
         activity = form.tree(np.array([episode.activity for episode in played]))
         return Episodes(np.array([episode.reward for episode in played]), metrics_of(played), activity)
 
@@ -82,6 +83,8 @@ class Simulator:
         spikes, voltage, observations, actions, rewards = self.workers.map([request])[0]
         film, length = Film(self, own, actions), rewards.size
         states = np.array([Moment(film, step) for step in range(length)], object)
+        if (space := decoding.observation_space) is not None and space.origins is not None:
+            observations = observations + space.origins
         seen, done = _unpacked(self.survey.observations, observations), _unpacked(self.survey.actions, actions)
         return Episode(length, spikes, voltage, states, seen, done, rewards)
 
@@ -90,7 +93,7 @@ class Simulator:
         if str(name).startswith("pallas"):
             raise UsageError("a simulator's networks run beside it on the CPU. Use --backend auto, events or xla.")
         if jax.default_backend() != "cpu" and name in ("auto", "events"):
-            return "events"
+            return "xla" if name == "auto" and backends.is_ordered(network) else "events"
         return backends.choose(name, network, inputs, outputs)
 
     def film(self, seeds: Seeds, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
@@ -149,7 +152,7 @@ def activity_form(network: Network, inputs: int, outputs: int) -> Form:
 
 
 def _unpacked(space: Space, rows: np.ndarray) -> Value:
-    """Members of the space, with a leading axis on every leaf, from float32 `[T, size]`."""
+    """Members of the space, with a leading axis on every leaf, from `[T, size]`."""
     return space.cut(rows, lambda leaf: leaf.size, lambda leaf, x: x.reshape(-1, *leaf.shape).astype(leaf.dtype))
 
 

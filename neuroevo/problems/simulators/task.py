@@ -1,6 +1,7 @@
 """A task from a simulator with Gymnasium's interface."""
 
 import dataclasses
+import os
 import sys
 import warnings
 from collections.abc import Callable, Mapping
@@ -10,17 +11,19 @@ from typing import Any, NoReturn
 import numpy as np
 
 from neuroevo.base import devices, machine, plugins
-from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.model import observations, space_coding
+from neuroevo.base.errors import UsageError, check_count, check_number, require
+from neuroevo.data.examples import origin_between
+from neuroevo.model import observations
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.spaces import LARGEST
 from neuroevo.problems import tuning
 from neuroevo.problems.simulators import simulator as simulators
-from neuroevo.problems.simulators.messages import Request, Source, Survey
+from neuroevo.problems.simulators.messages import Request, Source
 from neuroevo.problems.simulators.pool import Pool
 from neuroevo.problems.simulators.simulator import Moment, Simulator
+from neuroevo.problems.simulators.survey import USUAL_LIMIT, VARIES_BY_ITSELF, Survey
 from neuroevo.problems.task import Task
 
-STEPS = 1000  # of an episode, where nobody states a limit
 # A step costs a hundred times what a JAX task's does, so each is made to count: many small generations of a small
 # network. A firing target would save no time here, and it slows the search or stalls it.
 DEFAULTS: dict[str, Any] = {
@@ -32,6 +35,7 @@ DEFAULTS: dict[str, Any] = {
     "network": {"hidden": (32,), "recurrence": "none", "tau": 4.0, "gain": 2.0, "readout_gain": 2.0},
     "strategy": {"population": 32},
 }
+FAR_CONSTANT = 2.0**16  # from here on, float32's steps are a hundredth or so
 SEARCH = {"name": "open_es", "sigma": 0.6, "learning_rate": 0.2, "learning_rate_decay": 0.2, "weight_decay": 0.1}
 
 
@@ -56,6 +60,9 @@ def simulator(
         timeout: the seconds that one `reset` or `step` may take before it counts as a hang.
         defaults: tuned settings, as for `ne.Task`.
     """
+    if os.name != "posix":
+        raise UsageError("simulators need Linux or macOS. On Windows, use WSL.")
+    require("psutil", "gymnasium")  # for the workers
     devices.claim_cores()
     check_count("task.episodes", episodes, high=10**6)
     check_number("task.timeout", timeout, strict=True)
@@ -69,23 +76,32 @@ def simulator(
         return Pool(simulators.pickled(source, "simulator"), Path.cwd(), workers or machine.cores(), timeout)
 
     survey: Survey = pool(source).map([Request("survey")])[0]
-    if not survey.repeats:
+    if survey.source is None:
+        if pool(source).map([Request("survey")])[0].digest == survey.digest:  # so it is not chance that varies them
+            raise UsageError(VARIES_BY_ITSELF)
         warnings.warn(
             "the simulator plays another episode for the same seed and actions. Candidates are then compared on "
             "unequal episodes, and a run cannot be repeated. Draw all its randomness from reset's seed.",
             stacklevel=1,
         )
-    source, limit = source._replace(fresh=survey.remembers and survey.repeats), steps or survey.steps
-    decoding = Decoding.for_spaces(survey.observations, survey.actions)
+    source, limit = source._replace(**survey.source or {}), steps or survey.steps
+    decoding = Decoding.for_spaces(survey.observations.counted_from(_origin(survey)), survey.actions)
     return Task(
         _no_function,
         inputs=observations.size(decoding.observation or ()),
-        outputs=space_coding.outputs(survey.actions),
+        outputs=survey.actions.outputs,
         render=_render if survey.renders else None,
         defaults=_defaults(defaults),
         decoding=decoding,
-        simulator=Simulator(pool(source), survey, limit or STEPS, episodes, limit is None),
+        simulator=Simulator(pool(source), survey, limit or USUAL_LIMIT, episodes, limit is None),
     )
+
+
+def _origin(survey: Survey) -> np.ndarray:
+    """For each number of an observation, what to take off it so that float32 can tell its values apart."""
+    # One that has not varied yet may do so later.
+    is_far = (survey.least == survey.most) & (np.abs(survey.least) > FAR_CONSTANT) & (np.abs(survey.least) < LARGEST)
+    return np.where(is_far, survey.least, origin_between(survey.least, survey.most))
 
 
 def _defaults(own: Mapping[str, Any] | None) -> dict[str, Any]:
