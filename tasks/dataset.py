@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import neuroevo as ne
 
@@ -25,6 +25,7 @@ def dataset(
     batch: int | None = None,
     readout: Literal["mean", "max", "last"] = "mean",
     noise: float | None = None,
+    class_weight: Literal["auto", "balanced", "none"] = "auto",
     steps: int = 100,
     bin_width: float | None = None,
     channels: int | None = None,
@@ -49,6 +50,7 @@ def dataset(
         batch: examples that each candidate sees in a generation. By default 32, or 8 to 64 where that suits.
         readout: how an output is reduced over time.
         noise: noise on analog training inputs, as a share of their deviation. By default, more for fewer examples.
+        class_weight: balanced makes every class count alike, also in the score. By default it is, if a class is rare.
         steps: for .h5 files, the number of bins.
         bin_width: for .h5 files, a bin's length in seconds. By default the bins span the events of `train`.
         channels: for .h5 files, the number of inputs. By default the highest unit plus one.
@@ -74,7 +76,9 @@ def dataset(
         split: path and ne.read_examples(path, like=examples, split=split)
         for split, path in (("test", test), ("validation", validation))
     }
-    make = ne.regression if (examples.regression if regression is None else regression) else ne.classification
-    return make(
-        train=examples, test=others["test"], validation=others["validation"], batch=batch, readout=readout, noise=noise
-    )
+    settings: dict[str, Any] = {"train": examples, **others, "batch": batch, "readout": readout, "noise": noise}
+    if not (examples.regression if regression is None else regression):
+        return ne.classification(**settings, class_weight=class_weight)
+    if class_weight == "balanced":
+        raise ne.UsageError("task.class_weight weighs classes, and a regression has none. Leave it out.")
+    return ne.regression(**settings)

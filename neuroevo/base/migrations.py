@@ -25,6 +25,7 @@ ADDED: list[tuple[int, str, str | None, Table]] = [
     (2, "network", None, {"input_scale": "each", "precision": "float32"}),
     (2, "strategy", "open_es", {"noise": "exact"}),
     (2, "strategy", "low_rank_es", {"noise": "exact"}),
+    (3, "task", "dataset", {"class_weight": "none", "keep": ["all"]}),
 ]
 HAD_A_VERSION = ("dataset", "randman")  # tasks whose setting `version` chose how the data was made
 WORKED_OUT = ("batch", "noise")  # before format 3, `dataset` stored "none" in place of the values that it chose
@@ -70,7 +71,8 @@ def _policy(meta: Table, arrays: Arrays) -> tuple[Table, Arrays]:
         # Only boolean inputs have one scale and no shift. These encoders took them for the numbers 0 and 1.
         if not shift.any() and np.ptp(scale) == 0 and scale[0] > 1:
             upgraded["spikes"] = False
-    return meta | {"decoding": upgraded}, arrays
+    unrecorded = {"seen": {}} if upgraded.get("recipe") is not None else {}  # it cannot say which examples it has seen
+    return meta | {"decoding": upgraded} | unrecorded, arrays
 
 
 def decoding(stored: Mapping[str, Any]) -> Table:

@@ -12,7 +12,7 @@ from neuroevo.engine.scoring import rollout
 from neuroevo.formats import c, nir, policy_file
 from neuroevo.formats.c.selftest import Recording
 from neuroevo.formats.chip_arrays import to_chip
-from neuroevo.model.batches import FilledSplit, Split
+from neuroevo.model.batches import Split
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task, is_data_set
 from neuroevo.runs import config as configs
@@ -148,7 +148,7 @@ def _episodes(policy: Policy, task: Task) -> Recording:
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:LONGEST_EPISODE], *episodes)
 
 
-def _examples(split: Split | FilledSplit, channels: int) -> np.ndarray:
+def _examples(split: Split, channels: int) -> np.ndarray:
     """The first examples, one after the other, as `[T, channels]`."""
     count = np.searchsorted(np.cumsum(split.lengths), DATA_STEPS) + 1
     x = np.concatenate([x[:length] for x, length in zip(split.x[:count], split.lengths, strict=False)])

@@ -1,14 +1,65 @@
-"""Gives other examples the channels of the training set, and fills in missing values."""
+"""Gives later examples the channels of the training set, finding columns by name, and fills in missing values."""
 
 import dataclasses
 import math
+import os
+from collections.abc import Mapping
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data.examples import Examples, as_float32, row_blocks, stored_origin, warn, within
+from neuroevo.data.arrays import is_rows
+from neuroevo.data.examples import Examples, as_float32, numbers, row_blocks, stored_origin, warn, within
 from neuroevo.data.labels import as_label, listing
 from neuroevo.data.recipe import Column, Recipe
+from neuroevo.data.sources import as_examples
+
+
+def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
+    """The inputs for a policy with this recipe and these channels, in their own order.
+
+    x is an array, a list of arrays, a tonic data set or an `Examples`. Arrays are arranged by the recipe's layout
+    only if their last axis does not hold the channels already.
+    """
+    if isinstance(x, str | os.PathLike):
+        raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
+    if isinstance(x, Mapping):
+        raise UsageError("x is a dict. Give an array with a row for each example, or read a table with like=policy.")
+    like = recipe
+    if isinstance(x, list | tuple) or hasattr(x, "__array__"):
+        if recipe.layout is not None and _ends_in_channels(x, channels):
+            like = dataclasses.replace(recipe, layout=None)
+        x = (x, None)
+    examples = conform(as_examples(x, "x", like), recipe, channels, "the policy")
+    if has_gaps(examples):
+        if recipe.fill is None:
+            example, _, channel = np.argwhere(np.isnan(examples.x))[0]
+            raise UsageError(f"{examples.source}: example {example} has no value in channel {channel}. Fill it in.")
+        examples = dataclasses.replace(examples, x=examples.x.copy())
+        fill_gaps(examples.x, recipe.fill)
+    return examples
+
+
+def _ends_in_channels(x: object, channels: int) -> bool:
+    """Whether x is [N, C] or [N, T, C]. A list is judged by its first example."""
+    if is_rows(x):
+        shape = (len(x), *numbers(x[0], "x", "x of example 0").shape) if len(x) else ()
+    else:
+        shape = getattr(x, "shape", ())
+    return len(shape) < 2 or (len(shape) <= 3 and shape[-1] == channels)
+
+
+def match_splits(splits: Mapping[str, Examples]) -> dict[str, Examples]:
+    """Each with the channels of the one under "train"."""
+    train = splits["train"]
+    channels = train.channels
+    for other in splits.values():
+        if other.spikes != train.spikes:
+            spiking, analog = (other, train) if other.spikes else (train, other)
+            raise UsageError(f"{spiking.source} holds spikes (booleans), but {analog.source} holds analog values.")
+        if train.bin_width and other.bin_width and other.channels < 2 * train.channels:
+            channels = max(channels, other.channels)
+    return {name: conform(examples, train.recipe, channels, train.source) for name, examples in splits.items()}
 
 
 def conform(examples: Examples, recipe: Recipe, channels: int, owner: str) -> Examples:
@@ -101,11 +152,3 @@ def fill_gaps(x: np.ndarray, means: tuple[float, ...]) -> None:
     """Replaces each NaN in x [N, T, C], in place."""
     for rows in row_blocks(x.shape):
         np.copyto(x[rows], np.array(means, np.float32), where=np.isnan(x[rows]))
-
-
-def interpolate(series: np.ndarray) -> None:
-    """Bridges the gaps in each channel of one example [T, C] with straight lines, in place. The ends are held."""
-    missing = np.isnan(series)
-    for channel in np.flatnonzero(missing.any(0) & ~missing.all(0)):
-        gaps, known = np.flatnonzero(missing[:, channel]), np.flatnonzero(~missing[:, channel])
-        series[gaps, channel] = np.interp(gaps, known, series[known, channel])

@@ -1,220 +1,428 @@
-"""Makes the train, validation and test sets, and prepares later data as the training set was."""
+"""Makes the training, validation and test sets, so that a held-out set has nothing in common with those before it.
+
+`collect` checks the user's data and draws a place for each example. `divide` then makes the sets, and `divide_after`
+does so for a policy that has learnt from some of the examples already. The order of a file's rows plays no part.
+Stored runs rest on the random draws made here, so they must not change.
+"""
 
 import dataclasses
-import os
-from collections.abc import Mapping, Sequence
+import functools
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
-from neuroevo.data.arrays import is_rows
-from neuroevo.data.examples import Examples, number_as_they_appear, numbers, row_blocks, warn, within
-from neuroevo.data.holdout import canonical_order, hold_out
+from neuroevo.data import seen as fingerprints
+from neuroevo.data.examples import Examples, row_blocks, warn
 from neuroevo.data.labels import Label, listing
-from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps
+from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps, match_splits, prepare_inputs
 from neuroevo.data.recipe import Recipe
+from neuroevo.data.seen import NOWHERE, TEST, TRAIN, VALIDATION, Seen
 from neuroevo.data.sources import as_examples
-from neuroevo.data.targets import UNLABELLED, USE_REGRESSION, class_indices, classes_of, read_labels, read_targets
+from neuroevo.data.targets import (
+    USE_REGRESSION,
+    encode_labels,
+    encode_targets,
+    encoded_for,
+    labelled_rows,
+    relabelled,
+    require_y,
+)
 
+NAMES = ("train", "validation", "test")  # of the places TRAIN, VALIDATION and TEST
 SHARES = {"test": 0.2, "validation": 0.15}
 
 Splits = dict[str, Examples]
 
 
-def prepare_splits(
-    train: object, validation: object, test: object, *, classes: bool, seed: int = 0
-) -> tuple[Splits, tuple[Label, ...] | None]:
-    """Gives the three splits, and the labels that their `y` indexes (None for regression).
+@dataclass(frozen=True, eq=False)
+class Pool:
+    """All that the user gave. An array `[M]` has an entry for each of the `rows` of each of the `files`, in turn.
+
+    Attributes:
+        files: the examples given for "train", and for each other split that has its own. y is class indices, int32
+            `[N]` or `[N, T]` with -1 for none; or targets, `[N, O]` or `[N, T, O]`, in float32 if that can hold them.
+        rows: those of each file that have a label, ordered by their content.
+        labels: what y indexes. None for regression.
+        inputs: uint64 `[M]`, equal for equal inputs.
+        natural: whether equal inputs are separate observations, and so may lie in different splits.
+        shares: of the training file, for each split that has no file.
+        seed: picks the rows that are split off.
+        drawn: uint8 `[M]`: the place that was drawn for each example.
+    """
+
+    files: Splits
+    rows: dict[str, np.ndarray]
+    labels: tuple[Label, ...] | None
+    inputs: np.ndarray
+    natural: bool
+    shares: dict[str, float]
+    seed: int
+    drawn: np.ndarray
+
+    @property
+    def train(self) -> Examples:
+        return self.files["train"]
+
+    @functools.cached_property
+    def file(self) -> np.ndarray:
+        """uint8 `[M]`: the place that each example's file was given for."""
+        return np.repeat(np.uint8([*map(NAMES.index, self.rows)]), [len(rows) for rows in self.rows.values()])
+
+    @functools.cached_property
+    def groups(self) -> np.ndarray:
+        """uint64 `[M]`: the fingerprint of each example's group, or 0 if it has none."""
+        names = [(self.files[name].groups, rows) for name, rows in self.rows.items()]
+        return np.concatenate(
+            [np.zeros(len(rows), np.uint64) if of is None else fingerprints.of_names(of[rows]) for of, rows in names]
+        )
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.blake2b(self.inputs.tobytes() + self.groups.tobytes() + self.drawn.tobytes()).hexdigest()[:32]
+
+
+class Division(NamedTuple):
+    sets: Splits  # with the training set for "validation", if there is no other
+    clusters: dict[str, np.ndarray | None]  # for each example, its group or the one that it repeats. None without any
+    seen: Seen  # by a policy that is trained on these sets
+    spent: dict[str, str]  # for a held-out set that has no new example, and so gives no honest score: why
+
+
+def collect(train: object, validation: object, test: object, *, classes: bool, seed: int = 0) -> Pool:
+    """Checks that the splits fit together, and draws those that are missing from `train`.
 
     Args:
-        train: what `as_examples` takes. The order of its rows has no effect on the result.
+        train: what `as_examples` takes.
         validation: likewise, or a share of `train` to split off. With 0, the training set serves for validation too.
             None means the one in `train`'s file, or else the default share.
         test: likewise, but not 0.
-        classes: y becomes int32 [N], or [N, T] with -1 for a step without a label. Otherwise, y becomes
-            float32 [N, O] or [N, T, O]; or float64, if float32 cannot tell the targets apart.
+        classes: whether y holds classes, and not targets.
         seed: picks the rows that are split off.
     """
     check_count("seed", seed, low=0, high=2**63)
-    splits = {"train": as_examples(train, "train")}
-    shares = {}
+    files, shares = {"train": as_examples(train, "train")}, {}
     for name, given in (("test", test), ("validation", validation)):
-        if given is None and name in splits["train"].held_out:
-            splits[name] = splits["train"].held_out[name]
+        if given is None and name in files["train"].held_out:
+            files[name] = files["train"].held_out[name]
         elif given is None or isinstance(given, Real):
             shares[name] = SHARES[name] if given is None else float(given)
             check_number(f"the {name} share", given or shares[name], high=1.0, strict=name == "test")
         else:
-            splits[name] = as_examples(given, name, dataclasses.replace(splits["train"].recipe, layout=None))
+            files[name] = as_examples(given, name, dataclasses.replace(files["train"].recipe, layout=None))
     if sum(shares.values()) >= 1:
         raise UsageError(f"the shares to split off leave nothing to train on: {shares}.")
-    for examples in splits.values():
-        _require_y(examples, classes)
-    splits = _match_inputs(splits)
-    splits, labels = _encode_labels(splits) if classes else (_encode_targets(splits), None)
-
-    whole = splits["train"]
-    rows = {name: _labelled(examples, canonical_order(examples)) for name, examples in splits.items()}
-    rows |= _split_off(whole, rows["train"], shares, labels, seed, must_validate=validation is not None)
-    result = {name: _gather(splits.get(name, whole), rows[name]) for name in ("train", "test")}
-    if rows["validation"] is rows["train"]:
-        result["validation"] = result["train"]
-    else:
-        result["validation"] = _gather(splits.get("validation", whole), rows["validation"])
-    return _filled(result, whole.recipe), labels
+    for examples in files.values():
+        require_y(examples, classes)
+    files = match_splits(files)
+    files["train"] = dataclasses.replace(files["train"], recipe=dataclasses.replace(files["train"].recipe, fill=None))
+    files, labels = encode_labels(files) if classes else (encode_targets(files), None)
+    pool = _pooled(files, labels, shares, seed)
+    pool = dataclasses.replace(pool, drawn=_draw(pool))
+    if shares.get("validation") and validation is not None and VALIDATION not in pool.drawn:
+        raise _too_few(pool, "validation")
+    return pool
 
 
-def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
-    """The inputs for a policy with this recipe and these channels, in their own order.
-
-    x is an array, a list of arrays, a tonic data set or an `Examples`. Arrays are arranged by the recipe's layout
-    only if their last axis does not hold the channels already.
-    """
-    if isinstance(x, str | os.PathLike):
-        raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
-    if isinstance(x, Mapping):
-        raise UsageError("x is a dict. Give an array with a row for each example, or read a table with like=policy.")
-    like = recipe
-    if isinstance(x, list | tuple) or hasattr(x, "__array__"):
-        if recipe.layout is not None and _ends_in_channels(x, channels):
-            like = dataclasses.replace(recipe, layout=None)
-        x = (x, None)
-    examples = conform(as_examples(x, "x", like), recipe, channels, "the policy")
-    if has_gaps(examples):
-        if recipe.fill is None:
-            example, _, channel = np.argwhere(np.isnan(examples.x))[0]
-            raise UsageError(f"{examples.source}: example {example} has no value in channel {channel}. Fill it in.")
-        examples = dataclasses.replace(examples, x=examples.x.copy())
-        fill_gaps(examples.x, recipe.fill)
-    return examples
-
-
-def _ends_in_channels(x: object, channels: int) -> bool:
-    """Whether x is [N, C] or [N, T, C]. A list is judged by its first example."""
-    if is_rows(x):
-        shape = (len(x), *numbers(x[0], "x", "x of example 0").shape) if len(x) else ()
-    else:
-        shape = getattr(x, "shape", ())
-    return len(shape) < 2 or (len(shape) <= 3 and shape[-1] == channels)
+def prepare_splits(
+    train: object, validation: object, test: object, *, classes: bool, seed: int = 0
+) -> tuple[Splits, tuple[Label, ...] | None]:
+    """The three sets, and the labels that their y indexes. The arguments are those of `collect`."""
+    pool = collect(train, validation, test, classes=classes, seed=seed)
+    return divide(pool).sets, pool.labels
 
 
 def prepare_test(examples: Examples, recipe: Recipe, channels: int, labels: Sequence[Label] | None) -> Examples:
-    """Examples to score a policy on, with y as `prepare_splits` gives it. `labels` is None for regression."""
-    _require_y(examples, labels is not None)
-    examples = prepare_inputs(examples, recipe, channels)
-    if labels is None:
-        y = read_targets(examples)
-    else:
-        y = class_indices(examples, read_labels(examples), labels, "the policy")
-    examples = dataclasses.replace(examples, y=y)
-    return _gather(examples, _labelled(examples, canonical_order(examples)))
+    """Examples to score a policy on, with its channels, and y as indices into its `labels` or as targets."""
+    return encoded_for(prepare_inputs(examples, recipe, channels), labels)
 
 
-def _filled(splits: Splits, recipe: Recipe) -> Splits:
-    """With the training set's means in place of missing values. Any table's recipe keeps them, for later files."""
-    gaps = {name: np.isnan(split.x) for name, split in splits.items() if has_gaps(split)}
-    if gaps or recipe.columns is not None:
-        means = channel_means(splits["train"])
-        recipe = dataclasses.replace(recipe, fill=means)
-        for name in gaps:
-            fill_gaps(splits[name].x, means)
-    names = ("train", "validation", "test")
-    return {name: dataclasses.replace(splits[name], recipe=recipe, filled=gaps.get(name)) for name in names}
+def collect_test(examples: Examples, labels: tuple[Label, ...] | None) -> Pool:
+    """For a test set alone, whose y is encoded already. It stands in for the training set too."""
+    return _pooled({"train": examples, "test": examples}, labels, {"validation": 0.0}, 0)
 
 
-def _require_y(examples: Examples, classes: bool) -> None:
-    if examples.y is not None:
-        return
-    lacking = f"{examples.source}: there are no {'labels' if classes else 'targets'}"
-    if examples.recipe.columns is None:
-        raise UsageError(f"{lacking} (y).")
-    if examples.recipe.label is not None:  # it was read like a file that has them
-        raise UsageError(f"{lacking}: it needs the column {examples.recipe.label!r}, as in the training file.")
-    names = listing(column.name for column in examples.recipe.columns)
-    raise UsageError(f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.")
+def _pooled(files: Splits, labels: tuple[Label, ...] | None, shares: dict[str, float], seed: int) -> Pool:
+    """With each example still in the place of its file."""
+    rows, parts = {}, []
+    for name, examples in files.items():
+        hashes, y = fingerprints.hashes(examples), np.ascontiguousarray(examples.y).reshape(len(examples), -1)
+        times = () if examples.times is None else (examples.times,)
+        order = np.lexsort((*times, y.view(f"S{y[0].nbytes}")[:, 0], hashes))  # the hash also mixes the classes
+        rows[name] = labelled_rows(examples, order.astype(np.int32))
+        parts.append(fingerprints.shortened(hashes)[rows[name]])
+    inputs = np.concatenate(parts)
+    natural = fingerprints.repeats_are_natural(files["train"], rows["train"], len(inputs), len(np.unique(inputs)))
+    pool = Pool(files, rows, labels, inputs, natural, shares, seed, np.zeros(0, np.uint8))
+    return dataclasses.replace(pool, drawn=pool.file)
 
 
-def _match_inputs(splits: Splits) -> Splits:
-    train = splits["train"]
-    channels = train.channels
-    for name, other in splits.items():
-        if other.spikes != train.spikes:
-            spiking, analog = (other, train) if other.spikes else (train, other)
-            raise UsageError(f"{spiking.source} holds spikes (booleans), but {analog.source} holds analog values.")
-        if train.bin_width and other.bin_width and other.channels < 2 * train.channels:
-            channels = max(channels, other.channels)
-        if name != "train" and train.groups is not None and other.groups is not None:
-            shared = set(train.groups.tolist()) & set(other.groups.tolist())
-            if shared:
-                warn(other.source, f"the groups {listing(shared)} are in the training set too, which flatters a score.")
-    return {name: conform(examples, train.recipe, channels, train.source) for name, examples in splits.items()}
+def _draw(pool: Pool, *, by_rows: bool = False) -> np.ndarray:
+    """The place of each example. With `by_rows`, repeats and times play no part, as in the runs of formats 1 and 2."""
+    rows, places = pool.rows["train"], pool.file.copy()
+    classes = np.asarray(pool.train.y)[rows] if pool.labels else np.zeros(len(rows), np.int32)
+    times = None if by_rows or pool.train.times is None else pool.train.times[rows]
+    units, _ = _units(pool, by_rows)
+    total, left = len(np.unique(units)), np.arange(len(rows))
+    rng = np.random.RandomState([pool.seed % 2**32, pool.seed >> 32])  # NumPy never changes this generator's stream
+    for name, share in pool.shares.items():
+        count = max(1, round(share * total)) if share else 0
+        held = None if times is None or not count else _latest(pool, times[left], classes[left], units[left], count)
+        if held is None:
+            held = _at_random(classes[left], units[left], count, rng)
+        if name == "test" and not held.any():
+            raise _too_few(pool, name)
+        places[left[held]], left = NAMES.index(name), left[~held]
+    return places
 
 
-def _encode_labels(splits: Splits) -> tuple[Splits, tuple[Label, ...]]:
-    train, named = splits["train"], {name: read_labels(examples) for name, examples in splits.items()}
-    labels = classes_of(train, named["train"])
-    encoded = {}
-    for name, examples in splits.items():
-        y = class_indices(examples, named[name], labels, train.source)
-        if y.ndim == 1 and named["train"].codes.ndim == 2 and examples.recipe.example:
-            # In a long table, examples whose steps all have one class look like examples with one label.
-            y = np.where(within(examples.lengths, examples.x.shape[1]), y[:, None], np.int32(UNLABELLED))
-        if y.ndim != named["train"].codes.ndim:
-            stepwise, other = (examples, train) if y.ndim == 2 else (train, examples)
-            raise UsageError(f"{stepwise.source} has a label for each step, but {other.source} one for each example.")
-        encoded[name] = dataclasses.replace(examples, y=y)
-    return encoded, labels
+def _units(pool: Pool, by_rows: bool = False) -> tuple[np.ndarray, str]:
+    """For each row of the training file, a number that it shares with those that it stays with; and their name."""
+    count = len(pool.rows["train"])
+    if pool.train.groups is not None:
+        return pool.groups[:count], "groups"
+    if by_rows or pool.natural or pool.train.times is not None:
+        return np.arange(count), "examples"
+    return pool.inputs[:count], "different examples"
 
 
-def _encode_targets(splits: Splits) -> Splits:
-    targets = {name: read_targets(examples) for name, examples in splits.items()}
-    kinds = {name: f"{y.shape[-1]} targets {'a step' if y.ndim == 3 else 'an example'}" for name, y in targets.items()}
-    for name, kind in kinds.items():
-        if kind != kinds["train"]:
-            raise UsageError(f"{splits[name].source} has {kind}, but {splits['train'].source} has {kinds['train']}.")
-    return {name: dataclasses.replace(examples, y=targets[name]) for name, examples in splits.items()}
+def _too_few(pool: Pool, name: str) -> UsageError:
+    units, noun = _units(pool)
+    message = f"{pool.train.source}: its {len(np.unique(units)):,} {noun} are too few to split off a {name} set"
+    message += f" and keep each of {len(pool.labels):,} classes." if pool.labels else "."
+    if pool.train.groups is not None:
+        return UsageError(f"{message} Give --task.{name} FILE. {_without_groups(pool)}")
+    return UsageError(f"{message} {USE_REGRESSION}" if pool.labels else message)
 
 
-def _labelled(examples: Examples, rows: np.ndarray) -> np.ndarray:
-    """Those of the rows that have a label or a target."""
-    y = np.asarray(examples.y).reshape(len(examples), -1)
-    known = y.max(1) > UNLABELLED if y.dtype.kind == "i" else ~np.isnan(y.max(1))
-    if known.all():
-        return rows
-    if not known.any():
-        raise UsageError(f"{examples.source}: no example has a label.")
-    may_be_class = y.dtype.kind == "i" and examples.recipe.columns is not None and examples.recipe.missing is None
-    hint = " If NA or the like is a class, give --task.missing ''." if may_be_class else ""
-    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.{hint}")
-    return rows[known[rows]]
+def _without_groups(pool: Pool) -> str:
+    name = pool.train.recipe.group
+    how = f"leave them out with --task.ignore {name}" if pool.train.recipe.columns else "leave them out"
+    return f"If the network is only meant for these same groups, {how}."
 
 
-def _split_off(
-    whole: Examples,
-    rows: np.ndarray,
-    shares: dict[str, float],
-    labels: tuple[Label, ...] | None,
-    seed: int,
-    *,
-    must_validate: bool,
-) -> dict[str, np.ndarray]:
-    """The rows of each split that has a share, and under "train" those that remain."""
-    classes = np.asarray(whole.y) if labels else np.zeros(len(whole), np.int32)
-    groups = None if whole.groups is None else number_as_they_appear(whole.groups.tolist())
-    total, unit = (len(rows), "examples") if groups is None else (len(np.unique(groups[rows])), "groups")
-    rng = np.random.RandomState([seed % 2**32, seed >> 32])  # the one generator whose stream NumPy never changes
-    result = {}
-    for name, share in shares.items():
-        held = hold_out(classes[rows], None if groups is None else groups[rows], share, total, rng)
-        if held.any():
-            result[name], rows = rows[held], rows[~held]
-        elif name == "test" or (share and must_validate):
-            aside = f" and keep each of {len(labels):,} classes. {USE_REGRESSION}" if labels else "."
-            raise UsageError(f"{whole.source}: its {total:,} {unit} are too few to split off a {name} set{aside}")
-        else:
-            result[name] = rows
-    return result | {"train": rows}
+def _latest(pool: Pool, times: np.ndarray, classes: np.ndarray, units: np.ndarray, count: int) -> np.ndarray | None:
+    """A mask of the rows of about `count` units, which end last. None if the units had better be drawn at random."""
+    _, index = np.unique(units, return_inverse=True)
+    ends = np.full(index.max() + 1, -np.inf)
+    np.maximum.at(ends, index, times)
+    cut = np.sort(ends)[-min(count, len(ends))]
+    before, after = ends[index] > cut, ends[index] >= cut  # units that end at one time stay together
+    held = before if after.all() else after
+    late = np.setdiff1d(classes[held], np.append(classes[~held], -1))
+    in_turn = classes.ndim == 1 and pool.labels is not None and _come_in_turn(classes[np.argsort(times, kind="stable")])
+    if pool.train.groups is not None:
+        return None if in_turn or len(late) or after.all() else held
+    if in_turn or len(late):
+        assert pool.labels is not None
+        names = listing(pool.labels[i] for i in late)
+        fault = "its classes come one after another" if in_turn else f"only they have the class {names}"
+        raise UsageError(
+            f"{pool.train.source} is ordered in time, so its latest rows should be held out, but {fault}. Give "
+            f"--task.test FILE and --task.validation FILE. If the order does not matter, split it at random with "
+            f"--task.ignore {pool.train.recipe.time or 'COLUMN'}."
+        )
+    return held
+
+
+def _come_in_turn(classes: np.ndarray) -> bool:
+    """Whether each class has one stretch of rows."""
+    return np.count_nonzero(np.diff(classes)) < len(np.unique(classes))
+
+
+def _at_random(classes: np.ndarray, units: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
+    """A mask of the rows of up to `count` random units. The classes have their shares in it, and some of each are left.
+
+    `classes` is `[N]` or `[N, T]`, with -1 for none.
+    """
+    _, first, index = np.unique(units, return_index=True, return_inverse=True)
+    index = np.argsort(np.argsort(first))[index]  # numbered as they appear, so that their names play no part
+    alone = classes.ndim == 1 and len(first) == len(classes)
+    return _apportion(classes if alone else _rarest_class(classes, index), count, rng)[index]
+
+
+def _rarest_class(classes: np.ndarray, units: np.ndarray) -> np.ndarray:
+    """For each unit of rows, the class among its own that the fewest units have."""
+    kinds = int(classes.max()) + 1
+    classes = classes.reshape(len(classes), -1)
+    unit, kind = np.divmod(np.unique((units[:, None] * kinds + classes)[classes >= 0]), kinds)
+    order = np.lexsort((np.bincount(kind)[kind], unit))
+    return kind[order][np.unique(unit[order], return_index=True)[1]]
+
+
+def _apportion(strata: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:
+    """A mask of up to `count` random entries, shared out among the strata by size, that leaves one in each.
+
+    The k-th entry of a stratum of n has the priority (k + 1/2) / n, as in Sainte-Lague's apportionment. Ties fall by
+    the shuffle, so the strata's names play no part.
+    """
+    shuffle = rng.permutation(np.arange(len(strata), dtype=np.int32))
+    sizes = np.bincount(strata)
+    priority = np.empty(len(strata))
+    by_stratum = np.argsort(strata[shuffle], kind="stable").astype(np.int32)
+    for members in np.split(by_stratum, np.cumsum(sizes[sizes > 0])[:-1]):
+        priority[members] = np.arange(0.5, len(members)) / len(members)
+        priority[members[-1]] = np.inf
+    chosen = np.argsort(priority, kind="stable")[:count]
+    held = np.zeros(len(strata), bool)
+    held[shuffle[chosen[priority[chosen] < np.inf]]] = True
+    return held
+
+
+def divide(pool: Pool) -> Division:
+    """The sets as they were drawn, without the held-out examples that repeat an input or a group of an earlier set."""
+    places, spent = _kept_apart(pool, pool.drawn)
+    return _division(pool, pool, places, spent, None)
+
+
+def _kept_apart(pool: Pool, places: np.ndarray) -> tuple[np.ndarray, dict[str, str]]:
+    places, spent = places.copy(), {}
+    for place in (VALIDATION, TEST):
+        earlier, name = places < place, NAMES[place]
+        source = pool.files.get(name, pool.train).source
+        grouped = (places == place) & np.isin(pool.groups, pool.groups[earlier & (pool.groups > 0)])
+        repeated = (places == place) & np.isin(pool.inputs, pool.inputs[earlier]) & (not pool.natural)
+        where = "the training set" if place == VALIDATION else "the training or validation set"
+        fault = f"belong to groups of {where}" if grouped.any() else f"are in {where} too"
+        if grouped.any() and (repeated & ~grouped).any():
+            fault += ", or repeat its examples"
+        if not _leave_out(places, place, grouped | repeated, source, fault):
+            mend = f"Give other examples for it, or leave out --task.{name} ({name}= in Python) to have it split off."
+            spent[name] = f"{source}: all {name} examples {fault}, so their score would be too good. {mend}"
+            spent[name] += f" {_without_groups(pool)}" if grouped.any() else ""
+    return places, spent
+
+
+def _leave_out(places: np.ndarray, place: int, unfit: np.ndarray, source: str, fault: str) -> bool:
+    """Takes the `unfit` examples out of one place. If none would be left, it takes none and gives False."""
+    total, count = np.count_nonzero(places == place), np.count_nonzero(unfit)
+    if count and count == total:
+        return False
+    if count:
+        warn(source, f"{count:,} of {total:,} {NAMES[place]} examples {fault}, so they are left out.")
+        places[unfit] = NOWHERE
+    return True
+
+
+def framed(pool: Pool, recipe: Recipe, channels: int, labels: tuple[Label, ...] | None) -> Pool:
+    """The same examples, with the channels and the labels of a policy."""
+    files = {}
+    for name, examples in pool.files.items():
+        examples = conform(examples, recipe, channels, "the policy")
+        if labels is not None and pool.labels is not None:
+            examples = relabelled(examples, pool.labels, labels)
+        files[name] = dataclasses.replace(examples, recipe=recipe)
+    return dataclasses.replace(pool, files=files, labels=labels)
+
+
+def divide_after(pool: Pool, view: Pool, seen: Seen | None, *, trains: bool) -> Division:
+    """The sets for a policy. Examples go back to where it had them, and no held-out set keeps one that it learnt from.
+
+    Args:
+        pool: the data as the user gave it.
+        view: the same, `framed` for the policy.
+        seen: the policy's. None if it has learnt from no examples.
+        trains: whether the policy is to learn from the training set, and not only to be scored.
+    """
+    if seen is None:
+        places, spent = _kept_apart(pool, pool.drawn)
+        return _division(pool, view, places, spent if trains else {}, None)
+    if seen.digest == pool.digest:  # the very data of its run
+        return _division(pool, view, *_kept_apart(pool, seen.layout), seen)
+
+    marks, known = _marks(pool, view, seen.numbered)
+    by_group = np.where(pool.groups > 0, seen.place_of(pool.groups), NOWHERE)
+    former = np.minimum(np.where(known, seen.place_of(marks), NOWHERE), by_group)
+    places = _put_back(pool, former, by_group)
+    places, spent = _kept_apart(pool, places) if trains else (places, {})
+    return _division(pool, view, places, spent | _without_former(pool, places, former), seen)
+
+
+def _put_back(pool: Pool, former: np.ndarray, by_group: np.ndarray) -> np.ndarray:
+    """The drawn places, but for the examples of the training file that had a `former` one."""
+    count, places = len(pool.rows["train"]), pool.drawn.copy()
+    if pool.train.times is not None and pool.train.groups is None:  # the latest rows of once are the past now
+        return places
+    _, index = np.unique(_units(pool)[0], return_inverse=True)
+    first = np.full(index.max() + 1, NOWHERE, np.uint8)
+    np.minimum.at(first, index, np.where(by_group < NOWHERE, by_group, former)[:count])
+    before = first[index]
+    places[:count][before < TEST] = TRAIN
+    for place in np.intersect1d(pool.drawn[:count], (VALIDATION, TEST)):
+        places[:count][before == place] = place
+    return places if np.isin(pool.drawn, places).all() else pool.drawn.copy()
+
+
+def _without_former(pool: Pool, places: np.ndarray, former: np.ndarray) -> dict[str, str]:
+    """Leaves out what the policy has learnt from. Gives the splits in which that is everything."""
+    spent = {}
+    for place, learnt in ((VALIDATION, "trained on"), (TEST, "trained or chosen on")):
+        name = NAMES[place]
+        source, fault = pool.files.get(name, pool.train).source, f"are ones that the policy was {learnt}"
+        fault += ", or of their groups" if pool.groups.any() else ""
+        if not _leave_out(places, place, (places == place) & (former < place), source, fault):
+            mend = f"Give new examples, with --task.{name} FILE ({name}= in Python)."
+            spent[name] = f"{source}: all {name} examples {fault}, so their score would be too good. {mend}"
+    return spent
+
+
+def divide_as_before(pool: Pool, view: Pool) -> Division:
+    """For a policy with no record of its examples, on the data of its run: the sets of then, less what they shared."""
+    places, spent = _kept_apart(pool, _draw(pool, by_rows=True))
+    return _division(pool, view, places, spent, None)
+
+
+def sets_by_rows(pool: Pool) -> tuple[Splits, dict[str, np.ndarray]]:
+    """The sets as they are drawn by rows, and where those that have missing values lacked them."""
+    sets = _sets(pool, _draw(pool, by_rows=True))
+    gaps = {name: np.isnan(examples.x) for name, examples in sets.items() if has_gaps(examples)}
+    return _filled(sets, pool.train.recipe), gaps
+
+
+def _marks(pool: Pool, view: Pool, numbered: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The fingerprint that a policy keeps of each example, and which examples have one."""
+    marks = pool.inputs
+    if view.train.x is not pool.train.x or view.train.recipe.origin is not None:
+        hashes = {name: fingerprints.hashes(fingerprints.coarsened(each)) for name, each in view.files.items()}
+        marks = np.concatenate([fingerprints.shortened(hashes[name])[rows] for name, rows in pool.rows.items()])
+    if not numbered:
+        return marks, np.ones(len(marks), bool)
+    # Where equal inputs are natural, the examples of another file are other observations.
+    rows, marks = pool.rows["train"], marks + pool.groups
+    marks[: len(rows)] = fingerprints.numbered(marks[: len(rows)], np.asarray(view.train.y)[rows], view.labels)
+    return marks, pool.file == TRAIN
+
+
+def _division(pool: Pool, view: Pool, places: np.ndarray, spent: dict[str, str], before: Seen | None) -> Division:
+    clusters = {}
+    for place, name in enumerate(NAMES):
+        chosen = places == (place if place in places else TRAIN)
+        grouped = pool.groups[chosen].any()
+        distinct, index = np.unique((pool.groups if grouped else pool.inputs)[chosen], return_inverse=True)
+        clusters[name] = index if grouped or (len(distinct) < len(index) and not pool.natural) else None
+
+    numbered = pool.natural if before is None else before.numbered
+    marks, known = _marks(pool, view, numbered)
+    earlier, grouped_rows = before or Seen(), pool.groups > 0
+    record = fingerprints.first_places(
+        np.concatenate([earlier.fingerprints, marks[known], pool.groups[grouped_rows]]),
+        np.concatenate([earlier.places, places[known], places[grouped_rows]]),
+    )
+    seen = Seen(*record, numbered, pool.digest, places)
+    return Division(_filled(_sets(view, places), view.train.recipe), clusters, seen, spent)
+
+
+def _sets(pool: Pool, places: np.ndarray) -> Splits:
+    sets: Splits = {}
+    for place, name in enumerate(NAMES):
+        source = name if name in pool.files else "train"
+        rows = pool.rows[source][places[pool.file == NAMES.index(source)] == place]
+        sets[name] = _gather(pool.files[source], rows) if len(rows) else sets["train"]
+    return sets
 
 
 def _gather(examples: Examples, rows: np.ndarray) -> Examples:
@@ -226,5 +434,16 @@ def _gather(examples: Examples, rows: np.ndarray) -> Examples:
         x[block] = examples.x[rows[block], :steps]
     stepwise = y.ndim == (2 if y.dtype.kind == "i" else 3)
     y = y[rows, :steps] if stepwise else y[rows]
-    groups = None if examples.groups is None else examples.groups[rows]
-    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, held_out={}, filled=None)
+    groups, times = (None if array is None else array[rows] for array in (examples.groups, examples.times))
+    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, times=times, held_out={})
+
+
+def _filled(sets: Splits, recipe: Recipe) -> Splits:
+    """With means in place of missing values: a policy's, or the training set's. A table's recipe keeps them."""
+    with_gaps = [examples for examples in sets.values() if has_gaps(examples)]
+    if recipe.fill is None and (with_gaps or recipe.columns is not None):
+        recipe = dataclasses.replace(recipe, fill=channel_means(sets["train"]))
+    for examples in with_gaps:
+        assert recipe.fill is not None
+        fill_gaps(examples.x, recipe.fill)
+    return {name: dataclasses.replace(examples, recipe=recipe) for name, examples in sets.items()}

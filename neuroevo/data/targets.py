@@ -1,6 +1,7 @@
 """Turns y into class indices or regression targets, for each example or for each step."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,76 @@ class Named(NamedTuple):
 
     codes: np.ndarray  # int32 [N] or [N, T]: an index into `words`, or UNLABELLED
     words: list[str]
+
+
+def require_y(examples: Examples, classes: bool) -> None:
+    if examples.y is not None:
+        return
+    lacking = f"{examples.source}: there are no {'labels' if classes else 'targets'}"
+    if examples.recipe.columns is None:
+        raise UsageError(f"{lacking} (y).")
+    if examples.recipe.label is not None:  # it was read like a file that has them
+        raise UsageError(f"{lacking}: it needs the column {examples.recipe.label!r}, as in the training file.")
+    names = listing(column.name for column in examples.recipe.columns)
+    raise UsageError(f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.")
+
+
+def encode_labels(splits: Mapping[str, Examples]) -> tuple[dict[str, Examples], tuple[Label, ...]]:
+    """With y as indices into the training set's classes, and those classes."""
+    train, named = splits["train"], {name: read_labels(examples) for name, examples in splits.items()}
+    labels = classes_of(train, named["train"])
+    encoded = {}
+    for name, examples in splits.items():
+        y = class_indices(examples, named[name], labels, train.source)
+        if y.ndim == 1 and named["train"].codes.ndim == 2 and examples.recipe.example:
+            # In a long table, examples whose steps all have one class look like examples with one label.
+            y = np.where(within(examples.lengths, examples.x.shape[1]), y[:, None], np.int32(UNLABELLED))
+        if y.ndim != named["train"].codes.ndim:
+            stepwise, other = (examples, train) if y.ndim == 2 else (train, examples)
+            raise UsageError(f"{stepwise.source} has a label for each step, but {other.source} one for each example.")
+        encoded[name] = dataclasses.replace(examples, y=y)
+    return encoded, labels
+
+
+def encode_targets(splits: Mapping[str, Examples]) -> dict[str, Examples]:
+    targets = {name: read_targets(examples) for name, examples in splits.items()}
+    kinds = {name: f"{y.shape[-1]} targets {'a step' if y.ndim == 3 else 'an example'}" for name, y in targets.items()}
+    for name, kind in kinds.items():
+        if kind != kinds["train"]:
+            raise UsageError(f"{splits[name].source} has {kind}, but {splits['train'].source} has {kinds['train']}.")
+    return {name: dataclasses.replace(examples, y=targets[name]) for name, examples in splits.items()}
+
+
+def encoded_for(examples: Examples, labels: Sequence[Label] | None) -> Examples:
+    """With y as indices into a policy's `labels`, or as targets if it has none."""
+    require_y(examples, labels is not None)
+    if labels is None:
+        return dataclasses.replace(examples, y=read_targets(examples))
+    return dataclasses.replace(examples, y=class_indices(examples, read_labels(examples), labels, "the policy"))
+
+
+def relabelled(examples: Examples, old: Sequence[Label], new: Sequence[Label]) -> Examples:
+    """With y as indices into a policy's classes `new`, and no longer into `old`."""
+    if unknown := [label for label in old if label not in new]:
+        raise UsageError(
+            f"the policy knows the classes {listing(new)}, but the task has {listing(unknown)}. "
+            "To learn other classes, start a new run from it with --init."
+        )
+    return dataclasses.replace(examples, y=np.int32([*map(new.index, old), UNLABELLED])[examples.y])
+
+
+def labelled_rows(examples: Examples, rows: np.ndarray) -> np.ndarray:
+    """Those of the rows that have a label or a target."""
+    y = np.asarray(examples.y).reshape(len(examples), -1)
+    known = y.max(1) > UNLABELLED if y.dtype.kind == "i" else ~np.isnan(y.max(1))
+    if known.all():
+        return rows
+    if not known.any():
+        raise UsageError(f"{examples.source}: no example has a label.")
+    may_be_class = y.dtype.kind == "i" and examples.recipe.columns is not None and examples.recipe.missing is None
+    hint = " If NA or the like is a class, give --task.missing ''." if may_be_class else ""
+    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.{hint}")
+    return rows[known[rows]]
 
 
 def read_labels(examples: Examples) -> Named:

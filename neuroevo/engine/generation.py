@@ -26,7 +26,7 @@ from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
 from neuroevo.problems import levels
-from neuroevo.problems.task import Data, Outcome, Task, same_structure
+from neuroevo.problems.task import Data, Outcome, Task, same_structure, seen_on
 from neuroevo.search.strategy import Genome, SearchState, Strategy, tunable
 
 SATURATED = 0.9  # spikes a tick
@@ -162,7 +162,9 @@ class Generation(abc.ABC):
 
     def policy(self, centre: Weights) -> Policy:
         params, shift, scale = jax.device_get(centre)
-        return Policy(self.network, params, shift=shift, scale=scale, decoding=self.task.decoding)
+        return Policy(
+            self.network, params, shift=shift, scale=scale, decoding=self.task.decoding, seen=seen_on(self.task)
+        )
 
     def lower(self) -> Lowered:
         """`advance`, lowered for its devices with nothing allocated. They may be devices that are only described."""

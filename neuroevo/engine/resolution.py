@@ -23,7 +23,7 @@ from neuroevo.model import network as networks
 from neuroevo.model.genome import Coding
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems import scaling
+from neuroevo.problems import scaling, supervised
 from neuroevo.problems.task import Task
 from neuroevo.problems.tuning import precision_for
 from neuroevo.search.descent import Descent
@@ -205,6 +205,7 @@ def from_the_policy_or_the_task(draft: Draft) -> None:
     own = draft.of_network.only(Source.USER)
     draft.start = warm_start.read(draft.of_run.values.get("init"), own)
     if draft.start is not None:
+        draft.task = supervised.adapted(draft.task, draft.start, "start")
         source, base = Source.POLICY, warm_start.network_settings(draft.start)
         draft.of_run.set(source, {"firing_target": None})
     else:

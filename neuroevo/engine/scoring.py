@@ -13,8 +13,9 @@ from neuroevo.engine.evaluators import Evaluator, KeyWords, Operands
 from neuroevo.model import costs, matching
 from neuroevo.model.costs import Tally
 from neuroevo.model.policy import Policy
+from neuroevo.problems import baselines, supervised
 from neuroevo.problems.levels import FULL
-from neuroevo.problems.task import SPLITS, Episode, Task, has_levels, require_levels
+from neuroevo.problems.task import SPLITS, Episode, Task, data_set, has_levels, require_levels
 
 STREAMS = {"train": 2**32 - 3, "validation": 2**32 - 2, "test": 2**32 - 1}  # generations take the low numbers
 
@@ -27,7 +28,8 @@ def stream(seed: int, index: int) -> KeyWords:
 class Score(float):
     """A mean score, as a number that also tells how it came about."""
 
-    stderr: float | None  # None with a single value
+    name: str | None = None  # of a data set's score: accuracy, balanced_accuracy or r2
+    stderr: float | None  # None with a single value, or a single group
     count: int  # episodes or examples
     firing_rate: float | None  # spikes per neuron per tick; None if the task returns no activity
     synaptic_operations: float | None  # a step
@@ -36,6 +38,8 @@ class Score(float):
     balanced_accuracy: float | None  # a classifier's mean recall, over the classes that occur
     metrics: Mapping[str, np.ndarray]  # the task's own, for each episode or example
     _tally: Tally | None
+    # The error with no regard to groups. Policies are compared on the same groups, so their differences cancel.
+    _margin: float = 0.0
 
 
 class Scorer:
@@ -57,12 +61,17 @@ class Scorer:
         score = Score(scores.mean(dtype=float))
         varies = len(scores) > 1 and (by_example or self.task.data is None or np.ptp(scores) > 0)
         score.stderr = float(scores.std(ddof=1, dtype=float)) / math.sqrt(len(scores)) if varies else None
+        score._margin = score.stderr or 0.0
+        if (data := data_set(self.task)) and self.task.score is data.fields["score"]:
+            score.name = data.score
+        if data and by_example and (clusters := data.clusters[split]) is not None and len(clusters) == len(scores):
+            score.stderr = _clustered_error(scores, clusters)
         score.count, score.metrics, score.balanced_accuracy = len(scores), metrics, None
         if self.task.decoding.labels and {"label", "prediction"} <= set(metrics):
             labelled = metrics["label"] >= 0
             label, prediction = metrics["label"][labelled], metrics["prediction"][labelled]
             score.metrics = metrics | {"label": label, "prediction": prediction}
-            score.balanced_accuracy = _mean_recall(label.astype(int), prediction.astype(int))
+            score.balanced_accuracy = baselines.mean_recall(label.astype(int), prediction.astype(int))
         score._tally = tally
         score.firing_rate = None if tally is None else costs.firing_rate(policy, tally)
         score.synaptic_operations = None if tally is None else costs.synaptic_operations(policy, tally)
@@ -71,9 +80,11 @@ class Scorer:
         return score
 
 
-def _mean_recall(label: np.ndarray, prediction: np.ndarray) -> float:
-    counts, correct = np.bincount(label), np.bincount(label, label == prediction)
-    return float(np.mean(correct[counts > 0] / counts[counts > 0]))
+def _clustered_error(scores: np.ndarray, clusters: np.ndarray) -> float | None:
+    """The standard error of the mean, where only whole clusters of the scores are independent of each other."""
+    residuals = np.bincount(clusters, scores - scores.mean(dtype=float))
+    count = len(residuals)
+    return math.sqrt(count / (count - 1) * (residuals**2).sum()) / len(scores) if count > 1 else None
 
 
 def _level(task: Task, level: float) -> np.float32 | None:
@@ -96,15 +107,24 @@ def _evaluator(policy: Policy, task: Task, backend: str) -> Evaluator:
     return kind(task, policy.network, kind.choose_backend(backend, task, policy.network))
 
 
-def _check_fit(policy: Policy, task: Task) -> None:
+def _fitted(policy: Policy, task: Task, *, to_score: bool) -> Task:
+    """The task as the policy is to run on it."""
     if not isinstance(policy, Policy) or not isinstance(task, Task):
         raise UsageError("pass a policy and then a task, as in (run.policy, ne.task('cartpole')).")
-    by_label = policy.labels and task.decoding.labels  # the task may then have fewer classes
-    if policy.inputs != task.inputs or (policy.outputs != task.outputs and not by_label):
+    if to_score or policy.decoding != task.decoding:
+        task = supervised.adapted(task, policy, "score")
+    if (policy.inputs, policy.outputs) != (task.inputs, task.outputs):
         raise UsageError(
             f"the policy has {policy.inputs} inputs and {policy.outputs} outputs, but the task has {task.inputs} and "
             f"{task.outputs}. Use the task that it evolved on, or one of the same sizes."
         )
+    return task
+
+
+def require_new_examples(task: Task, split: str) -> None:
+    """Refuses a held-out split in which every example is one that the policy learns from."""
+    if (data := data_set(task)) and split in data.spent:
+        raise UsageError(data.spent[split])
 
 
 def evaluate(
@@ -120,16 +140,18 @@ def evaluate(
     """The task's score over `episodes` keys, or over the split's examples.
 
     What is scored is what `policy.step` or `policy.predict` gives: the policy's own bounds, pooling, labels and units.
+    Examples that it was trained on, or in a test chosen on, do not count.
     A task with a curriculum is scored at `level`.
 
     Returns:
-        A float that also has `stderr`, `count`, `firing_rate`, `synaptic_operations`, `costs`, `steps`,
+        A float that also has `name`, `stderr`, `count`, `firing_rate`, `synaptic_operations`, `costs`, `steps`,
         `balanced_accuracy` and `metrics`.
     """
-    _check_fit(policy, task)
+    task = _fitted(policy, task, to_score=True)
     check_count("episodes", episodes, high=10**7)
     check_count("seed", seed, low=0, high=2**32 - 1)
     check_choice("split", split, SPLITS)
+    require_new_examples(task, split)
     return Scorer(_evaluator(policy, task, backend))(policy, split, seed, episodes, level)
 
 
@@ -145,7 +167,7 @@ def recorded(
     policy: Policy, task: Task, key: Array | int, backend: str, *, level: float = FULL, limit: int | None = None
 ) -> Episode:
     """`rollout`, cut at `limit` steps. A task that cannot be cut short is refused if its episodes are very large."""
-    _check_fit(policy, task)
+    task = _fitted(policy, task, to_score=False)
     if not evaluators.has_episodes(task):
         raise UsageError("this task has no episodes to record. Call policy.net()(x, record=True) on an input instead.")
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key

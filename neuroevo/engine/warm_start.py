@@ -46,11 +46,10 @@ def network_settings(start: Policy) -> dict[str, Any]:
 
 def fit(start: Policy, task: Task, network: Network) -> Policy:
     """`start` as a policy of `network`. A setting that differs from the policy's own is applied, or refused."""
-    if (start.inputs, start.outputs) != (task.inputs, task.outputs):
+    if start.inputs != task.inputs or (start.outputs != task.outputs and not (start.labels and task.decoding.labels)):
         raise UsageError(
             f"the policy of --init has {start.inputs} inputs and {start.outputs} outputs, but the task has "
-            f"{task.inputs} and {task.outputs}.{_column_at_fault(start, task)} "
-            "Start from a policy of a task with the same sizes."
+            f"{task.inputs} and {task.outputs}. Start from a policy of a task with the same sizes."
         )
     if network.tau_spread != start.network.tau_spread:
         raise UsageError(
@@ -59,24 +58,12 @@ def fit(start: Policy, task: Task, network: Network) -> Policy:
         )
     if network.input_scale != start.network.input_scale:
         raise UsageError("the policy of --init keeps the scale of its inputs. Leave network.input_scale out.")
-    matching.warn_of_other_inputs(task.decoding, start.decoding)
-    params, shift = _with_settings(start, network), matching.shift_on(task.decoding, start.decoding, start.shift)
-    params = for_chip.converted(start, params, network)
+    start = matching.translated(start, task.decoding)
+    params = for_chip.converted(start, _with_settings(start, network), network)
     try:
-        return Policy(network, params, shift=shift, scale=start.scale, decoding=task.decoding)
+        return Policy(network, params, shift=start.shift, scale=start.scale, decoding=task.decoding, seen=start.seen)
     except UsageError as error:
         raise UsageError(f"the policy of --init does not fit: {error} Leave the network's shape as it was.") from None
-
-
-def _column_at_fault(start: Policy, task: Task) -> str:
-    """Of two tables, names a column or category that only one has."""
-    ours, theirs = (each.decoding.recipe.channel_names if each.decoding.recipe else [] for each in (start, task))
-    for owner, channels, others in (("policy", ours, theirs), ("task", theirs, ours)):
-        for name, category in channels:
-            if others and (name, category) not in others:
-                what = "the column" if category is None else f"the category {category!r} in the column"
-                return f" Only the {owner} has {what} {name!r}."
-    return ""
 
 
 def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:

@@ -3,11 +3,13 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError
+from neuroevo.data.seen import Seen
 from neuroevo.formats import files
 from neuroevo.kernels.neurons import MODELS, Neuron
 from neuroevo.model.chip import Chip
@@ -19,18 +21,21 @@ from neuroevo.model.policy import Policy, require_policy
 Neurons = str | Neuron | Sequence[str | Neuron]  # as `Network.neuron` takes them
 
 OWN = "<own>"  # stands for a user's neuron or chip
-SHIFT, SCALE, MASK = "input.shift", "input.scale", "mask."  # the archive's entries that are not parameters
+# The archive's entries that are not parameters.
+SHIFT, SCALE, MASK, SEEN = "input.shift", "input.scale", "mask.", "seen."
 
 
 def arrays_of(policy: Policy) -> dict[str, np.ndarray]:
     return {**policy.params, SHIFT: policy.shift, SCALE: policy.scale}
 
 
-def from_arrays(network: Network, decoding: Decoding, arrays: Mapping[str, np.ndarray]) -> Policy:
+def from_arrays(
+    network: Network, decoding: Decoding, arrays: Mapping[str, np.ndarray], seen: Seen | None = None
+) -> Policy:
     """The inverse of `arrays_of`."""
     params = dict(arrays)
     shift, scale = params.pop(SHIFT), params.pop(SCALE)
-    return Policy(network, params, shift=shift, scale=scale, decoding=decoding)
+    return Policy(network, params, shift=shift, scale=scale, decoding=decoding, seen=seen)
 
 
 def _each(neuron: Neurons) -> tuple[str | Neuron, ...]:
@@ -45,8 +50,12 @@ def save(policy: Policy, path: Path) -> None:
         network["chip"] = OWN
     del network["mask"]
     masks = read_masks(policy.network, policy.inputs, policy.outputs)
-    meta = {"network": network, "decoding": dataclasses.asdict(policy.decoding)}
+    meta: dict[str, Any] = {"network": network, "decoding": dataclasses.asdict(policy.decoding)}
     arrays = arrays_of(policy) | {MASK + name: mask for name, mask in masks.items()}
+    if policy.seen is not None:
+        record = vars(policy.seen)
+        meta["seen"] = {name: value for name, value in record.items() if not isinstance(value, np.ndarray)}
+        arrays |= {SEEN + name: value for name, value in record.items() if name not in meta["seen"]}
     files.write(path, files.archive("policy", meta, arrays))
 
 
@@ -77,10 +86,11 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None, chip: str | 
             if chip is None:
                 raise UsageError("it uses your own chip, whose code is not stored. Pass chip='file.py:name'.")
             network["chip"] = chip
-        masks = {entry.removeprefix(MASK): arrays.pop(entry) for entry in list(arrays) if entry.startswith(MASK)}
+        masks = _popped(arrays, MASK)
+        seen = Seen(**meta["seen"], **_popped(arrays, SEEN)) if "seen" in meta else None
         if "actions" not in decoding:
             raise KeyError("actions")
-        policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays)
+        policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays, seen)
         if missing := set(policy.params) - set(arrays):
             raise UsageError(f"it lacks {', '.join(sorted(missing))}. Is this the neuron that it evolved with?")
     except UsageError as error:
@@ -88,6 +98,10 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None, chip: str | 
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
     return policy
+
+
+def _popped(arrays: dict[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    return {name.removeprefix(prefix): arrays.pop(name) for name in list(arrays) if name.startswith(prefix)}
 
 
 def scaled_for_spikes(policy: Policy) -> bool:

@@ -26,30 +26,8 @@ class Split(NamedTuple):
     y: Any  # class indices [N] or [N, T] (-1 for none), targets [N, O] or [N, T, O], or None
 
 
-class FilledSplit(NamedTuple):
-    """A `Split` in which missing values were replaced by the means of its training set."""
-
-    x: Any
-    lengths: Any
-    y: Any
-    filled: Any  # bool [N, T, C]: where
-
-
 def as_split(examples: Examples) -> Split:
     return Split(examples.x, examples.lengths, examples.y)
-
-
-def as_task_data(examples: Examples) -> Split | FilledSplit:
-    split = as_split(examples)
-    return split if examples.filled is None else FilledSplit(*split, examples.filled)
-
-
-def refilled(split: Split | FilledSplit, decoding: Decoding) -> Split:
-    """With the means of the policy that reads it, which may have evolved on other data."""
-    if isinstance(split, Split):
-        return split
-    assert decoding.recipe and decoding.recipe.fill
-    return Split(jnp.where(split.filled, np.array(decoding.recipe.fill, np.float32), split.x), split.lengths, split.y)
 
 
 def respond(

@@ -30,6 +30,7 @@ class Decoding:
     Attributes:
         actions: what a control task takes.
         labels: a classifier's label for each output.
+        balanced: whether a classifier was trained, and is scored, as if its classes were equally common.
         readout: how a sequence's readouts pool into one: mean, max or last. "steps" leaves them.
         offset: a regression's value is `offset + spread * readout`.
         spread: see `offset`.
@@ -44,6 +45,7 @@ class Decoding:
 
     actions: Continuous | Discrete | None = None
     labels: tuple[Label, ...] | None = None
+    balanced: bool = False
     readout: str = "steps"
     offset: tuple[float, ...] = (0.0,)
     spread: tuple[float, ...] = (1.0,)

@@ -1,4 +1,4 @@
-"""Whether a policy fits a task, and how the task must read it to score what `step` and `predict` give."""
+"""Whether a policy fits a task, and how its inputs and outputs are matched with the task's by their names."""
 
 import math
 import warnings
@@ -7,17 +7,27 @@ from dataclasses import replace
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import Recipe
+from neuroevo.data.labels import listing
 from neuroevo.model import observations
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.inputs import encoded_channels
+from neuroevo.model.parameters import Role, read_masks, table
+from neuroevo.model.policy import Policy
 
 BARE = Decoding()
 MEND = "Use a task like the one that it evolved on."
+BY_POSITION = (
+    "To match them by position, give it the task's names: dataclasses.replace(policy, decoding=task.decoding)."
+)
+OTHER_UNIT = 10.0  # targets whose spread differs by this factor, or whose mean by this many spreads, have another unit
 
 
 def decoding_on(task: Decoding, own: Decoding) -> Decoding:
-    """The decoding by which a task reads a policy: the policy's `own`, and the task's where that says nothing."""
+    """The decoding by which a task reads a policy: the policy's `own`, and the task's where that says nothing.
+
+    A data task reads every policy by its own decoding, so it has to be made for the policy by `supervised.adapted`.
+    """
     if task in (BARE, own):  # a free-form task reads the readout itself
         return task
     if own == BARE:
@@ -25,29 +35,24 @@ def decoding_on(task: Decoding, own: Decoding) -> Decoding:
     for name in ("observation_space", "action_space"):
         if getattr(own, name) != getattr(task, name):
             raise UsageError(f"the policy evolved on another {name.replace('_', ' ')} than the task has. {MEND}")
-    if _purpose(own) != _purpose(task):
-        raise UsageError(f"the policy gives {_purpose(own)}, but the task needs {_purpose(task)}. {MEND}")
-    if unknown := [label for label in task.labels or () if label not in (own.labels or ())]:
-        raise UsageError(f"the policy knows the labels {own.labels}, but the task has {unknown[0]!r}. {MEND}")
-    _check_bins(task, own)
-    _check_columns(task, own)
+    require_same_purpose(task, own)
+    if task.recipe is not None:
+        _check_data(task, own)
+        if any(getattr(task, name) != getattr(own, name) for name in ("labels", "readout", "offset", "spread")):
+            raise UsageError(f"the policy has other classes, units or pooling than the task. {MEND}")
+        return task
     if own.observation is not None and task.observation is not None:
         observations.check(task.observation, own.observation)
     return replace(
         own,
         observation=task.observation if own.observation is None else own.observation,
         spikes=task.spikes if own.spikes is None else own.spikes,
-        bin_width=task.bin_width,
-        recipe=_with_own_fill(task, own),
     )
 
 
-def _with_own_fill(task: Decoding, own: Decoding) -> Recipe | None:
-    """The task's recipe, with the policy's means for missing values. They are counted from the task's origin."""
-    if not (task.recipe and task.recipe.fill and own.recipe and own.recipe.fill):
-        return task.recipe
-    fill = np.add(own.recipe.fill, np.subtract(own.origin or 0.0, task.origin or 0.0))
-    return replace(task.recipe, fill=tuple(fill.tolist()))
+def require_same_purpose(task: Decoding, own: Decoding) -> None:
+    if _purpose(own) != _purpose(task):
+        raise UsageError(f"the policy gives {_purpose(own)}, but the task needs {_purpose(task)}. {MEND}")
 
 
 def shift_on(task: Decoding, own: Decoding, shift: np.ndarray) -> np.ndarray:
@@ -57,42 +62,15 @@ def shift_on(task: Decoding, own: Decoding, shift: np.ndarray) -> np.ndarray:
     return (shift + np.subtract(own.origin or 0.0, task.origin or 0.0)).astype(np.float32)
 
 
-def warn_of_other_inputs(task: Decoding, own: Decoding) -> None:
-    """For a run that starts from a policy. It takes the task's inputs by position, which may or may not be meant."""
-    same_observation = None in (task.observation, own.observation) or task.observation == own.observation
-    try:
-        _check_bins(task, own)
-        _check_columns(task, own)
-    except UsageError as reason:
-        warnings.warn(f"the starting policy's inputs change their meaning: {reason}", stacklevel=1)
-    if not same_observation:
-        warnings.warn(
-            "the starting policy evolved on an observation with other names, shapes or order. "
-            "It now reads the task's by position.",
-            stacklevel=1,
-        )
-
-
-def _check_bins(task: Decoding, own: Decoding) -> None:
-    if task.bin_width is None or own.bin_width is None:
-        return
-    if not math.isclose(task.bin_width, own.bin_width, rel_tol=1e-12):
+def _check_data(task: Decoding, own: Decoding) -> None:
+    if task.bin_width and own.bin_width and not math.isclose(task.bin_width, own.bin_width, rel_tol=1e-12):
         raise UsageError(
             f"the task has bins of {task.bin_width:g}, but the policy evolved on others. "
             f"Read the task's files with like=policy, or with bin_width={own.bin_width!r}."
         )
-
-
-def _check_columns(task: Decoding, own: Decoding) -> None:
-    if not (task.recipe and task.recipe.columns and own.recipe and own.recipe.columns):
-        return
-    for theirs, ours in zip(task.recipe.channel_names, own.recipe.channel_names, strict=True):
-        if theirs != ours:
-            found, wanted = (name if category is None else f"{name}={category}" for name, category in (theirs, ours))
-            raise UsageError(
-                f"the task has the column {found!r} where the policy has {wanted!r}. "
-                "Give the table the policy's columns and categories in their order, or read it with like=policy."
-            )
+    theirs, ours = (each.recipe.channel_names if each.recipe else [] for each in (task, own))
+    if theirs and ours and theirs != ours:
+        raise UsageError("the task has other columns than the policy, or another order. Read it with like=policy.")
 
 
 def _without_decoding(task: Decoding) -> Decoding:
@@ -117,3 +95,70 @@ def _purpose(decoding: Decoding) -> str:
         return f"a choice among {decoding.actions.count} actions"
     unit = "step" if decoding.readout == "steps" else "example"
     return f"{'a label' if decoding.labels else 'values'} for each {unit}"
+
+
+def translated(policy: Policy, task: Decoding) -> Policy:
+    """For a run that starts from it: the same network, with the task's order of inputs, classes and units."""
+    own = policy.decoding
+    _check_data(task, own)
+    params, shift, scale = dict(policy.params), shift_on(task, own, policy.shift), policy.scale
+    masks = read_masks(policy.network, policy.inputs, policy.outputs)
+
+    def require_unmasked(name: str, what: str) -> None:
+        if name in masks:
+            raise UsageError(f"the policy of --init has a mask on {name}, so the task needs its {what}. {MEND}")
+
+    if (order := _input_order(task, own)) is not None:
+        require_unmasked("layer0.input", "inputs in their order")
+        copies = encoded_channels(policy.network.encoder, 1)
+        rows = (policy.inputs * np.arange(copies)[:, None] + order).ravel()
+        params |= {name: params[name][rows] for name in ("layer0.input", "layer0.input_delay") if name in params}
+        shift, scale = shift[order], scale[order]
+    if task.labels and own.labels and task.labels != own.labels:
+        require_unmasked("readout.weight", "classes")
+        params |= _readout_for_classes(policy, task)
+    elif task.recipe and own.recipe and not (task.labels or own.labels) and len(task.offset) == len(own.offset):
+        params |= _readout_in_units(policy, task)
+    return replace(policy, params=params, shift=shift, scale=scale, decoding=BARE)
+
+
+def _input_order(task: Decoding, own: Decoding) -> np.ndarray | None:
+    """For each of the task's inputs, the policy's that has its name. None if their order is the same."""
+    if task.observation is None or own.observation is None or not any(leaf.name for leaf in task.observation):
+        return None
+    try:
+        observations.check(own.observation, task.observation)
+    except UsageError:
+        theirs, ours = (observations.show(each.observation or ()) for each in (task, own))
+        raise UsageError(f"the task observes {theirs}, but the policy of --init {ours}. {BY_POSITION}") from None
+    order = observations.order(own.observation, task.observation)
+    return None if order is None else np.array(order)
+
+
+def _readout_for_classes(policy: Policy, task: Decoding) -> dict[str, np.ndarray]:
+    """Each class keeps its output. A new one gets the mean of the others, so that at first it is never the answer."""
+    old, new = policy.labels or (), task.labels or ()
+    if fresh := [label for label in new if label not in old]:
+        warnings.warn(
+            f"the policy of --init does not know the classes {listing(fresh)}, and learns them.", stacklevel=1
+        )
+    kept = [i for i, label in enumerate(old) if label in new] or list(range(len(old)))
+    places = [old.index(label) if label in old else -1 for label in new]
+    rows = table(policy.network, policy.inputs, policy.outputs).values()
+    readout = {row.name: policy.params[row.name] for row in rows if row.layer is None}
+    return {name: np.append(x, x[..., kept].mean(-1, keepdims=True), -1)[..., places] for name, x in readout.items()}
+
+
+def _readout_in_units(policy: Policy, task: Decoding) -> dict[str, np.ndarray]:
+    """It predicts the same values as before. Only for a target in another unit, it predicts the same z-scores."""
+    own = policy.decoding
+    factor, gap = np.divide(own.spread, task.spread), np.subtract(own.offset, task.offset) / task.spread
+    same_unit = (np.maximum(factor, 1 / factor) < OTHER_UNIT) & (np.abs(gap) < OTHER_UNIT * np.maximum(factor, 1))
+    if not same_unit.all():
+        message = "the targets are far from those of the policy of --init, so they are taken to be in another unit."
+        warnings.warn(message, stacklevel=1)
+    factor, gap = np.where(same_unit, factor, 1.0), np.where(same_unit, gap, 0.0)
+    rows = table(policy.network, policy.inputs, policy.outputs).values()
+    scaled = [row.name for row in rows if row.layer is None and row.role is not Role.TIME_CONSTANT]
+    readout = {name: policy.params[name] * factor for name in scaled}
+    return readout | {"readout.offset": readout["readout.offset"] + gap}

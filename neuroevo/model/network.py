@@ -200,6 +200,11 @@ class Network:
         sources = tuple(plugins.locate(str(part))[0].read_bytes() for part in code if plugins.is_file(part))
         vars(self).update(_hidden=hidden, _chip=chip, _code=(code, sources))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and copy: without the cached properties, which hold code that is loaded again."""
+        cached = [name for name, value in vars(Network).items() if isinstance(value, functools.cached_property)]
+        return {name: value for name, value in vars(self).items() if name not in cached}
+
     def __eq__(self, other: object) -> bool:
         return self._identity == other._identity if isinstance(other, Network) else NotImplemented
 

@@ -46,13 +46,19 @@ def arrange(observation: Observation, expected: Layout) -> Array:
     """Like `flatten`, in the order of `expected`. Leaves are matched by name, whatever holds them."""
     given, x = layout(observation), flatten(observation)
     check(given, expected)
-    if given == expected or not _is_named(given):
-        return x
+    places = order(given, expected)
+    return x if places is None else x[jnp.array(places, jnp.int32)]
+
+
+def order(given: Layout, expected: Layout) -> list[int] | None:
+    """For each number of `expected`, its place among those `given`, which have passed `check`. None if the same."""
+    if _name_of_each_number(given) == _name_of_each_number(expected) or not _is_named(given):
+        return None
     places: dict[Name, list[int]] = {}
     for place, name in enumerate(_name_of_each_number(given)):
         places.setdefault(name, []).append(place)
     remaining = {name: iter(found) for name, found in places.items()}
-    return x[jnp.array([next(remaining[name]) for name in _name_of_each_number(expected)], jnp.int32)]
+    return [next(remaining[name]) for name in _name_of_each_number(expected)]
 
 
 def check(given: Layout, expected: Layout) -> None:
@@ -65,8 +71,8 @@ def check(given: Layout, expected: Layout) -> None:
     if not fits:
         hint = "Use jax.vmap for more." if size(given) > size(expected) else "Give those names and shapes."
         raise UsageError(
-            f"the policy takes one observation of {size(expected)} numbers, as {_show(expected)}, "
-            f"but got {_show(given)}. {hint}"
+            f"the policy takes one observation of {size(expected)} numbers, as {show(expected)}, "
+            f"but got {show(given)}. {hint}"
         )
 
 
@@ -99,6 +105,6 @@ def _name_of_each_number(leaves: Layout) -> list[Name]:
     return [leaf.name for leaf in leaves for _ in range(math.prod(leaf.shape))]
 
 
-def _show(leaves: Layout) -> str:
+def show(leaves: Layout) -> str:
     shown = [f"{'.'.join(leaf.name)}{list(leaf.shape)}" for leaf in leaves[:12]]
     return "(" + ", ".join(shown) + (", ...)" if len(leaves) > 12 else ")")

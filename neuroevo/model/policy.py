@@ -2,8 +2,8 @@
 
 import functools
 import zlib
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 import jax
@@ -12,14 +12,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.data import Examples, Recipe, prepare_inputs
 from neuroevo.data.labels import Label
-from neuroevo.model import backends, fit, lowering, observations, parameters, precision, prediction
+from neuroevo.data.seen import Seen
+from neuroevo.model import backends, fit, lowering, observations, parameters, precision
+from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
-from neuroevo.model.net import Net, NetState, build, differentiable
+from neuroevo.model.net import Net, NetState, build, differentiable, is_exact
 from neuroevo.model.network import Network
 from neuroevo.model.observations import Observation
 from neuroevo.model.parameters import Map, Parameter, Role
+
+Inputs = ArrayLike | Sequence[ArrayLike] | Examples  # or anything else that `prepare_inputs` reads
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,6 +44,7 @@ class Policy:
         scale: see `shift`.
         decoding: what the inputs and the readout mean, such as `task.decoding`. Without it, `step` and `predict` give
             the bare readout.
+        seen: fingerprints of the examples that it has learnt from, which a run sets. No test counts those.
     """
 
     network: Network
@@ -47,6 +53,7 @@ class Policy:
     shift: Any = 0.0
     scale: Any = 1.0
     decoding: Decoding = field(default_factory=Decoding)
+    seen: Seen | None = None
 
     def __post_init__(self) -> None:
         for name in ("layer0.input", "readout.weight"):
@@ -75,6 +82,10 @@ class Policy:
     def __repr__(self) -> str:
         return f"Policy({self.inputs} inputs, hidden={self.network.hidden}, {self.outputs} outputs)"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """For pickle and copy: without the net, which is built again when it is needed."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
+
     @property
     def inputs(self) -> int:
         return np.shape(self.params["layer0.input"])[0] // encoded_channels(self.network.encoder, 1)
@@ -102,11 +113,43 @@ class Policy:
 
     def step(self, state: NetState, observation: Observation) -> tuple[NetState, Array]:
         """The next state, and the action for this observation (or the readout, where the task has no actions)."""
-        return prediction.step(self._net, self.decoding, state, observation)
+        decoding = self.decoding
+        if decoding.origin is not None:  # what float32 cannot hold is computed on the host
+            observation = _from_origin(observation, decoding.origin)
+        state, result = _step(self._net, decoding, state, observation)
+        if decoding.needs_float64:
+            return state, decoding.value(result if isinstance(result, jax.core.Tracer) else np.asarray(result))
+        return state, result
 
-    def predict(self, x: prediction.Inputs) -> np.ndarray:
-        """A label or value for each example (or step) in x: `[N, C]`, `[N, T, C]` or a list of `[T_i, C]`."""
-        return prediction.predict(self._current_net(), self.decoding, x)
+    def predict(self, x: Inputs) -> np.ndarray:
+        """Labels `[N]` or values `[N, O]` for x: `[N, C]`, `[N, T, C]`, a list of `[T_i, C]` or a DataFrame.
+
+        With an answer for each step, they are `[N, T]` or `[N, T, O]`. The labels of sequences of several lengths are
+        N arrays, each as long as its sequence.
+        """
+        outputs, lengths = self._outputs(x)
+        if self.labels is None:
+            return self.decoding.value(outputs)
+        return self._unpadded(np.asarray(self.labels)[outputs.argmax(-1)], lengths)
+
+    def predict_proba(self, x: Inputs) -> np.ndarray:
+        """Like `predict`, with a last axis that has a probability for each of `labels`."""
+        if self.labels is None:
+            raise UsageError("predict_proba is for a classifier, and this policy has no classes. Use predict.")
+        outputs, lengths = self._outputs(x)
+        odds = np.exp(outputs - outputs.max(-1, keepdims=True), dtype=float)
+        return self._unpadded(odds / odds.sum(-1, keepdims=True), lengths)
+
+    def _outputs(self, x: Inputs) -> tuple[np.ndarray, np.ndarray]:
+        """The pooled readouts, and the examples' lengths."""
+        examples = prepare_inputs(x, self.decoding.recipe or Recipe(bin_width=self.decoding.bin_width), self.inputs)
+        outputs = _respond(self._current_net(), self.decoding, as_split(examples)._replace(y=None))
+        return np.asarray(outputs), examples.lengths
+
+    def _unpadded(self, answers: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        if self.decoding.readout != "steps" or lengths.min() == answers.shape[1]:
+            return answers
+        return np.fromiter((row[:length] for row, length in zip(answers, lengths, strict=True)), object)
 
     @functools.cached_property
     def _net(self) -> Net:
@@ -123,6 +166,35 @@ class Policy:
 
     def _content(self) -> list[int]:
         return [zlib.crc32(np.ascontiguousarray(x).data) for x in (*self.params.values(), self.shift, self.scale)]
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _step(net: Net, decoding: Decoding, state: NetState, observation: Observation) -> tuple[NetState, Array]:
+    x = decoding.flatten(observation)
+    _check_size(net._shift.size, x.size)
+    state, readout = net.step(state, x)
+    return state, readout if decoding.needs_float64 else decoding.act(readout, exact=is_exact(net))
+
+
+def _check_size(size: int, given: int) -> None:
+    if given != size:
+        raise UsageError(f"the policy takes one observation of {size} numbers, but got {given}. Use jax.vmap for more.")
+
+
+def _from_origin(observation: Observation, origin: tuple[float, ...]) -> np.ndarray:
+    leaves = jax.tree.leaves(observation)
+    if any(isinstance(leaf, jax.core.Tracer) or np.asarray(leaf).dtype == np.float32 for leaf in leaves):
+        raise UsageError(
+            "this policy evolved on inputs that float32 cannot tell apart. Pass NumPy's float64, outside jax.jit."
+        )
+    x = np.concatenate([np.ravel(leaf) for leaf in leaves], dtype=float)
+    _check_size(len(origin), x.size)
+    return (x - origin).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _respond(net: Net, decoding: Decoding, split: Split) -> Array:
+    return map_examples(lambda example: respond(net, decoding, net._shift.size, example)[0], split)
 
 
 def require_policy(given: object, function: str) -> None:

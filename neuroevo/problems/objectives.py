@@ -32,7 +32,8 @@ class Measured(NamedTuple):
 
 class Objective(NamedTuple):
     name: str  # of the score
-    measure: Callable[[Array, Split, Decoding], Measured]  # the decoding is the one that the outputs are meant in
+    of_batch: Callable[[Array, Split], Measured]  # for fitness
+    of_split: Callable[[Array, Split], Measured]  # for validation and the test
     fit: Fit | None
 
 
@@ -41,15 +42,18 @@ def for_classes(loss: str | Loss, decoding: Decoding, calibrate: bool) -> Object
     unrolled = decoding.readout == "steps" and len(decoding.labels or ()) <= FEW_CLASSES
     entropy, error = (_unrolled_cross_entropy, _unrolled_error) if unrolled else (_cross_entropy, _error)
     chosen = _choose(loss, {"cross_entropy": entropy, "bounded": functools.partial(_bounded, entropy), "error": error})
-    measure = functools.partial(_measure_classes, chosen, error, decoding)
-    return Objective("accuracy", measure, fit_logits if calibrate else None)
+    if decoding.balanced:
+        measure = functools.partial(_measure_balanced, chosen, error)
+        return Objective("balanced_accuracy", measure, measure, _fit_balanced if calibrate else None)
+    measure = functools.partial(_measure_classes, chosen, error)
+    return Objective("accuracy", measure, measure, fit_logits if calibrate else None)
 
 
 def for_values(loss: str | Loss, decoding: Decoding, calibrate: bool) -> Objective:
     """`y` is standardised by `decoding.offset` and `decoding.spread`."""
     chosen = _choose(loss, {"mse": _squared_error, "mae": _absolute_error})
-    measure = functools.partial(_measure_values, chosen, decoding)
-    return Objective("r2", measure, fit_values if calibrate and decoding.readout != "steps" else None)
+    of_batch, of_split = (functools.partial(measure, chosen) for measure in (_measure_values, _measure_r2))
+    return Objective("r2", of_batch, of_split, fit_values if calibrate and decoding.readout != "steps" else None)
 
 
 def _choose(loss: str | Loss, known: Mapping[str, Loss]) -> Loss:
@@ -103,13 +107,9 @@ def _absolute_error(prediction: Array, target: Array) -> Array:
     return jnp.abs(prediction - target).mean()
 
 
-def _measure_classes(loss: Loss, error: Loss, task: Decoding, logits: Array, split: Split, used: Decoding) -> Measured:
-    """The metrics "label" and "prediction" index `used.labels`. An unlabelled step has the label -1."""
-    assert task.labels and used.labels
+def _measure_classes(loss: Loss, error: Loss, logits: Array, split: Split) -> Measured:
+    """The metrics "label" and "prediction" index the classes. An unlabelled step has the label -1."""
     labels = split.y
-    if used.labels != task.labels:
-        places = jnp.array([used.labels.index(label) for label in task.labels], jnp.int32)
-        labels = jnp.where(labels < 0, -1, places[labels])
     metrics = {"label": labels.ravel(), "prediction": jnp.argmax(logits, -1).ravel()}
     if labels.ndim == 1:
         return Measured(jax.vmap(loss)(logits, labels), 1 - jax.vmap(error)(logits, labels), metrics)
@@ -130,19 +130,73 @@ def _pool_steps(values: Array, counted: Array) -> Array:
     return mean + (totals - mean * counts) / counts.mean()
 
 
-def _measure_values(loss: Loss, task: Decoding, outputs: Array, split: Split, used: Decoding) -> Measured:
-    if (used.offset, used.spread) != (task.offset, task.spread):
-        factor = np.divide(used.spread, task.spread)
-        gap = np.subtract(used.offset, task.offset) / task.spread
-        outputs = outputs * factor.astype(np.float32) + gap.astype(np.float32)
+def _measure_balanced(loss: Loss, error: Loss, logits: Array, split: Split) -> Measured:
+    """As `_measure_classes`, with each class that occurs counting alike."""
+    plain = _measure_classes(loss, error, logits, split)
+    labels = split.y.reshape(len(logits), -1)
+    steps = logits.reshape(*labels.shape, -1)
+    members = jax.nn.one_hot(labels, steps.shape[-1], dtype=jnp.float32)  # a row of zeros for -1
+    counts = members.sum(1)
+    sizes = jnp.maximum(counts.sum(0), 1)
+    present = jnp.count_nonzero(counts.sum(0))
+
+    def over_classes(function: Loss) -> Array:
+        """`[N]`, whose mean is that of the classes' means, and whose standard error is that mean's."""
+        values = jax.vmap(jax.vmap(function))(steps, jnp.maximum(labels, 0))
+        totals = (jnp.where(labels >= 0, values, 0.0)[..., None] * members).sum(1)
+        means = totals.sum(0) / sizes
+        return (means.sum() + len(labels) * ((totals - means * counts) / sizes).sum(1)) / present
+
+    return Measured(over_classes(loss), 1 - over_classes(error), plain.metrics | {"accuracy": plain.scores})
+
+
+def _measure_values(loss: Loss, outputs: Array, split: Split) -> Measured:
+    """A batch is too small to have a variance of its own, so its score rests on the training set's, which is 1."""
 
     def average(function: Loss) -> Array:
-        if task.readout != "steps":
+        if outputs.ndim == 2:
             return jax.vmap(function)(outputs, split.y)
         valid = jnp.arange(split.y.shape[1]) < split.lengths[:, None]
         return jax.vmap(jax.vmap(function))(outputs, split.y).mean(1, where=valid)
 
     return Measured(average(loss), 1 - average(_squared_error), {})
+
+
+def _measure_r2(loss: Loss, outputs: Array, split: Split) -> Measured:
+    """Scores whose mean is R², averaged over the targets, and whose standard error is that of R².
+
+    R² is 1 - the squared error / the squared distance from the targets' own mean. This is its ratio estimator. A target
+    that does not vary has no R², and keeps the variance of the training set.
+    """
+    y, guess = (x.reshape(len(x), -1, x.shape[-1]) for x in (split.y, outputs))
+    valid = (jnp.arange(y.shape[1]) < split.lengths[:, None])[..., None]
+    varies = y.max((0, 1), where=valid, initial=-jnp.inf) > y.min((0, 1), where=valid, initial=jnp.inf)
+    errors = ((guess - y) ** 2).sum(1, where=valid)
+    distances = jnp.where(varies, (y - y.mean((0, 1), where=valid)) ** 2, 1.0).sum(1, where=valid)
+    ratio = errors.sum(0) / distances.sum(0)
+    scores = 1 - ratio - (errors - ratio * distances) / distances.mean(0)
+    return _measure_values(loss, outputs, split)._replace(scores=scores.mean(1))
+
+
+def class_weights(labels: Array, classes: int) -> Array:
+    """For each of the labels, 1 / the count of its class. 0 for -1."""
+    counts = jax.nn.one_hot(labels.ravel(), classes, dtype=jnp.float32).sum(0)
+    return jnp.where(labels >= 0, 1 / jnp.maximum(counts, 1)[labels], 0.0)
+
+
+def evenly_by_weight(weights: Array, count: int) -> Array:
+    """So many indices into `weights`, each about as often as its weight asks."""
+    so_far = jnp.cumsum(weights)
+    return jnp.minimum(jnp.searchsorted(so_far, (np.arange(count) + 0.5) / count * so_far[-1]), len(weights) - 1)
+
+
+def _fit_balanced(logits: Array, labels: Array) -> tuple[Array, Array]:
+    """`fit_logits` for classes that are equally common. Examples with one label come in such a mix already."""
+    if labels.ndim == 1:
+        return fit_logits(logits, labels)
+    weights = class_weights(labels, logits.shape[-1]).ravel()
+    rows = evenly_by_weight(weights, min(labels.size, len(labels) * FITTED_STEPS))
+    return fit_logits(logits.reshape(labels.size, -1)[rows], labels.ravel()[rows])
 
 
 def fit_logits(logits: Array, labels: Array) -> tuple[Array, Array]:

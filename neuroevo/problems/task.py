@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from neuroevo.base.errors import UsageError, check_choice, check_count
 from neuroevo.base.settings import Origin
-from neuroevo.model.batches import FilledSplit, Split
+from neuroevo.data.seen import Seen
+from neuroevo.model.batches import Split
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
 from neuroevo.problems import levels
 from neuroevo.problems.scaling import Hints
 
@@ -22,6 +25,21 @@ if TYPE_CHECKING:
 
 SPLITS = ("train", "validation", "test")
 Data = Any  # one split of a task's data: a pytree of arrays, or None for a task without data
+Purpose = Literal["score", "resume", "start"]  # what a task is to do with a policy
+ForPolicy = Callable[[Policy, Purpose], "Task"]
+
+
+class DataSet(NamedTuple):
+    """What `classification` and `regression` know of a task's examples, beside the arrays."""
+
+    score: str  # its name: accuracy, balanced_accuracy or r2
+    seen: Seen  # by a policy that learns on this task
+    clusters: Mapping[str, np.ndarray | None]  # in each split, a number that examples share which are not independent
+    spent: Mapping[str, str]  # why a held-out split can give no honest score, if it cannot
+    baselines: Callable[[], Mapping[str, float]]  # the test scores of the "constant" answer and of a "linear" model
+    as_given: Callable[[], Data]  # the data in a form that depends on nothing but what the user gave
+    fields: Mapping[str, Any]  # of the task as it was made, since the user may replace some
+    for_policy: ForPolicy | None  # makes the task again for a policy. None if it was made so
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +82,7 @@ class Task:
     simulator: "Simulator | None" = None
     _hints: Hints = field(default=Hints(), repr=False)  # for the settings that follow the network's size
     _settled: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what it chose for settings left at None
+    _data_set: DataSet | None = field(default=None, repr=False)
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
 
@@ -83,7 +102,17 @@ class Task:
 
 def is_data_set(task: Task) -> bool:
     """Whether its data are examples as `classification` and `regression` lay them out, and not a user's own pytrees."""
-    return task.data is not None and all(isinstance(split, Split | FilledSplit) for split in task.data.values())
+    return task.data is not None and all(isinstance(split, Split) for split in task.data.values())
+
+
+def data_set(task: Task) -> DataSet | None:
+    """None unless the task has the very data that `classification` or `regression` gave it."""
+    return task._data_set if task._data_set and task.data is task._data_set.fields["data"] else None
+
+
+def seen_on(task: Task) -> Seen | None:
+    """What a policy has seen that learns on this task."""
+    return data.seen if (data := data_set(task)) else None
 
 
 def has_levels(task: Task) -> bool:

@@ -114,10 +114,14 @@ class Health:
 
 def test(result: Mapping[str, Any], sample: str = "") -> str:
     """The figures of a test, from their entries in result.json. `sample` says what the score is a mean over."""
-    parts = [f"test score {number(result['test_score'], result['test_stderr'])} {sample}".strip()]
-    if result["test_balanced_accuracy"] is not None:
+    name = {"balanced_accuracy": "(balanced accuracy)", "r2": "(R2)"}.get(result.get("score_name", ""))
+    parts = [" ".join(filter(None, ["test score", number(result["test_score"], result["test_stderr"]), name, sample]))]
+    if result["test_balanced_accuracy"] is not None and name is None:
         parts.append(f"balanced accuracy {number(result['test_balanced_accuracy'])}")
     lines = [", ".join([*parts, f"firing rate {number(result['test_firing_rate'])}"])]
+    if "test_linear_score" in result:
+        constant, linear = number(result["test_constant_score"]), number(result["test_linear_score"])
+        lines.append(f"to compare: a constant answer scores {constant}, and a linear model {linear}")
     if own := result["test_metrics"]:
         lines.append("the task's metrics: " + ", ".join(f"{printable(name)} {number(x)}" for name, x in own.items()))
     return "\n".join([*lines, *_costs(result)])

@@ -234,6 +234,8 @@ def _units(task: Task) -> Units:
         name, score = (
             ("accuracy", "accuracy, from 0 to 1") if task.decoding.labels else ("r2", "R², which is 1 at best")
         )
+        if task.decoding.balanced:
+            name, score = "balanced_accuracy", "the mean of the classes' recalls, from 0 to 1"
         return Units("minus the loss on a batch", score, "It is measured on the batch.", name, f"_{name}", "_on_batch")
     if task.decoding.actions is not None:
         return Units("the return of an episode", "the return of an episode", "It is summed over each episode.")

@@ -14,6 +14,7 @@ from neuroevo.engine.learner import LearnerState
 from neuroevo.engine.scoring import Score
 from neuroevo.formats import policy_file
 from neuroevo.model.policy import Policy
+from neuroevo.problems.task import seen_on
 from neuroevo.reports.logs import plain
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 
@@ -75,7 +76,7 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     gives_way = _too_busy(experiment, champion.entry) and is_quiet and entry.value >= champion.best_quiet
     if entry.value > champion.best_value or gives_way:
         return new
-    margin = 0.0 if experiment.task.data is None else entry.validation.stderr or 0.0
+    margin = 0.0 if experiment.task.data is None else entry.validation._margin
     if entry.value + margin + 1e-9 >= champion.best_value:
         return champion._replace(entry=entry)
     return champion
@@ -130,7 +131,9 @@ def stored_champion(saved: Checkpoint, experiment: Experiment, validate: Callabl
     """Scored again, on the same episodes. If the task has changed in any way, its old scores mean nothing."""
     counters = saved.counters
     assert counters.champion_generation is not None
-    policy = policy_file.from_arrays(experiment.network, experiment.task.decoding, saved.champion)
+    policy = policy_file.from_arrays(
+        experiment.network, experiment.task.decoding, saved.champion, seen_on(experiment.task)
+    )
     entry = enter(experiment, policy, counters.champion_generation, validate(policy))
     if counters.best_validation is None or plain(entry.value) != counters.validation_score:
         return Champion(entry, entry.value, counters.generation)

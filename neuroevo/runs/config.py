@@ -128,7 +128,7 @@ def describe(experiment: Experiment) -> dict[str, Any]:
         content["init"] = INIT
     task, strategy = (_section(part._origin) for part in (experiment.task, experiment.strategy))
     if not plugins.is_file(task["name"]):  # in a user's file, a setting of the same name may mean something else
-        task |= {name: x for name, x in experiment.task._settled.items() if task.get(name) == "none"}
+        task |= {name: x for name, x in experiment.task._settled.items() if task.get(name) in ("none", "auto")}
     return content | {"task": task, "network": _network(experiment.network), "strategy": strategy}
 
 

@@ -19,7 +19,7 @@ from neuroevo.formats import files
 from neuroevo.model import parameters
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task, judge
+from neuroevo.problems.task import Task, data_set, judge
 from neuroevo.runs import config as configs
 from neuroevo.search.strategy import Strategy
 
@@ -118,9 +118,14 @@ def of_data(task: Task) -> str | None:
     if task.data is None:
         return None
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(task.data):
+    for leaf in jax.tree.leaves(data.as_given() if (data := data_set(task)) else task.data):
         digest.update(_bytes_of(leaf))
     return digest.hexdigest()
+
+
+def data_changed(folder: Path, task: Task) -> bool:
+    """False also where the run has no fingerprint of its data to compare."""
+    return read(folder)["data"] not in (None, of_data(task))
 
 
 def _bytes_of(array: Any) -> memoryview:

@@ -286,7 +286,7 @@ class Training:
         assert self.reporter is not None and self.centre is not None
         self.reporter.draw(generation, champion.entry)
         run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
-        content = result.of_test(test) | run | result.of_machine()
+        content = result.of_test(test) | result.of_baselines(self.experiment.task) | run | result.of_machine()
         self.reporter.close(content, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:

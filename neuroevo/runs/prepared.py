@@ -7,7 +7,7 @@ from neuroevo.engine import evaluators
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.pruning import PruningLearner
-from neuroevo.engine.scoring import Scorer
+from neuroevo.engine.scoring import Scorer, require_new_examples
 from neuroevo.model import backends
 from neuroevo.reports import console, terminal
 from neuroevo.runs import config as configs
@@ -54,6 +54,8 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
     task, network, options = experiment.task, experiment.network, experiment.options
+    for split in ("test", "validation"):
+        require_new_examples(task, split)
     kind = evaluators.for_task(task)
     scorer = Scorer(kind(task, network, "xla" if backends.is_ordered(network) else options.backend))
     if options.prune_until is None:

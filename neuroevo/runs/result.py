@@ -15,6 +15,7 @@ from neuroevo.engine.experiment import Options
 from neuroevo.engine.scoring import Score
 from neuroevo.model import trimming
 from neuroevo.problems.levels import FULL
+from neuroevo.problems.task import Task, data_set
 from neuroevo.reports.logs import plain
 from neuroevo.runs.champion import Snapshot
 
@@ -24,6 +25,7 @@ PACKAGES = ("jax", "jaxlib", "evosax", "numpy", "llvmlite")
 def of_test(test: Score) -> dict[str, Any]:
     return {
         "test_score": plain(float(test)),
+        **({"score_name": test.name} if test.name else {}),
         "test_stderr": plain(test.stderr),
         "test_count": test.count,
         "test_balanced_accuracy": plain(test.balanced_accuracy),
@@ -33,6 +35,13 @@ def of_test(test: Score) -> dict[str, Any]:
         "test_steps": plain(test.steps),
         "test_metrics": _own_metrics(test),
     }
+
+
+def of_baselines(task: Task) -> dict[str, float | None]:
+    """What simple models score on a data set's test. They know no score of the user's own."""
+    if (data := data_set(task)) is None or task.score is not data.fields["score"]:
+        return {}
+    return {f"test_{name}_score": plain(score) for name, score in data.baselines().items()}
 
 
 def _own_metrics(test: Score) -> dict[str, float | None]:

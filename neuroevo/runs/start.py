@@ -194,8 +194,9 @@ def go_on(root: Path, changes: Layer, allow_changes: bool, caller: Caller) -> Dr
             raise UsageError(f"the {missing} of {root} came from Python, and must be passed again: {command}")
         if (key := repr(config["task"])) not in tasks:
             tasks[key] = stored.task(places[0], config["task"])
+        task = stored.as_it_was_split(places[0], tasks[key], config["network"], allow_changes)
         # The stored settings are complete, so what the task suggests today plays no part.
-        experiment = resolve(config, {"task": tasks[key]}, tuned=False)
+        experiment = resolve(config, {"task": task}, tuned=False)
         seeds = [settings.convert("seed", configs.read(place / CONFIG).get("seed", 0), int) for place in places]
         found = zip(places, seeds, strict=True)
         return [Job(place.relative_to(root), seed, experiment, fingerprints.directory(place)) for place, seed in found]

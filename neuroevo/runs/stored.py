@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,15 +17,16 @@ from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.cluster import collectives
 from neuroevo.data import read_examples
-from neuroevo.engine import catalog
+from neuroevo.data.seen import Seen
+from neuroevo.engine import catalog, warm_start
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.resolution import Layer, Table, make_task, merge, resolve
 from neuroevo.engine.scoring import Score, evaluate
-from neuroevo.formats import files
+from neuroevo.formats import files, policy_file
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
-from neuroevo.problems.task import Task, is_data_set
+from neuroevo.problems.task import Task, data_set, is_data_set, seen_on
 from neuroevo.reports import terminal
 from neuroevo.runs import checkpoint, fingerprints, folder, trust
 from neuroevo.runs import config as configs
@@ -96,12 +98,15 @@ def resolve_new(*layers: Layer) -> Experiment:
     """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
     given = merge(*layers)
     if isinstance(given.get("init"), folder.Run):
-        return resolve(given, {"init": given["init"].policy})
+        return resolve(given, {"init": with_record(given["init"].folder, given["init"].policy)})
     if isinstance(given.get("init"), str | Path | settings.Words):
         place = settings.convert("init", given["init"], Path, None)
         if place is not None and (place / CONFIG).is_file():
             named = {name: code for name, code in given["network"].items() if name in CODE}
-            return resolve({"network": own_code(place, named)}, given)
+            given = merge({"network": own_code(place, named)}, given)
+            policy = warm_start.read(place, settings.check("network", Network, given["network"]))
+            assert policy is not None
+            return resolve(given, {"init": with_record(place, policy)})
         if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
             folder.require_run(place)
     return resolve(given)
@@ -140,6 +145,39 @@ def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
     if isinstance(stated.get("prune_until"), int) and not (place / folder.RESULT).exists():
         warnings.warn(f"{place} has not finished, so its champion may not be pruned in full yet.", stacklevel=1)
     return policy
+
+
+def with_record(place: Path, policy: Policy, task: Task | None = None) -> Policy:
+    """The run's `policy`. If it has no record of its examples, with one that is made from the run's data files.
+
+    `task` is one that stands for the run's own, whose data may have changed.
+    """
+    if policy.seen is None or policy.seen.is_recorded:
+        return policy
+    lost = task is not None and fingerprints.data_changed(place, task)
+    if configs.read(place / CONFIG)["task"].get("name") == "dataset":
+        section = config(place, {})["task"]
+        found = fingerprints.files_of(place, {"task": section, "network": {}, "strategy": {}})
+        lost = any(changed for key, (_, changed) in found.items() if key != "task.test")
+        if not lost:
+            with contextlib.suppress(UsageError):  # a file may be gone
+                return replace(policy, seen=seen_on(supervised.adapted(make_task(section), policy, "resume")))
+    return replace(policy, seen=Seen(lost=lost))
+
+
+def as_it_was_split(place: Path, task: Task, network: Table, may_differ: bool) -> Task:
+    """A data task with the columns, classes and splits that the run has had so far, which its policy knows."""
+    if data_set(task) is None or not (place / folder.POLICY).exists():
+        return task
+    if not may_differ and fingerprints.data_changed(place, task):
+        return task  # the driver refuses it
+    try:
+        policy = policy_file.load_policy(place, **code_of(Network(**settings.check("network", Network, network))))
+    except UsageError:
+        if may_differ:
+            raise
+        return task  # the checkpoint has the champion too, and the resume writes it again
+    return supervised.adapted(task, with_record(place, policy, task), "resume")
 
 
 def _each(code: Any) -> Sequence[Any]:
@@ -240,6 +278,7 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
         made, whole = supervised.for_testing(policy, read_examples(section["test"], like=policy, split="test")), False
     else:
         made, whole = task(place, section), asked.keys() <= {"name", "train"}
+        policy = with_record(place, policy, made)
 
     found = fingerprints.files_of(place, settings | {"strategy": {}})
     # Where the user gives another test file, that is the point of the command.

@@ -1,6 +1,5 @@
 """Arrays and data sets become checked examples, and examples become splits."""
 
-import hashlib
 import subprocess
 import sys
 import time
@@ -246,10 +245,3 @@ def test_splitting_takes_no_time_for_each_pair_of_class_and_row():
         return time.process_time() - started
 
     assert seconds(100_000) < 30 * seconds(10_000)
-
-
-def test_stored_runs_keep_their_splits():
-    """The digest is of what the release that wrote format 1 gives."""
-    splits, _ = split((np.arange(600).reshape(100, 3, 2) % 14, np.arange(100) % 3))
-    data = b"".join(part.x.tobytes() + part.y.tobytes() for part in splits.values())
-    assert hashlib.sha256(data).hexdigest()[:12] == "0b32037aab46"

@@ -11,6 +11,7 @@ from table_helpers import BODY, HEADER, TABLE, reader, written
 import neuroevo as ne
 from neuroevo.base.errors import UsageError
 from neuroevo.data import prepare_inputs, prepare_splits, prepare_test
+from neuroevo.problems import supervised
 from neuroevo.reports import console, tensorboard
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -56,8 +57,7 @@ def test_a_later_table_that_does_not_fit_has_its_column_named(read):
     with pytest.raises(UsageError, match="x is a dict"):
         policy.predict({"site": ["Bern"], "mass": [1]})
     fewer = ne.classification(train=read("site,mass,label\n" + "Bern,1,u\nUlm,3,v\n" * 6))
-    with pytest.raises(UsageError, match="Only the policy has the category 'Rome' in the column 'site'"):
-        ne.evolve(fewer, init=policy)
+    assert supervised.adapted(fewer, policy, "start").inputs == 4
 
 
 def test_missing_cells_get_the_mean_of_the_training_rows_alone(read):

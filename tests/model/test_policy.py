@@ -1,7 +1,9 @@
 """A policy means the same in evaluation, in `step`, and after saving and loading."""
 
+import copy
 import dataclasses
 import functools
+import pickle
 from collections import OrderedDict
 from typing import NamedTuple
 
@@ -119,9 +121,38 @@ def test_a_task_of_another_kind_is_refused(other, message):
         ne.evaluate(random_policy(wander(BOUNDED, dict)), wander(*other))
 
 
-def test_starting_from_a_policy_of_other_inputs_is_warned_of():
-    with pytest.warns(UserWarning, match="by position"):
-        matching.warn_of_other_inputs(wander(ne.Continuous(2), Sight).decoding, wander(BOUNDED, dict).decoding)
+@pytest.mark.parametrize("encoder", ["current", "delta"])
+def test_a_starting_policy_finds_its_inputs_by_name(encoder):
+    policy = random_policy(wander(BOUNDED, dict), network=ne.Network(hidden=3, encoder=encoder, max_delay=2))
+    delays = np.arange(len(policy.params["layer0.input_delay"])) % 3
+    policy = dataclasses.replace(policy, params=policy.params | {"layer0.input_delay": delays})
+    other = wander(BOUNDED, Sight).decoding  # speed comes first here, and last in a dict
+    start = dataclasses.replace(matching.translated(policy, other), decoding=other)
+    observations = {"speed": np.float32([3, -2, 4]), "angle": np.float32([[1, -3], [5, 2], [0, 4]])}
+    expected = act(policy, observations)
+    assert np.ptp(expected, axis=0).all()
+    np.testing.assert_allclose(act(start, observations), expected, atol=1e-5)
+
+
+def test_a_starting_policy_with_other_names_is_refused():
+    renamed = wander(BOUNDED, lambda speed, angle: {"pace": speed, "angle": angle})
+    with pytest.raises(ne.UsageError, match=r"observes \(angle\[2\], pace.*by position"):
+        matching.translated(random_policy(wander(BOUNDED, dict)), renamed.decoding)
+
+
+def own_step(params, state, current, dt):
+    return {"v": state["v"] + current}, jnp.tanh(state["v"])
+
+
+@pytest.mark.parametrize("neuron", ["alif", ne.Neuron(own_step, state={"v": 0.0})])
+def test_a_policy_that_has_run_can_be_pickled_and_copied(neuron):
+    policy = random_policy(wander(BOUNDED, dict), network=ne.Network(hidden=3, neuron=neuron))
+    observations = {"speed": np.float32([3, -2, 4]), "angle": np.ones((3, 2), "f")}
+    expected = act(policy, observations)
+    for again in (pickle.loads(pickle.dumps(policy)), copy.deepcopy(policy)):
+        np.testing.assert_array_equal(act(again, observations), expected)
+        again.params["readout.offset"][:] = 9
+    np.testing.assert_array_equal(act(policy, observations), expected)
 
 
 GRID = np.arange(6.0).reshape(2, 3)

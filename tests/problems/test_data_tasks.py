@@ -46,7 +46,7 @@ def test_yinyang_is_the_symbol():
 def test_randman_has_its_classes_in_the_timing_alone():
     task = ne.task("randman", classes=4, inputs=11, steps=30, examples=100)
     x, _ = arrays(task, "train")
-    assert (sizes(task), x.shape[1:], task.outputs) == ([320, 40, 40], (30, 11), 4)
+    assert (sizes(task), x.shape[1:], task.outputs) == ([323, 38, 39], (30, 11), 4)  # some are equal
     assert (x.sum(1) == 1).all() and x[:, 0].any() and x[:, -1].any()
     assert neighbour_accuracy(task, lambda x: x.argmax(1)) == 1
 

@@ -6,11 +6,16 @@ import math
 import jax
 import numpy as np
 import pytest
+from stored_runs import evaluated, printed
 
 import neuroevo as ne
+from neuroevo.data import as_examples, prepare_splits, splits
 from neuroevo.data.recipe import Column, Recipe
+from neuroevo.data.seen import TEST, Seen
+from neuroevo.engine import warm_start
 from neuroevo.model.decoding import Decoding
 from neuroevo.problems import objectives, supervised
+from neuroevo.problems.task import data_set, seen_on
 
 RELAY = ne.Network(hidden=3, neuron="relu", recurrence="none", ticks=1, readout_tau=0.0)
 
@@ -128,7 +133,7 @@ def test_other_columns_are_refused():
     task = whole(ne.regression, np.eye(2), [0, 1])
     ours, theirs = (Recipe(columns=tuple(map(Column, names))) for names in ("ab", "ba"))
     swapped = dataclasses.replace(task, decoding=dataclasses.replace(task.decoding, recipe=theirs))
-    with pytest.raises(ne.UsageError, match="column 'b' where the policy has 'a'"):
+    with pytest.raises(ne.UsageError, match="other columns"):
         ne.evaluate(relay(task, recipe=ours), swapped)
 
 
@@ -194,5 +199,212 @@ def test_a_class_for_each_step_is_learnt():
 def test_the_deviation_of_the_training_set_leaves_out_the_padding(monkeypatch):
     monkeypatch.setattr(supervised, "BLOCK", 20)
     x = [np.random.default_rng(n).normal(1000, (1, 2), (n, 2)).astype("f") for n in (3, 5, 1, 4, 2)]
-    examples = supervised.prepare_splits((x, np.arange(5.0)), 0, (x, np.arange(5.0)), classes=False)[0]["train"]
+    examples = prepare_splits((x, np.arange(5.0)), 0, (x, np.arange(5.0)), classes=False)[0]["train"]
     np.testing.assert_allclose(supervised._deviation(examples), np.concatenate(x).std(0, dtype=float))
+
+
+def trained(policy, task):
+    """As if it came from a run on the task."""
+    return dataclasses.replace(policy, seen=seen_on(task))
+
+
+def table(path, columns, rows=slice(None), **options):
+    cells = zip(*(np.asarray(values)[rows] for values in columns.values()), strict=True)
+    path.write_text("\n".join(",".join(map(str, row)) for row in (columns, *cells)))
+    return ne.read_examples(path, **options)
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_the_score_of_a_regression_is_r2(stepwise):
+    r2_score = pytest.importorskip("sklearn.metrics").r2_score
+    rng = np.random.default_rng(0)
+    x = [rng.random((1 + stepwise * (i % 3), 2)) * (1 + 3 * (i < 30)) for i in range(60)]  # the test varies less
+    y = [(row + rng.normal(0.1, [0.1, 0.3], row.shape))[slice(None) if stepwise else 0] for row in x]
+    task = ne.regression(train=(x[:30], y[:30]), test=(x[30:], y[30:]))
+    score = ne.evaluate(relay(task, offset=(0.0,), spread=(1.0,)), task, backend="xla")
+    assert (score.name, score) == ("r2", pytest.approx(r2_score(np.vstack(y[30:]), np.vstack(x[30:])), abs=1e-5))
+    others = [[j for j in range(30, 60) if j != i] for i in range(30, 60)]
+    jackknife = [r2_score(*(np.vstack([each[j] for j in rows]) for each in (y, x))) for rows in others]
+    assert score.stderr == pytest.approx(np.std(jackknife) * math.sqrt(29), rel=0.15)
+
+
+def test_the_error_bar_counts_groups():
+    y = np.arange(40) % 2
+    right = np.arange(40) % 10 < np.repeat([10, 9, 5, 8], 10)
+    x = np.eye(2)[np.where(right, y, 1 - y)] * np.linspace(1, 2, 40)[:, None] ** 0.5
+    test = dataclasses.replace(as_examples((x, y), "test"), groups=np.arange(40) // 10)
+    task = ne.classification(train=(9 * np.eye(2), [0, 1]), test=test)
+    score = ne.evaluate(relay(task), task, backend="xla")
+    assert (score, score.stderr) == pytest.approx((0.8, np.std([1, 0.9, 0.5, 0.8], ddof=1) / 2))
+
+
+def test_a_policy_is_not_tested_on_what_it_learnt_from(tmp_path):
+    x, y = np.random.default_rng(0).random((61, 2)), np.arange(61) % 2
+    first = ne.classification(train=(x[:60], y[:60]))
+    ne.save_policy(trained(relay(first), first), tmp_path / "policy.npz")
+    policy, old = ne.load_policy(tmp_path), first.data["test"]
+    expected = np.append(policy.predict(old.x), policy.predict(x[60:])) == np.append(old.y, y[60])
+    with pytest.warns(UserWarning, match="48 of 61 test examples are ones that the policy was trained or chosen on"):
+        score = ne.evaluate(policy, whole(ne.classification, x, y))
+    assert (score.count, score) == (13, pytest.approx(expected.mean()))
+    with pytest.raises(ne.UsageError, match="all test examples are ones that the policy was trained"):
+        ne.evaluate(policy, whole(ne.classification, first.data["train"].x, first.data["train"].y))
+    with pytest.raises(ne.UsageError, match="all test examples are in the training"):
+        ne.evolve(whole(ne.classification, x, y), out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_policy_with_no_record_is_tested_on_the_split_of_its_release_or_not_at_all(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {"a": rng.random(90), "b": rng.random(90), "label": np.arange(90) % 2}
+    rows = np.arange(100) % 80  # twenty of them twice
+    data = table(tmp_path / "a.csv", columns, rows)
+    then = splits.sets_by_rows(splits.collect(data, None, None, classes=True))[0]
+    task = ne.classification(train=data)
+    policy = dataclasses.replace(relay(task, recipe=then["train"].recipe), seen=Seen())
+    with pytest.warns(UserWarning, match="left out"):
+        resumed = supervised.adapted(task, policy, "resume")
+    np.testing.assert_array_equal(resumed.data["train"].x, then["train"].x)
+    fresh = set(then["test"].x[:, 0, 0]) - {*then["train"].x[:, 0, 0], *then["validation"].x[:, 0, 0]}
+    assert set(resumed.data["test"].x[:, 0, 0]) == fresh and len(fresh) < len(then["test"])
+    again = supervised.adapted(task, trained(policy, resumed), "resume")
+    np.testing.assert_equal(again.data, resumed.data)
+    with pytest.raises(ne.UsageError, match=r"kept no record.*--task\.test FILE"):
+        ne.evaluate(policy, ne.classification(train=table(tmp_path / "a.csv", columns, [*rows, 85])))
+
+
+def test_columns_are_matched_by_name(tmp_path):
+    rng = np.random.default_rng(0)
+    a, b, site = rng.random(40), rng.random(40), rng.choice(["Bern", "Ulm"], 40)
+    columns = {"a": a, "b": b, "site": site, "label": (b > a).astype(int)}
+    first = ne.classification(train=table(tmp_path / "a.csv", columns))
+    policy = trained(relay(first), first)
+    turned = {"more": rng.random(40)} | dict(reversed(columns.items()))
+    other = ne.classification(train=table(tmp_path / "b.csv", turned))
+    score = ne.evaluate(policy, other)
+    assert (score, score.count) == (1, 8)
+    with pytest.raises(ne.UsageError, match=r"no inputs of the policy: 'more'.*--task\.ignore"):
+        supervised.adapted(other, policy, "start")
+    start = supervised.adapted(
+        ne.classification(train=table(tmp_path / "b.csv", turned, ignore="more")), policy, "start"
+    )
+    np.testing.assert_equal(*({name: sorted(s.x.tolist()) for name, s in t.data.items()} for t in (start, first)))
+
+
+def test_a_starting_policy_keeps_its_classes_by_name():
+    policy = relay(whole(ne.classification, np.eye(3), ["cat", "dog", "fox"]))
+    for labels, answers in ((["cat", "dog", "bat"], ["cat", "dog"]), (["fox", "dog", "ant", "bee"], ["dog", "fox"])):
+        task = whole(ne.classification, np.eye(4, 3), labels + labels[:1] * (4 - len(labels)))
+        with pytest.warns(UserWarning, match="does not know the classes '(bat|ant)'"):
+            start = warm_start.fit(policy, supervised.adapted(task, policy, "start"), RELAY)
+        assert start.labels == tuple(sorted(labels))
+        assert start.predict(np.eye(3)[[policy.labels.index(name) for name in answers]]).tolist() == answers
+    with pytest.raises(ne.UsageError, match=r"but the task has 'ant', 'bee'.*--init"):
+        supervised.adapted(task, policy, "resume")
+
+
+def test_a_starting_policy_predicts_the_same_values_unless_the_unit_is_another():
+    x = np.random.default_rng(0).random((20, 2))
+    policy = relay(whole(ne.regression, x, x))
+    start = warm_start.fit(policy, whole(ne.regression, x, 3 * x + 1), RELAY)
+    np.testing.assert_allclose(start.predict(x), policy.predict(x), rtol=1e-5)
+    with pytest.warns(UserWarning, match="another unit"):
+        start = warm_start.fit(policy, whole(ne.regression, x, x * [1, 1000]), RELAY)
+    np.testing.assert_allclose(start.predict(x), policy.predict(x) * [1, 1000], rtol=1e-5)
+
+
+def test_what_the_user_has_replaced_in_a_task_stays():
+    x, y = np.random.default_rng(0).random((41, 2)), np.arange(41) % 2
+    first = ne.classification(train=(x[:40], y[:40]))
+    own = dataclasses.replace(ne.classification(train=(x, y)), score=lambda net, key, data: data.x[:, 0, 0])
+    score = ne.evaluate(trained(relay(first), first), own, backend="xla")
+    assert score.name is None and score.count in (8, 9)
+    assert score * score.count - first.data["test"].x[:, 0, 0].sum() == pytest.approx(
+        x[40, 0] * (score.count - 8), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("counts", "class_weight", "name"),
+    [
+        ([300, 12], "auto", "balanced_accuracy"),
+        ([300, 12], "none", "accuracy"),
+        ([300, 12], None, "accuracy"),
+        ([200, 50], "auto", "accuracy"),
+        ([200, 50], "balanced", "balanced_accuracy"),
+        ([100, 100, 2], "auto", "accuracy"),
+    ],
+)
+def test_classes_are_weighted_where_one_is_rare(counts, class_weight, name):
+    y = np.repeat(range(len(counts)), counts)
+    task = ne.classification(train=(np.random.default_rng(0).random((len(y), 2)), y), class_weight=class_weight)
+    assert data_set(task).score == name
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_weighted_classes_count_alike_in_the_loss_and_the_score(stepwise):
+    y, answers = np.repeat([0, 0, 1, 1], [30, 10, 1, 3]), np.repeat([0, 1, 1, 0], [30, 10, 1, 3])
+    x = np.eye(2)[answers]
+    data = (x.reshape(11, 4, 2), y.reshape(11, 4)) if stepwise else (x, y)
+    task = whole(ne.classification, *data, class_weight="balanced", loss="cross_entropy")
+    score = ne.evaluate(relay(task), task, backend="xla")
+    assert (score, score.balanced_accuracy, score.metrics["accuracy"].mean()) == pytest.approx((0.5, 0.5, 31 / 44))
+    assert score.metrics["loss"].mean() == pytest.approx(math.log(1 + math.e) - 0.5)
+    if not stepwise:
+        assert score.stderr == pytest.approx(math.sqrt((3 / 16 / 40 + 3 / 16 / 4) / 4 * 44 / 43))
+
+
+def test_probabilities_go_with_the_labels():
+    policy = relay(whole(ne.classification, np.eye(3), list("abc")))
+    np.testing.assert_allclose(
+        policy.predict_proba(np.log([[1, 2, 5], [4, 2, 2]])), [[1 / 8, 2 / 8, 5 / 8], [0.5, 0.25, 0.25]], 1e-6
+    )
+    steps = dataclasses.replace(policy, decoding=dataclasses.replace(policy.decoding, readout="steps"))
+    assert [row.shape for row in steps.predict_proba([np.eye(3), np.eye(2, 3)])] == [(3, 3), (2, 3)]
+    with pytest.raises(ne.UsageError, match="no classes"):
+        relay(whole(ne.regression, np.eye(3), np.eye(3))).predict_proba(np.eye(3))
+
+
+SHORT = ["--network.hidden", "8", "--strategy.population", "16", "--backend", "xla", "--quiet"]
+
+
+@pytest.mark.slow
+def test_a_rare_class_is_learnt_and_the_result_has_baselines(tmp_path):
+    x = np.random.default_rng(0).normal(size=(1000, 2))
+    y = x[:, 0] + np.random.default_rng(1).normal(size=1000) > 2.5  # nowhere the likelier class, or hardly
+    table(tmp_path / "a.csv", {"a": x[:, 0], "b": x[:, 1], "label": y.astype(int)})
+    printed(
+        "run", "dataset", "--task.train", tmp_path / "a.csv", *SHORT, "--generations", 40, "--out", tmp_path / "run"
+    )
+    run = ne.load(tmp_path / "run")
+    assert (run.config["task"]["class_weight"], run.result["score_name"]) == ("balanced", "balanced_accuracy")
+    assert run.result["test_score"] == pytest.approx(run.result["test_balanced_accuracy"])
+    assert (
+        run.result["test_constant_score"] == 0.5
+        and min(run.result["test_score"], run.result["test_linear_score"]) > 0.7
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*changed after the run began")
+def test_after_a_row_is_added_every_command_tests_on_the_same_rows(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {"a": rng.normal(size=101), "b": rng.normal(size=101), "label": rng.choice(["cat", "dog"], 101)}
+    path, first, second = tmp_path / "a.csv", tmp_path / "first", tmp_path / "second"
+
+    def tested(run):
+        seen = ne.load(run).policy.seen
+        return set(seen.fingerprints[seen.places == TEST])
+
+    table(path, columns, slice(100))
+    printed("run", "dataset", "--task.train", path, *SHORT, "--generations", 2, "--out", first)
+    result, before = ne.load(first).result, tested(first)
+    table(path, dict(reversed(columns.items())))
+    report = evaluated(first)
+    added = report["test_count"] - 20
+    assert added in (0, 1) and round(report["test_score"] * (20 + added) - result["test_score"] * 20) in (0, added)
+    printed("run", "dataset", "--task.train", path, "--init", first, *SHORT, "--generations", 2, "--out", second)
+    printed("resume", second, "--generations", 3, "--quiet")
+    printed("resume", first, "--allow-changes", "--generations", 3, "--quiet")
+    for run in (first, second):
+        assert before <= tested(run) and len(tested(run)) == ne.load(run).result["test_count"] == 20 + added

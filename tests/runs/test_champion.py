@@ -23,7 +23,7 @@ def winner(entries, data=None, **options):
     chosen = None
     for generation, (value, stderr, rate) in enumerate(entries):
         score = Score(value)
-        score.stderr, score.firing_rate = stderr, rate
+        score._margin, score.firing_rate = stderr, rate
         chosen = champion.choose(experiment, chosen, champion.enter(experiment, None, generation, score))
     return chosen.entry.generation
 
