@@ -27,7 +27,7 @@ def adapted(base: Mapping[str, Any], own: Mapping[str, Any], task: Task) -> dict
         return dict(base)
     found = chip_of(Network(chip=chip))
     assert found is not None
-    settings = {**base, **STAND_IN, "tau_adapt": None, "adaptation": None}
+    settings = {**base, **STAND_IN, "tau_adapt": None, "adaptation": None, "period": None}
     if not str(base.get("precision")).startswith("int"):
         settings["precision"] = f"int{found.weight_bits}"
     if base.get("tau_synapse") is None:  # nearest to a neuron that has no synapse
@@ -61,7 +61,9 @@ def converted(start: Policy, params: Mapping[str, np.ndarray], network: Network)
         return dict(params)
     if any(not {"tau", "threshold"} <= set(layer.params) for layer in layers(start.network)):
         raise UsageError("a chip's neurons leak and spike, and those of --init do not. Start from lif or cuba neurons.")
-    unused = {name_of(i, part) for i in range(len(start.network.hidden)) for part in ("tau_adapt", "adaptation")}
+    unused = {
+        name_of(i, part) for i in range(len(start.network.hidden)) for part in ("tau_adapt", "adaptation", "period")
+    }
     params = {name: values for name, values in params.items() if name not in unused}
     if (start.network.encoder, network.encoder) == ("current", "count"):
         weights = params["layer0.input"] / COUNTS_A_DEVIATION

@@ -83,6 +83,13 @@ def _models(reset: str) -> dict[str, Neuron]:
         v, s = fire(jnp.exp(-dt / p["tau"]), state["v"], i, p["threshold"])
         return {"v": v, "i": i}, s
 
+    def rf(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
+        """Resonate-and-fire: v + iu is a damped oscillation. It spikes while v is over the threshold, with no reset."""
+        keep, angle = jnp.exp(-dt / p["tau"]), 2 * jnp.pi * dt / p["period"]
+        along, across = keep * jnp.cos(angle), keep * jnp.sin(angle)
+        v = along * state["v"] - across * state["u"] + current
+        return {"v": v, "u": across * state["v"] + along * state["u"]}, spike(v - p["threshold"])
+
     def relu(p: Values, state: Values, current: Array, dt: float) -> tuple[Values, Array]:
         return {"v": current}, jnp.where(current > 0, current, 0.0)
 
@@ -96,6 +103,7 @@ def _models(reset: str) -> dict[str, Neuron]:
         "lif": Neuron(lif, state={"v": 0.0}, params=leaky),
         "alif": Neuron(alif, state={"v": 0.0, "a": 0.0}, params=leaky | {"tau_adapt": 100.0, "adaptation": 0.1}),
         "cuba": Neuron(cuba, state={"v": 0.0, "i": 0.0}, params=leaky | {"tau_synapse": 5.0}),
+        "rf": Neuron(rf, state={"v": 0.0, "u": 0.0}, params=leaky | {"period": 14.0}),
         "relu": Neuron(relu, state={"v": 0.0}),
         "li": Neuron(li, state={"v": 0.0}, params={"tau": 10.0}),
     }

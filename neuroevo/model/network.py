@@ -17,7 +17,7 @@ from neuroevo.model.chip import STAND_IN, Chip
 from neuroevo.model.precision import PRECISIONS
 from neuroevo.model.xylo import XYLO
 
-NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation")
+NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation", "period")
 PER_LAYER = ("neuron", "recurrence", "reset", *NEURON_SETTINGS, "density")
 MAX_NEURONS, MAX_LAYERS = 65_536, 32
 
@@ -35,8 +35,9 @@ class LayerSettings(NamedTuple):
 
     @property
     def time_constants(self) -> list[str]:
-        """A neuron declares a time constant by a name that begins with "tau"."""
-        return [name for name in self.params if name.startswith("tau")]
+        """A neuron declares a time constant by a name that begins with "tau". The period of `rf` is one too."""
+        resonates = any(self.neuron is models["rf"] for models in MODELS.values())
+        return [name for name in self.params if name.startswith("tau") or (resonates and name == "period")]
 
 
 def _each_layer(network: Settings) -> tuple[Settings, ...]:
@@ -107,7 +108,7 @@ class Network:
 
     Args:
         hidden: the size of each hidden layer.
-        neuron: lif, alif, cuba, relu, li, or your own as file.py:name.
+        neuron: lif, alif, cuba, rf, relu, li, or your own as file.py:name.
         recurrence: full, self or none.
         reset: zero, subtract, or late, which subtracts after the next tick's decay.
         tau: membrane time constant in ms (10).
@@ -115,6 +116,7 @@ class Network:
         tau_synapse: cuba's synaptic time constant in ms (5).
         tau_adapt: alif's adaptation time constant in ms (100).
         adaptation: how far a spike raises alif's threshold (0.1).
+        period: of rf's oscillation, in ms (14).
         density: the share of input and recurrent synapses that exist.
         mask: an .npz file of boolean arrays, named like the weights, that says which synapses exist.
         ticks: network updates for each input step.
@@ -140,6 +142,7 @@ class Network:
     tau_synapse: float | Sequence[float] | None = None
     tau_adapt: float | Sequence[float] | None = None
     adaptation: float | Sequence[float] | None = None
+    period: float | Sequence[float] | None = None
     density: float | Sequence[float] = 1.0
     mask: Path | Mapping[str, np.ndarray] | None = None
     ticks: int = _DefaultInt(2)

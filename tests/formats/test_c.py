@@ -47,7 +47,7 @@ REFRACTORY = ne.Neuron(_refractory, state={"int": 0.0, "wait */": 2.0}, params={
 INTRICATE = ne.Neuron(_intricate, state={"v": -0.5, "n": 0.0}, params={"softness": 1.0})
 EVERY_NEURON = {
     "hidden": (12, 12, 7, 12, 12),
-    "neuron": ("lif", "alif", "cuba", "li", "relu"),
+    "neuron": ("lif", "alif", "cuba", "rf", "li", "relu"),
     "recurrence": ("full", "self", "full", "none", "self"),
     "reset": ("subtract", "late", "zero", "zero", "zero"),
 }

@@ -200,6 +200,7 @@ OWN = ne.Neuron(lambda p, state, current, dt: ({"v": current}, ne.spike(current)
     "setting",
     [
         {"neuron": "alif"},
+        {"neuron": "rf"},
         {"neuron": "relu"},
         {"neuron": ("lif", OWN)},
         {"reset": ("zero", "subtract")},

@@ -43,6 +43,9 @@ def one_neuron(currents, backend, recurrent=None, **settings):
         # The synaptic current is 0.4, 0.6, 0.7, 0.75.
         (dict(neuron="cuba", tau_synapse=HALF), [0.4, 0.8, 0, 0.75], [0, 0, 1, 0]),
         (dict(neuron="cuba", tau_synapse=HALF, reset="subtract"), [0.4, 0.8, 0.1, 0.8], [0, 0, 1, 0]),
+        # A quarter turn in each tick: z is 0.8, 0.8 + 0.4i, 0.6 + 0.4i, 0.6 + 0.3i. With a whole turn it only adds up.
+        (dict(neuron="rf", period=4.0, threshold=0.7), [0.8, 0.8, 0.6, 0.6], [1, 1, 0, 0]),
+        (dict(neuron="rf", period=1.0), [0.8, 1.2, 1.4, 1.5], [0, 1, 1, 1]),
         (dict(neuron="relu", recurrent=-1.5), [0.8, -0.4, 0.8, -0.4], [0.8, 0, 0.8, 0]),
     ],
     ids=str,

@@ -119,7 +119,7 @@ ALLOWED = {
     "strategy.sigma": real(lambda x: x > 0),
     "strategy.sigma_decay": real(lambda x: x > 0),
 }
-NEURON_WITH = {"tau_synapse": "cuba", "tau_adapt": "alif", "adaptation": "alif"}  # others have no use for the setting
+NEURON_WITH = {"tau_synapse": "cuba", "tau_adapt": "alif", "adaptation": "alif", "period": "rf"}
 
 
 def config_with(key, value):
