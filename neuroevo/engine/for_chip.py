@@ -51,8 +51,9 @@ def check(task: Task, network: Network, options: Options) -> None:
     found = synapses.listed(Policy(replace(network, chip=None), zeros))
     # Where a density leaves synapses out is not known yet.
     possible = found.flatten({name: coding.masks.get(name, np.ones(row.shape, bool)) for name, row in weights.items()})
-    fan_in, fan_out = found.hidden_fans(possible)
-    fit.check_fans(network, min(fan_in, options.fan_in or fan_in), min(fan_out, options.fan_out or fan_out))
+    total = sum(row.size for row in weights.values())
+    left = synapses.Limits(round((1 - options.prune) * total), options.fan_in or total, options.fan_out or total)
+    fit.check_synapses(network, *found.hidden_extent(possible, left))
 
 
 def converted(start: Policy, params: Mapping[str, np.ndarray], network: Network) -> dict[str, np.ndarray]:

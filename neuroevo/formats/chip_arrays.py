@@ -32,7 +32,7 @@ def to_chip(policy: Policy, path: str | Path | None = None) -> dict[str, np.ndar
         raise UsageError("this policy has parameters that are not finite, which no whole number stands for.")
     policy = trimming.trimmed(policy)
     found = synapses.listed(policy)
-    fit.check_fans(policy.network, *found.hidden_fans(found.weight != 0))
+    fit.check_synapses(policy.network, *found.hidden_extent(found.weight != 0))
     circuit = jax.device_get(lowering.circuit(policy.network, policy.params, policy.scale))
     arrays = dict((chip.arrays or _plain)(circuit, policy.network.dt))
     arrays |= {"output_scale": np.asarray(circuit.output_scale), "output_offset": policy.params["readout.offset"]}

@@ -49,6 +49,7 @@ class Chip:
         outputs: the most outputs.
         fan_in: the most synapses into a hidden neuron.
         fan_out: the most synapses from a hidden neuron to hidden neurons.
+        recurrent_synapses: the most synapses among all hidden neurons, within a layer or from one to the next.
     """
 
     step: Step
@@ -68,6 +69,7 @@ class Chip:
     outputs: int | None = None
     fan_in: int | None = None
     fan_out: int | None = None
+    recurrent_synapses: int | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.step) or not isinstance(self.state, Mapping) or "v" not in self.state:
@@ -79,7 +81,7 @@ class Chip:
         check_count("the chip's state_bits", self.state_bits, low=4, high=24)  # float32 holds no more
         for name in ("input_spikes", "spikes", "output_spikes"):
             check_count(f"the chip's {name}", getattr(self, name))
-        for name in ("inputs", "neurons", "outputs", "fan_in", "fan_out"):
+        for name in ("inputs", "neurons", "outputs", "fan_in", "fan_out", "recurrent_synapses"):
             if getattr(self, name) is not None:
                 check_count(f"the chip's {name}", getattr(self, name))
 

@@ -1,4 +1,4 @@
-"""What a network's chip cannot hold, each with its mend."""
+"""What a network's chip cannot hold, each with its fix."""
 
 from neuroevo.base.errors import UsageError
 from neuroevo.model.inputs import MOST_COUNTED, encoded_channels
@@ -29,8 +29,8 @@ def check_sizes(network: Network, inputs: int, outputs: int) -> None:
     _refuse_over(chip.outputs, outputs, "outputs", "Give the task fewer classes or actions.")
 
 
-def check_fans(network: Network, fan_in: int, fan_out: int) -> None:
-    """The largest fans among hidden neurons, as `Chip` counts them."""
+def check_synapses(network: Network, total: int, fan_in: int, fan_out: int) -> None:
+    """The synapses among hidden neurons and their largest fans, as `Chip` counts them."""
     chip = chip_of(network)
     assert chip is not None
     for name, limit, needed, what in (
@@ -38,6 +38,9 @@ def check_fans(network: Network, fan_in: int, fan_out: int) -> None:
         ("fan-out", chip.fan_out, fan_out, "synapses from a neuron to other hidden neurons"),
     ):
         _refuse_over(limit, needed, what, f"Prune to that with --{name} {limit}, or lower network.hidden.")
+    each = (chip.recurrent_synapses or 0) // sum(network.hidden)
+    mend = f"Prune with --fan-out {each} or with --prune, or lower network.hidden."
+    _refuse_over(chip.recurrent_synapses, total, "synapses among its hidden neurons", mend)
 
 
 def check_input(encoder: str, is_boolean: bool) -> None:

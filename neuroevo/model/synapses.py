@@ -47,10 +47,17 @@ class Synapses(NamedTuple):
         fans = (int(np.bincount(ends[present], minlength=1).max()) for ends in (self.target, self.source))
         return Limits(int(present.sum()), *fans)
 
-    def hidden_fans(self, present: np.ndarray) -> tuple[int, int]:
-        """The most synapses into a hidden neuron, and from one to hidden neurons."""
+    def hidden_extent(self, present: np.ndarray, pruned_to: Limits | None = None) -> Limits:
+        """As a chip counts: the synapses among hidden neurons, the most into one, and the most from one to the others.
+
+        With `pruned_to`, each is the most that can be left after pruning to those limits.
+        """
+        most = pruned_to or Limits(*[len(present)] * 3)
         inward = present & (self.target < self.starts[-2])
-        return self.extent(inward).fan_in, self.extent(inward & (self.source >= self.starts[1])).fan_out
+        among = inward & (self.source >= self.starts[1])
+        fans_in = np.minimum(np.bincount(self.target[inward], minlength=1), most.fan_in)
+        fans_out = np.minimum(np.bincount(self.source[among], minlength=1), most.fan_out)
+        return Limits(int(min(most.total, fans_in.sum(), fans_out.sum())), int(fans_in.max()), int(fans_out.max()))
 
 
 def listed(policy: Policy) -> Synapses:

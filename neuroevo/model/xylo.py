@@ -75,4 +75,5 @@ XYLO = Chip(
     neurons=1000,
     outputs=8,
     fan_out=64,
+    recurrent_synapses=32_000,
 )

@@ -1,6 +1,7 @@
 """Networks for a chip. Xylo is held to answers that SynSense's simulator gave: see xylo_oracle.py."""
 
 import dataclasses
+import os
 
 import numpy as np
 import pytest
@@ -60,7 +61,8 @@ def test_an_evolved_controller_matches_the_simulator_over_an_episode(answers):
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["int8", "int4", "int2"])
 def test_the_export_of_several_layers_runs_alike_in_the_simulator(precision):
-    pytest.importorskip("xylosim")
+    if not os.environ.get("NEUROEVO_NEED_TOOLS"):  # CI builds it, and must not skip
+        pytest.importorskip("xylosim")
     policy, x = random_policy(precision=precision), np.random.default_rng(0).random((80, 3)) < 0.4
     theirs = oracle.simulate(ne.to_chip(policy), policy.net().encode(x))
     assert theirs[0][:, -1].any() and oracle.differences(policy, x, *theirs) == 0
@@ -139,6 +141,19 @@ def test_a_fan_out_fits_once_it_is_pruned_and_is_checked_again_on_export():
     dense = ne.Policy(ne.Network(**network), {name: np.ones(shape) for name, shape in shapes.items()})
     with pytest.raises(ne.UsageError, match="needs 65"):
         ne.to_chip(dense)
+
+
+def test_the_synapses_among_hidden_neurons_are_limited_before_a_run_and_on_export():
+    def planned(**pruning):
+        return resolve({"task": "cartpole", "network": {"hidden": (501,), **XYLO}, "backend": "xla", **pruning})
+
+    with pytest.raises(ne.UsageError, match=r"at most 32,000 synapses among.*needs 32,064.*--fan-out 63"):
+        planned(fan_out=64)
+    assert planned(fan_out=63).options.prune_until and planned(fan_out=64, prune=0.9).options.prune_until
+    ring = (np.arange(501)[:, None] - np.arange(501)) % 501 < 64
+    params = {"layer0.input": np.ones((1, 501)), "layer0.recurrent": ring * 1.0, "readout.weight": np.ones((501, 1))}
+    with pytest.raises(ne.UsageError, match="needs 32,064"):
+        ne.to_chip(ne.Policy(ne.Network(hidden=(501,), **XYLO), params))
 
 
 @pytest.mark.slow
