@@ -321,7 +321,7 @@ class ByWorkers(Evaluator):
         simulator, words = _simulator(self.task), np.asarray(jax.random.key_data(key))
         if limit is not None:
             simulator = dataclasses.replace(simulator, steps=min(simulator.steps, limit))
-        return simulator.rollout(self.network, self.backend, *self._unpacked(operands), words)
+        return Episode(*simulator.rollout(self.network, self.backend, *self._unpacked(operands), words))
 
     def describe(self) -> str | None:
         steps, workers = _simulator(self.task).steps, _simulator(self.task).workers.size

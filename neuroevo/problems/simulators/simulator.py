@@ -21,7 +21,6 @@ from neuroevo.problems.simulators.messages import MOST_METRICS, Played, Request,
 from neuroevo.problems.simulators.networks import Form, Setup, Weights
 from neuroevo.problems.simulators.pool import Pool
 from neuroevo.problems.simulators.survey import Survey
-from neuroevo.problems.task import Episode
 
 FRAMES = 80  # of a recorded episode
 
@@ -76,8 +75,8 @@ class Simulator:
         activity = form.tree(np.array([episode.activity for episode in played]))
         return Episodes(np.array([episode.reward for episode in played]), metrics_of(played), activity)
 
-    def rollout(self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray) -> Episode:
-        """The first episode of a key."""
+    def rollout(self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray) -> tuple:
+        """The first episode of a key, as the fields of an `Episode`."""
         setup, own = _pickled_once(Setup(network, backend, decoding, Form.of(weights))), seeds(key, 0)
         request = Request("record", (setup, _vector(network, backend, weights), own, self.steps))
         spikes, voltage, observations, actions, rewards = self.workers.map([request])[0]
@@ -86,7 +85,7 @@ class Simulator:
         if (space := decoding.observation_space) is not None and space.origins is not None:
             observations = observations + space.origins
         seen, done = _unpacked(self.survey.observations, observations), _unpacked(self.survey.actions, actions)
-        return Episode(length, spikes, voltage, states, seen, done, rewards)
+        return length, spikes, voltage, states, seen, done, rewards
 
     def backend(self, name: str, network: Network, inputs: int, outputs: int) -> str:
         """The workers' back end. They run on CPUs, whatever this process has."""
