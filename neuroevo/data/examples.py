@@ -45,7 +45,6 @@ class Examples:
         times: float64 [N], if the examples are ordered in time. The latest are then held out.
         regression: whether the file says that y holds targets, not classes.
         held_out: the "test" and "validation" examples that the same file has.
-        filled: bool [N, T, C]: the values of a split that were missing, and hold the recipe's `fill`. None if none.
     """
 
     x: np.ndarray = dataclasses.field(repr=False)
@@ -58,7 +57,6 @@ class Examples:
     groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
     regression: bool = dataclasses.field(default=False, repr=False)
     held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
-    filled: np.ndarray | None = dataclasses.field(default=None, repr=False)
     times: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
@@ -72,7 +70,7 @@ class Examples:
     def take(self, indices: ArrayLike | slice) -> "Examples":
         """The chosen rows, in the order given."""
         rows = np.atleast_1d(np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)])
-        arrays = {name: getattr(self, name) for name in ("x", "lengths", "y", "groups", "times", "filled")}
+        arrays = {name: getattr(self, name) for name in ("x", "lengths", "y", "groups", "times")}
         return dataclasses.replace(self, **{name: array[rows] for name, array in arrays.items() if array is not None})
 
 
@@ -119,8 +117,9 @@ def pad(rows: Sequence[np.ndarray], source: str) -> tuple[np.ndarray, np.ndarray
 
 def number_as_they_appear(values: Iterable[Hashable]) -> np.ndarray:
     """int32: 0 for each value that equals the first, 1 for the next different one, and so on."""
-    seen: dict[Hashable, int] = {}
-    return np.fromiter((seen.setdefault(value, len(seen)) for value in values), np.int32)
+    given = list(values)
+    number = {value: i for i, value in enumerate(dict.fromkeys(given))}
+    return np.fromiter(map(number.__getitem__, given), np.int32, len(given))
 
 
 def pack(spikes: np.ndarray) -> np.ndarray:

@@ -65,18 +65,38 @@ class Seen:
 
 def first_places(fingerprints: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each fingerprint that has a place, once and sorted, and the first of its places."""
-    order = np.argsort(places, kind="stable")[: np.count_nonzero(places < NOWHERE)]
-    distinct, first = np.unique(fingerprints[order], return_index=True)
-    return distinct, places[order][first].astype(np.uint8)
+    distinct, index = np.unique(fingerprints, return_inverse=True)
+    first = np.full(len(distinct), NOWHERE, np.uint8)
+    np.minimum.at(first, index, places)
+    return distinct[first < NOWHERE], first[first < NOWHERE]
 
 
 def hashes(examples: Examples) -> np.ndarray:
     """S16 [N]: a hash of each example's inputs, without its padding."""
-    result = np.empty(len(examples), "S16")
-    for rows in row_blocks((len(examples), 16)):
-        pairs = zip(examples.x[rows], examples.lengths[rows].tolist(), strict=True)
-        result[rows] = [hashlib.blake2b(x[:length].tobytes(), digest_size=16).digest() for x, length in pairs]
+    result, empty = np.empty(len(examples), "S16"), hashlib.blake2b(digest_size=16)
+    for rows in row_blocks(examples.x.shape):
+        data, digests = examples.x[rows].tobytes(), []
+        starts = np.arange(0, len(data), examples.x[0].nbytes)
+        ends = starts + examples.lengths[rows] * np.int64(examples.x[0, 0].nbytes)
+        for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
+            digest = empty.copy()  # faster than a new one
+            digest.update(data[start:end])
+            digests.append(digest.digest())
+        result[rows] = np.frombuffer(b"".join(digests), "S16")
     return result
+
+
+def count_distinct(values: np.ndarray) -> int:
+    """On a million fingerprints, sorting is far faster than `np.unique`, which hashes them."""
+    return int(np.count_nonzero(np.diff(np.sort(values)))) + bool(len(values))
+
+
+def are_among(values: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """`np.isin`, likewise by sorting."""
+    others = np.sort(others)
+    return (
+        others[np.searchsorted(others, values) % len(others)] == values if len(others) else np.zeros(len(values), bool)
+    )
 
 
 def shortened(whole: np.ndarray) -> np.ndarray:

@@ -171,12 +171,12 @@ def _read_frame(file: Path) -> Any:
     import pandas as pd
 
     parquet = _suffix(file) in PARQUET
-    require(*(("pyarrow", "parquet") if parquet else ("openpyxl", "excel")))
+    require("pyarrow" if parquet else "openpyxl", "tables")
     try:
         if parquet:
             return pd.read_parquet(file)
         with pd.ExcelFile(file, engine="openpyxl") as book:
-            sheets, frame = book.sheet_names, book.parse(header=None, dtype=object, keep_default_na=False)
+            sheets, frame = book.sheet_names, pd.read_excel(book, header=None, dtype=object, keep_default_na=False)
     except Exception as error:  # each library has many kinds of error for damage
         raise UsageError(f"{file}: not a {file.suffix} file, or a damaged one ({first_line(error)}).") from None
     if len(sheets) > 1:

@@ -17,11 +17,11 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.data import seen as fingerprints
-from neuroevo.data.examples import Examples, row_blocks, warn
+from neuroevo.data.examples import Examples, number_as_they_appear, row_blocks, warn
 from neuroevo.data.labels import Label, listing
 from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps, match_splits, prepare_inputs
 from neuroevo.data.recipe import Recipe
-from neuroevo.data.seen import NOWHERE, TEST, TRAIN, VALIDATION, Seen
+from neuroevo.data.seen import NOWHERE, TEST, TRAIN, VALIDATION, Seen, are_among, count_distinct
 from neuroevo.data.sources import as_examples
 from neuroevo.data.targets import (
     USE_REGRESSION,
@@ -152,11 +152,16 @@ def _pooled(files: Splits, labels: tuple[Label, ...] | None, shares: dict[str, f
     for name, examples in files.items():
         hashes, y = fingerprints.hashes(examples), np.ascontiguousarray(examples.y).reshape(len(examples), -1)
         times = () if examples.times is None else (examples.times,)
-        order = np.lexsort((*times, y.view(f"S{y[0].nbytes}")[:, 0], hashes))  # the hash also mixes the classes
+        # The order is that of the hashes, which mixes the classes. As a rule their first halves settle it.
+        first_halves = hashes.view(">u8")[::2].astype(np.uint64)
+        if count_distinct(first_halves) == len(hashes):
+            order = np.argsort(first_halves)
+        else:
+            order = np.lexsort((*times, y.view(f"S{y[0].nbytes}")[:, 0], hashes))
         rows[name] = labelled_rows(examples, order.astype(np.int32))
         parts.append(fingerprints.shortened(hashes)[rows[name]])
     inputs = np.concatenate(parts)
-    natural = fingerprints.repeats_are_natural(files["train"], rows["train"], len(inputs), len(np.unique(inputs)))
+    natural = fingerprints.repeats_are_natural(files["train"], rows["train"], len(inputs), count_distinct(inputs))
     pool = Pool(files, rows, labels, inputs, natural, shares, seed, np.zeros(0, np.uint8))
     return dataclasses.replace(pool, drawn=pool.file)
 
@@ -167,7 +172,7 @@ def _draw(pool: Pool, *, by_rows: bool = False) -> np.ndarray:
     classes = np.asarray(pool.train.y)[rows] if pool.labels else np.zeros(len(rows), np.int32)
     times = None if by_rows or pool.train.times is None else pool.train.times[rows]
     units, _ = _units(pool, by_rows)
-    total, left = len(np.unique(units)), np.arange(len(rows))
+    total, left = count_distinct(units), np.arange(len(rows))
     rng = np.random.RandomState([pool.seed % 2**32, pool.seed >> 32])  # NumPy never changes this generator's stream
     for name, share in pool.shares.items():
         count = max(1, round(share * total)) if share else 0
@@ -192,7 +197,7 @@ def _units(pool: Pool, by_rows: bool = False) -> tuple[np.ndarray, str]:
 
 def _too_few(pool: Pool, name: str) -> UsageError:
     units, noun = _units(pool)
-    message = f"{pool.train.source}: its {len(np.unique(units)):,} {noun} are too few to split off a {name} set"
+    message = f"{pool.train.source}: its {count_distinct(units):,} {noun} are too few to split off a {name} set"
     message += f" and keep each of {len(pool.labels):,} classes." if pool.labels else "."
     if pool.train.groups is not None:
         return UsageError(f"{message} Give --task.{name} FILE. {_without_groups(pool)}")
@@ -239,17 +244,17 @@ def _at_random(classes: np.ndarray, units: np.ndarray, count: int, rng: np.rando
 
     `classes` is `[N]` or `[N, T]`, with -1 for none.
     """
-    _, first, index = np.unique(units, return_index=True, return_inverse=True)
-    index = np.argsort(np.argsort(first))[index]  # numbered as they appear, so that their names play no part
-    alone = classes.ndim == 1 and len(first) == len(classes)
-    return _apportion(classes if alone else _rarest_class(classes, index), count, rng)[index]
+    if classes.ndim == 1 and count_distinct(units) == len(units):
+        return _apportion(classes, count, rng)
+    index = number_as_they_appear(units.tolist())  # so that their names play no part
+    return _apportion(_rarest_class(classes, index), count, rng)[index]
 
 
 def _rarest_class(classes: np.ndarray, units: np.ndarray) -> np.ndarray:
     """For each unit of rows, the class among its own that the fewest units have."""
     kinds = int(classes.max()) + 1
     classes = classes.reshape(len(classes), -1)
-    unit, kind = np.divmod(np.unique((units[:, None] * kinds + classes)[classes >= 0]), kinds)
+    unit, kind = np.divmod(np.unique((units[:, None].astype(np.int64) * kinds + classes)[classes >= 0]), kinds)
     order = np.lexsort((np.bincount(kind)[kind], unit))
     return kind[order][np.unique(unit[order], return_index=True)[1]]
 
@@ -284,8 +289,9 @@ def _kept_apart(pool: Pool, places: np.ndarray) -> tuple[np.ndarray, dict[str, s
     for place in (VALIDATION, TEST):
         earlier, name = places < place, NAMES[place]
         source = pool.files.get(name, pool.train).source
-        grouped = (places == place) & np.isin(pool.groups, pool.groups[earlier & (pool.groups > 0)])
-        repeated = (places == place) & np.isin(pool.inputs, pool.inputs[earlier]) & (not pool.natural)
+        here, (grouped, repeated) = places == place, np.zeros((2, len(places)), bool)
+        grouped[here] = are_among(pool.groups[here], pool.groups[earlier & (pool.groups > 0)])
+        repeated[here] = not pool.natural and are_among(pool.inputs[here], pool.inputs[earlier])
         where = "the training set" if place == VALIDATION else "the training or validation set"
         fault = f"belong to groups of {where}" if grouped.any() else f"are in {where} too"
         if grouped.any() and (repeated & ~grouped).any():
@@ -398,12 +404,13 @@ def _marks(pool: Pool, view: Pool, numbered: bool) -> tuple[np.ndarray, np.ndarr
 
 
 def _division(pool: Pool, view: Pool, places: np.ndarray, spent: dict[str, str], before: Seen | None) -> Division:
-    clusters = {}
+    clusters: dict[str, np.ndarray | None] = dict.fromkeys(NAMES)
     for place, name in enumerate(NAMES):
         chosen = places == (place if place in places else TRAIN)
         grouped = pool.groups[chosen].any()
-        distinct, index = np.unique((pool.groups if grouped else pool.inputs)[chosen], return_inverse=True)
-        clusters[name] = index if grouped or (len(distinct) < len(index) and not pool.natural) else None
+        units = (pool.groups if grouped else pool.inputs)[chosen]
+        if grouped or (count_distinct(units) < len(units) and not pool.natural):
+            clusters[name] = np.unique(units, return_inverse=True)[1]
 
     numbered = pool.natural if before is None else before.numbered
     marks, known = _marks(pool, view, numbered)

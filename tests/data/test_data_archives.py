@@ -1,5 +1,6 @@
 """The arrays of .npz and .mat files: their names, their layouts, and the memory that reading them takes."""
 
+import struct
 import tracemalloc
 
 import numpy as np
@@ -96,6 +97,45 @@ def test_mat_files_as_matlab_users_have_them(saved):
         path.write_bytes(data)
         with pytest.raises(ne.UsageError, match=message):
             read_examples(path)
+
+
+def test_logical_arrays_are_spikes_also_in_a_struct_or_a_cell(saved):
+    cells = np.fromiter(X > 0, object)
+    for variables in ({"set": {"x": X > 0, "y": Y}}, {"x": cells, "y": Y}, {"set": {"x": cells, "y": Y}}):
+        examples = read_examples(saved("a.mat", **variables))
+        assert examples.spikes
+        np.testing.assert_array_equal(unpack(examples), X > 0)
+
+
+def test_a_test_files_cells_have_the_axes_of_the_training_files(saved):
+    train = read_examples(saved("a.mat", x=np.fromiter((x[: 1 + i % 5].T for i, x in enumerate(X)), object), y=Y))
+    square = X[:, : X.shape[2]]  # as many steps as channels, so its own shape tells nothing
+    test = read_examples(saved("b.mat", x=np.fromiter((x.T for x in square), object), y=Y), like=train)
+    np.testing.assert_array_equal(test.x, np.float32(square))
+
+
+def matlab_string(name):
+    """A variable of the class `string` as MATLAB saves it: an opaque object, whose text is kept elsewhere."""
+
+    def element(kind, data):
+        return struct.pack("<II", kind, len(data)) + data + bytes(-len(data) % 8)
+
+    def matrix(kind, *parts):
+        return element(14, element(6, struct.pack("<II", kind, 0)) + b"".join(parts))
+
+    reference = matrix(13, element(5, struct.pack("<ii", 6, 1)), element(1, b""), element(6, bytes(24)))
+    return matrix(17, element(1, name), element(1, b"MCOS"), element(1, b"string"), reference)
+
+
+def test_a_matlab_string_is_passed_over_or_named(saved):
+    path = saved("a.mat", x=X, y=Y)
+    path.write_bytes(path.read_bytes() + matlab_string(b"note"))
+    with pytest.warns(UserWarning, match="not used: note"):
+        np.testing.assert_array_equal(read_examples(path).x, np.float32(X))
+    path = saved("a.mat", x=X)
+    path.write_bytes(path.read_bytes() + matlab_string(b"labels"))
+    with pytest.raises(ne.UsageError, match=r"labels is a string.*cellstr"):
+        read_examples(path)
 
 
 def test_damage_that_crashes_scipy_is_an_error(tmp_path):

@@ -89,6 +89,12 @@ def test_other_files_get_the_training_files_columns_and_categories(read, like):
             prepare_splits(train, 0, read(text, like=train if like else None), classes=True)
 
 
+def test_both_rows_of_a_header_name_a_column(read):
+    train = read("wrist,wrist,ankle,ankle,\nx,y,x,y,label\n1,2,3,4,u\n5,6,7,8,v\n", "train.csv")
+    assert [column.name for column in train.recipe.columns] == ["wrist_x", "wrist_y", "ankle_x", "ankle_y"]
+    assert read("ankle,ankle,wrist,wrist\ny,x,y,x\n4,3,2,1\n8,7,6,5\n", like=train).x.tolist() == train.x.tolist()
+
+
 def test_a_file_of_inputs_alone_needs_no_header_and_no_label(read):
     train = read("u,1,2\nv,3,4\n", "train.csv")
     for text in ("5,6\n", "v,5,6\n"):
@@ -134,6 +140,15 @@ def test_a_long_table_gives_series_in_the_order_of_time(read):
         assert (examples.y.tolist(), examples.groups.tolist()) == (["u", "v", "v"], ["ann", "bob", "ann"])
     with pytest.raises(UsageError, match="the example '1' has two rows with one time"):
         read(LONG, example="trial", ignore="who")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [("03.01.2024", "28.12.2023", "02.02.2024"), ("1/3/2024", "12/28/2023", "2/2/2024"), ("9:59", "8:00", "10:00")],
+)
+def test_steps_are_ordered_by_times_in_any_form(read, times):
+    rows = [["trial", "time", "a", "label"], *([1, time, a, "u"] for time, a in zip(times, (2, 1, 3), strict=True))]
+    assert read(written(rows), example="trial").x.ravel().tolist() == [1, 2, 3]
 
 
 def test_a_long_table_may_have_a_class_or_a_target_for_each_step(read):

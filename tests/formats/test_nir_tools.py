@@ -1,4 +1,4 @@
-"""Delay, IF and CubaLI nodes, and other tools' conventions. `benchmarks/nir_tools.py` runs the tools themselves."""
+"""Delay, IF and CubaLI nodes, and other tools' conventions. by_hand/check_nir_tools.py runs the tools themselves."""
 
 import dataclasses
 import json

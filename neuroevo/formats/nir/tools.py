@@ -1,6 +1,7 @@
 """What a neuron node means: by NIR's equations, and to each tool that departs from them.
 
-`benchmarks/nir_tools.py` checks this against the tools themselves. Time steps are in ms, and a file's times in seconds.
+`tests/by_hand/check_nir_tools.py` checks this against the tools themselves.
+Time steps are in ms, and a file's times in seconds.
 """
 
 import re
