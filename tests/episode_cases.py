@@ -1,5 +1,6 @@
 """Random small environments and networks, for comparing an episode kernel with the step-by-step loop."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -122,3 +123,81 @@ def assert_same_episodes(task: ne.Task, settings: ne.Network, params: dict, back
     assert np.all(jax.tree.leaves(close), 0).sum() >= len(got[0]) - 1, close
     assert np.isfinite(got[0]).all()
     return got
+
+
+def _halving(p, state, current, dt):
+    v = 0.5 * state["v"] + current
+    s = ne.spike(v - p["threshold"])
+    return {"v": jnp.where(s > 0, 0.0, v)}, s
+
+
+HALVING = ne.Neuron(_halving, state={"v": 0.0}, params={"threshold": 1.0})
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Episodes in which no rounding depends on the back end: a noisy walk on whole numbers, which ends at a wall.
+
+    Observations and weights are multiples of 1/8, so their sums are exact in any order. Voltages halve, so it does not
+    matter which products are fused. Integer weights have any scale, since their contract fixes each rounding.
+    """
+
+    hidden: tuple[int, ...]
+    recurrence: str | tuple[str, ...] = "full"
+    precision: str = "float32"
+    inputs: int = 5
+    outputs: int = 3
+    spikes_in: bool = False
+    ticks: int = 2
+    steps: int = 30
+    episodes: int = 4
+    rank: int = 0
+
+    def task(self) -> ne.Task:
+        def see(place):
+            digits = (place * (2 * np.arange(self.inputs) + 3) + np.arange(self.inputs)) % 7
+            return digits < 3 if self.spikes_in else (digits - 3) / 8
+
+        def step(key, state, action):
+            place, time = state[0] + action % 3 - jax.random.randint(key, (), 0, 3), state[1] + 1
+            return (place, time), see(place), (place + action) / 4, (jnp.abs(place) > 4) | (time == 50)
+
+        def reset(key):
+            place = jax.random.randint(key, (), -2, 3)
+            return (place, jnp.int32(0)), see(place)
+
+        return ne.control(reset, step, actions=ne.Discrete(self.outputs), steps=self.steps)
+
+    def params(self, settings: ne.Network) -> dict:
+        rng, params = np.random.default_rng(0), {}
+
+        def eighths(*shape):
+            return np.float32(rng.integers(-4, 5, (CANDIDATES, *shape)) / 8)
+
+        for name, parameter in parameter_table(settings, self.inputs, self.outputs).items():
+            values = eighths(*parameter.shape)
+            if name == "readout.tau":  # decays of 0 and 1
+                values = np.where(values > 0, np.float32(1e30), np.float32(0))
+            elif name.endswith(("threshold", "bias")):
+                values = values + (1 if name.endswith("threshold") else 0.25)
+            elif name == "layer0.input" and self.precision == "int8" and not self.spikes_in:
+                values[:, 0, 0] = 127 / 8  # analog inputs meet the rounded weights as floats: this makes the grid 1/8
+            elif values.ndim == 3 and self.rank:
+                values = LowRank(values, eighths(parameter.shape[0], self.rank), eighths(self.rank, parameter.shape[1]))
+            params[name] = values
+        return params
+
+    def play(self, backend: str):
+        """For each candidate and episode, the return, steps, spikes and input events; and the inputs' moments."""
+        task, options = self.task(), {name: getattr(self, name) for name in ("recurrence", "precision", "ticks")}
+        settings = ne.Network(hidden=self.hidden, neuron=HALVING, **options)
+        assert backend == "xla" or task.why_stepwise(settings, backend) is None
+
+        def one(params):
+            net = build(settings, params, np.zeros(self.inputs), np.full(self.inputs, 2.0), backend=backend)
+            keys = jax.random.split(jax.random.key(7), self.episodes)
+            returns, metrics = jax.vmap(task.score, (None, 0))(net, keys)
+            activity = metrics["activity"]
+            return (returns, activity.steps, activity.counts, activity.input_events), activity.inputs
+
+        return jax.device_get(jax.jit(jax.vmap(one))(self.params(settings)))

@@ -1,5 +1,7 @@
 """The surrogate's slope, truncation, and the CPU's native backward pass."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import neuroevo as ne
 from neuroevo import kernels
 from neuroevo.kernels import cell, layer, surrogate
+from neuroevo.kernels.events import programs
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import precision
 
@@ -38,6 +41,7 @@ SLOW = pytest.mark.slow
     ("neuron", "size", "recurrence", "held", "bits", "truncation"),
     [
         (MODELS["zero"]["alif"], 19, "full", 1, "float32", 2),
+        pytest.param(MODELS["zero"]["rf"], 12, "full", 1, "float32", None, marks=SLOW),
         pytest.param(MODELS["subtract"]["cuba"], 100, "full", 2, "int4", None, marks=SLOW),
         pytest.param(MODELS["zero"]["relu"], 5, "self", 2, "bfloat16", None, marks=SLOW),
         pytest.param(MODELS["subtract"]["lif"], 1, "none", 1, "float32", 1, marks=SLOW),
@@ -82,3 +86,11 @@ def test_the_native_gradient_is_the_references(neuron, size, recurrence, held, b
         assert np.abs(gradient).max() > 0 or (name, recurrence) == ("loop", "none") or name == "start", name
         tolerance = 2e-2 if bits == "bfloat16" else 1e-4
         np.testing.assert_allclose(found[name], gradient, 0, tolerance * np.abs(gradient).max(), err_msg=name)
+
+
+@pytest.mark.parametrize("name", MODELS["zero"])
+def test_no_function_of_the_parameters_alone_is_computed_in_the_time_loop(name):
+    traced = surrogate.for_training(cell.trace(MODELS["zero"][name], 1.0), None)
+    for jaxpr in (traced.jaxpr, surrogate.pulled_back(traced.jaxpr)):
+        assert not re.search(r"= (exp|cos|sin|log)\b", str(jaxpr))
+        assert len(programs.program_of(jaxpr).instructions) < 60

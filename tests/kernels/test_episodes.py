@@ -1,12 +1,10 @@
-"""Whole episodes in one kernel, against the step-by-step loop and against returns that are known."""
+"""Whole episodes in one kernel: returns that are known, and the choice of path. See test_contract.py too."""
 
 import episode_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import neuroevo as ne
 from neuroevo.model.net import build
@@ -18,36 +16,6 @@ SMALL = ne.Network(hidden=(8,))
 def net_for(task, network=SMALL, backend="events"):
     params = jax.tree.map(lambda x: x[0], cases.population(task, network))
     return jax.jit(lambda p: build(network, p, np.zeros(task.inputs), np.ones(task.inputs), backend=backend))(params)
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "precision"),
-    [
-        ("cartpole", {}, "float32"),
-        pytest.param("swingup", {"steps": 100}, "int8", marks=pytest.mark.slow),
-        pytest.param("swingup", {"steps": 100, "hard": True}, "float32", marks=pytest.mark.slow),
-    ],
-)
-def test_both_paths_agree_on_the_built_in_tasks(name, options, precision):
-    task, network = ne.task(name, **options), ne.Network(hidden=(32,), precision=precision)
-    returns, metrics = cases.assert_same_episodes(task, network, cases.population(task, network))
-    assert np.ptp(returns) > 0
-    assert metrics["activity"].counts[0].mean() > 1
-
-
-@pytest.mark.slow
-@settings(max_examples=5)
-@given(st.integers(0, 10**6), st.booleans())
-def test_both_paths_agree_on_random_environments(seed, low_rank):
-    task, network = cases.environment(seed), cases.network(seed)
-    cases.assert_same_episodes(task, network, cases.population(task, network, seed, low_rank))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("encoder", "hidden"), [("rate", (12, 5)), ("delta", (65,))])
-def test_both_paths_agree_with_a_spike_encoder(encoder, hidden):
-    task, network = ne.task("cartpole"), ne.Network(hidden=hidden, encoder=encoder, ticks=3, precision="int8")
-    cases.assert_same_episodes(task, network, cases.population(task, network))
 
 
 @pytest.mark.slow

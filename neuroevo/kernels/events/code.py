@@ -27,8 +27,13 @@ class Machine(NamedTuple):
     accumulators: int  # vector registers that a row sum may fill
 
 
-@functools.cache
 def machine() -> Machine:
+    """The processor that code is written for."""
+    return _host()
+
+
+@functools.cache
+def _host() -> Machine:
     with LLVM_LOCK:
         llvm.initialize_native_target()
         llvm.initialize_native_asmprinter()
