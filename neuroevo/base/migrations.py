@@ -71,7 +71,8 @@ def _policy(meta: Table, arrays: Arrays) -> tuple[Table, Arrays]:
         # Only boolean inputs have one scale and no shift. These encoders took them for the numbers 0 and 1.
         if not shift.any() and np.ptp(scale) == 0 and scale[0] > 1:
             upgraded["spikes"] = False
-    unrecorded = {"seen": {}} if upgraded.get("recipe") is not None else {}  # it cannot say which examples it has seen
+    # A policy of a data set cannot say which examples it has seen.
+    unrecorded: Table = {"seen": {}} if upgraded.get("recipe") is not None else {}
     return meta | {"decoding": upgraded} | unrecorded, arrays
 
 

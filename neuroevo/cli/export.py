@@ -80,7 +80,7 @@ def _check_target(place: Path, target: Path) -> None:
         raise UsageError(f"{target} would replace a policy or another file of a run. Choose another name.")
     if target.suffix.lower() == ".c":
         c.check_name(target)
-    if not place.is_file():
+    if not (place.is_file() and place.suffix.lower() == ".npz"):
         folder.require_run(place)
     if target.suffix.lower() == ".nir" and place.is_dir():
         network = folder.read_settings(place)["network"]

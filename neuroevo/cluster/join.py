@@ -11,7 +11,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 
@@ -46,7 +46,8 @@ def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[
     if launch and launch.processes > 1:
         if given.get("processes", launch.processes) != launch.processes:  # then the launcher's hosts are not the run's
             launch = launch._replace(one_host=None)
-        given = launch._asdict() | ({"launcher": None} if "rank" in given else {}) | given
+        found: dict[str, Any] = launch._asdict() | ({"launcher": None} if "rank" in given else {})
+        given = found | given
         if given["coordinator"] is None and given["processes"] != 1:
             address = "127.0.0.1:5000" if launch.one_host else "HOST:PORT, a free port on the host of rank 0,"
             raise UsageError(

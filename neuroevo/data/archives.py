@@ -42,6 +42,7 @@ def read_npz(path: Path, like: Recipe, split: str) -> Examples:
 
     try:
         with path.open("rb") as stream, np.lib.npyio.NpzFile(stream, allow_pickle=False) as file:
+            assert file.zip is not None
             members = file.zip.infolist()
             # The index has no checksum, and damage to it must not hide an optional array.
             if file.zip.testzip() or any(b"PK\1\2" in member.comment + member.extra for member in members):

@@ -103,7 +103,7 @@ class Cells:
     @property
     def is_text(self) -> bool:
         """Whether more than nine in ten of the filled cells are words."""
-        return bool(self.words) and np.count_nonzero(self.codes >= 0) > 9 * len(self.numbers)
+        return bool(self.words and np.count_nonzero(self.codes >= 0) > 9 * len(self.numbers))
 
     @property
     def keys(self) -> np.ndarray:

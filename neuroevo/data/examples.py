@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import gzip
 import inspect
 import io
@@ -190,7 +189,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
     try:
         with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             # ASCII reads the same in each encoding, so a large table of numbers need not be held in memory.
-            data = b"".join(itertools.filterfalse(bytes.isascii, iter(functools.partial(file.read, 2**14), b"")))
+            data = b"".join(piece for piece in iter(lambda: file.read(2**14), b"") if not piece.isascii())
             # A table is no prose, so the library's statistics are off: the first encoding that fits is taken.
             match = from_bytes(data, cp_isolation=ENCODINGS, steps=1, chunk_size=0, language_threshold=2)[0]
             file.seek(0)

@@ -247,7 +247,7 @@ def _all_differ(values: np.ndarray) -> bool:
 
 def _in_blocks(values: np.ndarray) -> bool:
     """Whether equal values stand together."""
-    return np.count_nonzero(np.diff(values)) < _count(values)
+    return int(np.count_nonzero(np.diff(values))) < _count(values)
 
 
 def _settles(keys: np.ndarray, values: np.ndarray) -> bool:

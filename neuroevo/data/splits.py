@@ -71,7 +71,7 @@ class Pool:
     @functools.cached_property
     def file(self) -> np.ndarray:
         """uint8 `[M]`: the place that each example's file was given for."""
-        return np.repeat(np.uint8([*map(NAMES.index, self.rows)]), [len(rows) for rows in self.rows.values()])
+        return np.repeat([*map(NAMES.index, self.rows)], [*map(len, self.rows.values())]).astype(np.uint8)
 
     @functools.cached_property
     def groups(self) -> np.ndarray:
@@ -236,7 +236,7 @@ def _latest(pool: Pool, times: np.ndarray, classes: np.ndarray, units: np.ndarra
 
 def _come_in_turn(classes: np.ndarray) -> bool:
     """Whether each class has one stretch of rows."""
-    return np.count_nonzero(np.diff(classes)) < len(np.unique(classes))
+    return int(np.count_nonzero(np.diff(classes))) < len(np.unique(classes))
 
 
 def _at_random(classes: np.ndarray, units: np.ndarray, count: int, rng: np.random.RandomState) -> np.ndarray:

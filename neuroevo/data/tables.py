@@ -213,8 +213,7 @@ def _column_names(table: Table) -> tuple[list[str], dict[str, int]]:
     """
     rows = table.header or [[""] * len(table.top)]
     alone = [_numbered([name or str(i) for i, name in enumerate(row)]) for row in rows]
-    # A merged cell is saved as one name and then empty cells.
-    spread = [*(list(itertools.accumulate(row, lambda left, name: name or left)) for row in rows[:-1]), rows[-1]]
+    spread = [*map(_unmerged, rows[:-1]), rows[-1]]
     main, names = spread[table.main], alone[table.main]
     telling = [row for row in spread if row is main or len(set(zip(main, row, strict=True))) > len(set(main))]
     if len(telling) > 1:
@@ -226,6 +225,14 @@ def _column_names(table: Table) -> tuple[list[str], dict[str, int]]:
         for i, name in enumerate(spellings):
             index.setdefault(name.casefold(), i)
     return names, index
+
+
+def _unmerged(row: list[str]) -> list[str]:
+    """A merged cell is saved as one name and then empty cells."""
+    names: list[str] = []
+    for name in row:
+        names.append(name or (names[-1] if names else ""))
+    return names
 
 
 def _numbered(names: list[str]) -> list[str]:
@@ -287,7 +294,7 @@ def _assign_roles(
     if series and example is not None:
         raise UsageError(f"{source}: in the layout series a row is a whole example, so no column names one.")
     inputs = [i for i in free.values() if i not in (label, time)]
-    return Roles(inputs, label, example, time, group, kept.intersection(inputs), series)
+    return Roles(inputs, label, example, time, group, [i for i in inputs if i in kept], series)
 
 
 def _is_ucr(table: Table) -> bool:

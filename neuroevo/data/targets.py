@@ -85,7 +85,7 @@ def relabelled(examples: Examples, old: Sequence[Label], new: Sequence[Label]) -
             f"the policy knows the classes {listing(new)}, but the task has {listing(unknown)}. "
             "To learn other classes, start a new run from it with --init."
         )
-    return dataclasses.replace(examples, y=np.int32([*map(new.index, old), UNLABELLED])[examples.y])
+    return dataclasses.replace(examples, y=np.array([*map(new.index, old), UNLABELLED], np.int32)[examples.y])
 
 
 def labelled_rows(examples: Examples, rows: np.ndarray) -> np.ndarray:

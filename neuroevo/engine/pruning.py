@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -107,5 +108,5 @@ class PruningLearner(Learner):
         return self._with_kept(state, found.unflatten(present))
 
     def _with_kept(self, state: LearnerState, kept: Masks) -> LearnerState:
-        placed = devices.replicate(dict(kept), self.generation.mesh)
+        placed: dict[str, Any] = devices.replicate(dict(kept), self.generation.mesh)
         return state._replace(frame=state.frame._replace(kept=placed))

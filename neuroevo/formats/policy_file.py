@@ -87,7 +87,7 @@ def load_policy(path: str | Path, *, neuron: Neurons | None = None, chip: str | 
                 raise UsageError("it uses your own chip, whose code is not stored. Pass chip='file.py:name'.")
             network["chip"] = chip
         masks = _popped(arrays, MASK)
-        seen = Seen(**meta["seen"], **_popped(arrays, SEEN)) if "seen" in meta else None
+        seen = Seen(**meta["seen"] | _popped(arrays, SEEN)) if "seen" in meta else None
         if "actions" not in decoding:
             raise KeyError("actions")
         policy = from_arrays(Network(**network, mask=masks or None), Decoding.from_json(decoding), arrays, seen)

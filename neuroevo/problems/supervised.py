@@ -272,7 +272,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
     else:
         sets = {name: _standardised(examples, decoding) for name, examples in sets.items()}
         objective = objectives.for_values(settings.loss or "mse", decoding, settings.calibrate)
-        outputs = np.shape(sets["train"].y)[-1]
+        outputs = np.asarray(sets["train"].y).shape[-1]
     train = sets["train"]
     found = traits.measure(train)
     batch = tuning.batch_for(train, found) if settings.batch is None else settings.batch

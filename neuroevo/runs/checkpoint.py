@@ -84,7 +84,7 @@ def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None
     return Checkpoint(counters, _restore(path, arrays, like), champion)
 
 
-def peek(folder: Path, like: LearnerState = None) -> Header | None:
+def peek(folder: Path, like: LearnerState | None = None) -> Header | None:
     """Of the newest sound checkpoint. With `like`, it is refused unless it holds a state of these shapes."""
     found = _read_sound(folder)
     if found is not None and like is not None:

@@ -58,6 +58,8 @@ class Comparison:
         self.figures = FIGURES | {name: Figure(name, name, None) for name in self.own}
         known = [*self.figures, *(name for g in self.groups for name in g.settings)]
         self.columns = [_known("figure or setting", name, known) for name in columns]
+        self.against: str | None
+        self.x_sign: int | None
         self.against, self.x_sign = self._axis("figure or setting", against, known) if against else (None, None)
         self.score, self.y_sign = self._axis("figure", score, list(self.figures))
         self.marks = self._marks(self.against) if self.against else {}

@@ -233,7 +233,7 @@ def scores_as_before(place: Path, task: Task, network: Network) -> bool | None:
     except UsageError:  # the champion does not even fit the task
         return False
     # Rounding may turn one example of a classifier. A regression is known by its other figures.
-    slack = 0.0 if not is_data_set(task) else 1.01 / now[f"{split}_count"] if task.decoding.labels else math.inf
+    slack = 0.0 if not is_data_set(task) else 1.01 / (now[f"{split}_count"] or 1) if task.decoding.labels else math.inf
     for name, value in now.items():
         margin = slack if name.endswith("_score") else 0.0
         if before.get(name) is not None and not math.isclose(

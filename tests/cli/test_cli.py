@@ -112,7 +112,7 @@ def test_a_mistake_in_the_command(refusal, command, expected):
         ("run gymnasium --task.env tank.py:make --task.arguments leak=1", "unexpected keyword argument 'leak'."),
         ("eval all", "name one, such as all/first."),
         ("run TINY --init all", "It holds runs: name one"),
-        ("export all/first/policy.npz policy.c", "name the folder, all/first."),
+        ("export all/first/metrics.jsonl policy.c", "name the folder, all/first."),
     ],
 )
 def test_a_file_in_the_wrong_role_gets_the_way_to_use_it(refusal, command, expected):

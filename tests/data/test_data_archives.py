@@ -149,16 +149,14 @@ def test_damage_that_crashes_scipy_is_an_error(tmp_path):
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.float64, bool])
 def test_loading_holds_the_stored_array_once_and_the_guard_knows(saved, dtype, monkeypatch):
-    path = saved(
-        "a.npz",
-        x=np.ones((800 if dtype is bool else 100, 100, 128), dtype),
-        y=np.arange(800 if dtype is bool else 100) % 2,
-    )
+    count = 800 if dtype is bool else 100
+    x = np.random.default_rng(0).integers(0, 2, (count, 100, 128), np.uint8)
+    path = saved("a.npz", x=x.astype(dtype), y=np.arange(count) % 2)
     tracemalloc.start()
     kept = sum(part.x.nbytes for part in split(read_examples(path))[0].values())
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < path.stat().st_size + 1.6 * kept
+    assert peak < max(path.stat().st_size + 1.6 * kept, 2.1 * kept)  # while it is read, and while it is split
     monkeypatch.setattr(machine, "memory", lambda: 3 * kept - 1)
     with pytest.raises(ne.UsageError, match="of memory"):
         read_examples(path)

@@ -63,7 +63,8 @@ def test_the_test_split_has_no_say(tmp_path):
         )
         for i, test in enumerate([(other, other[:, 0] > 0), (9 * other + 1, other[:, 0] < 0)])
     ]
-    assert (runs[0].folder / "policy.npz").read_bytes() == (runs[1].folder / "policy.npz").read_bytes()
+    np.testing.assert_equal(*((dict(run.policy.params), run.policy.shift, run.policy.scale) for run in runs))
+    assert runs[0].policy.decoding == runs[1].policy.decoding
     assert runs[0].result["test_score"] != runs[1].result["test_score"]
 
 

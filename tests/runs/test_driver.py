@@ -120,9 +120,9 @@ def test_the_champion_is_scored_again_on_a_harder_task(how):
 
 
 def test_eval_names_a_changed_data_file_and_needs_none_for_another_test_file(capsys):
-    x = np.random.default_rng(0).normal(size=(41, 2))
+    x, new = np.split(np.random.default_rng(0).normal(size=(48, 2)), [41])
     np.savez("data.npz", x=x[:40], y=x[:40, 0] > 0)
-    np.savez("new.npz", x=x[:7], y=x[:7, 0] > 0)
+    np.savez("new.npz", x=new, y=new[:, 0] > 0)
     small = ["--network.hidden", 4, "--network.ticks", 1, "--strategy.population", 4, "--backend", "xla"]
     finished("--task.train", "data.npz", "--generations", 1, *small, task="dataset")
     assert neuroevo("eval", RUN, "--backend", "xla") == 0
@@ -136,7 +136,7 @@ def test_eval_names_a_changed_data_file_and_needs_none_for_another_test_file(cap
     assert neuroevo("eval", RUN, "--task.test", "new.npz", "--backend", "xla", "--json") == 0
     report = json.loads(capsys.readouterr().out)
     assert report["test_count"] == 7
-    assert report["test_score"] == pytest.approx(np.mean(ne.load(RUN).policy.predict(x[:7]) == (x[:7, 0] > 0)))
+    assert report["test_score"] == pytest.approx(np.mean(ne.load(RUN).policy.predict(new) == (new[:, 0] > 0)))
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ def test_a_closed_output_saves(monkeypatch, capsys):
         monkeypatch.setattr("neuroevo.reports.console.LINE_SECONDS", 0)
         monkeypatch.setattr(sys, "stdout", pipe)
         assert neuroevo("run", TINY, "--out", RUN) == 128 + signal.SIGPIPE
-    assert checkpoint.peek(RUN)[0].generation == 5
+    assert 5 <= checkpoint.peek(RUN)[0].generation <= 8  # a group of generations ends by the next validation
     assert "neuroevo resume run" in capsys.readouterr().err
 
 

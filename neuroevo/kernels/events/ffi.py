@@ -329,7 +329,7 @@ class Batch:
 def check_installation() -> None:
     """Compiles, registers and calls a small kernel: only that shows whether jaxlib and the system accept our code."""
     check_abi()
-    given = np.float32([1, 2, 4])
+    given = np.array([1, 2, 4], np.float32)
     try:
         with outside_transforms():
             result = np.asarray(call(_emit_copy, None, given, given, scratch=1, grouped=False))

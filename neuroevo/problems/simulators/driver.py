@@ -207,7 +207,8 @@ def _generators_in(env: Env) -> list[Any]:
         elif inspect.isroutine(item):
             waiting += [getattr(item, "__self__", None), *_generators_around(item)]
         else:
-            waiting += [*getattr(item, "__dict__", {}).values(), *_generators_of_class(type(item))]
+            kind: type = type(item)
+            waiting += [*getattr(item, "__dict__", {}).values(), *_generators_of_class(kind)]
     return found
 
 

@@ -9,7 +9,7 @@ import hashlib
 import itertools
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,7 @@ class Survey(NamedTuple):
     renders: bool
     least: np.ndarray  # [size]: of each number of the observations seen
     most: np.ndarray
-    source: dict[str, bool] | None  # the settings of `Source` with which episodes follow from their seed, if any do
+    source: dict[str, Any] | None  # the settings of `Source` with which episodes follow from their seed, if any do
     digest: str  # of all that a used simulator played
 
 
@@ -75,7 +75,8 @@ class _Trial(NamedTuple):
 
     def _steps(self, driver: Driver) -> Iterator[None]:
         for action in itertools.takewhile(lambda _: driver.latest[-1], itertools.cycle(self.actions)):
-            yield driver.step(copy.deepcopy(action))
+            driver.step(copy.deepcopy(action))
+            yield
 
     def replays(self, driver: Driver) -> tuple[list[Course], list[Course]]:
         """The episode of seed 0 again and again, and those of other seeds that were played in between."""
