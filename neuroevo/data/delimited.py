@@ -91,7 +91,7 @@ def text_as_table(opener: Opener, source: str, like: Recipe, classes: Collection
     names = [_given_names(rows[i].cells, body) for i in heading]
     width = len(names[heading.index(main)]) if heading else max(map(_extent, body))
     count = size * len(lines) // sum(map(len, lines))
-    check_fits(count * width * 4, source, f"about {count:,} rows")
+    check_fits(count * width * 6, source, f"about {count:,} rows")  # more than 4 bytes: it is first read as float64
     names = [_fitted(row, width) for row in names]
     top = [list(cells) for cells in zip(*(_fitted(cells, width) for cells in body), strict=True)]
     main = heading.index(main) if heading else 0

@@ -36,17 +36,20 @@ def name_parts(name: str) -> set[str]:
 
 
 def subject_rank(name: str) -> int:
-    """How surely a name is that of a column of subjects: 3 for persons, 2 for ids, 1 for sessions, 0 for not."""
+    """How surely a name is that of a column of subjects.
+
+    3 is for persons, 2 for plain ids, 1 for sessions and the ids of other things, such as device_id, and 0 for not.
+    """
     parts = name_parts(name)
     stem = "".join(parts - IDS - COUNTERS - {"name", "code"}).removesuffix("id")
-    if parts & PERSONS == {stem} or stem in PERSONS or parts == {"pid"}:
+    if parts & PERSONS == {stem} or stem in PERSONS or parts in ({"pid"}, {"sid"}):
         return 3
     if parts & IDS and (not stem or stem in OCCASIONS):
         return 2
-    return int(stem in OCCASIONS or parts == {"name"})
+    return int(stem in OCCASIONS or parts == {"name"} or bool(parts & IDS))
 
 
-def names_subjects(cells: Cells, examples: np.ndarray | None) -> bool:
+def names_subjects(cells: Cells, examples: np.ndarray | None, y: np.ndarray | None) -> bool:
     """Whether a column is named like one of subjects, and its values repeat. `examples` [rows] is for a long table."""
     rank = subject_rank(cells.name)
     if not rank or not _is_whole(cells):
@@ -55,6 +58,8 @@ def names_subjects(cells: Cells, examples: np.ndarray | None) -> bool:
     answers = {word.casefold() for word in cells.words} or set(np.unique(cells.numbers).tolist())
     if answers <= {"yes", "no", "y", "n", *TRUTH.values()}:  # "student" may ask whether somebody is one
         return False
+    if rank == 1 and y is not None and y.ndim == 1 and count == _count(y) and _settles(cells.keys, pd.factorize(y)[0]):
+        return False  # such as activity_id beside the label activity
     if rank < 3 and examples is not None and not _settles(examples, cells.keys):
         return False
     return (2 if rank > 1 else 5) <= count <= len(cells.values) / (1 if rank > 1 else 2)

@@ -342,7 +342,7 @@ def _choose_inputs(
     for i in sorted(suspects, key=lambda i: -leaks.subject_rank(inputs[i].name)):
         if leaks.is_row_number(inputs[i], y, by_name_only=roles.series or len(inputs) == 1):
             leave_out(i, "it only tells the rows apart")
-        elif leaks.names_subjects(inputs[i], units):
+        elif leaks.names_subjects(inputs[i], units, y):
             if roles.group is None:
                 roles = roles._replace(group=i)
                 leave_out(i, "it names the groups, whose rows stay in one split")

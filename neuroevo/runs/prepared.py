@@ -23,10 +23,6 @@ class Prepared(NamedTuple):
     scorer: Scorer
 
 
-def prepare(experiment: Experiment, quiet: bool) -> Prepared:
-    return compiled(checked(experiment), quiet)
-
-
 def checked(experiment: Experiment) -> Prepared:
     """Refuses all that can be refused without compiling."""
     collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)

@@ -79,12 +79,17 @@ def test_honest_columns_stay_inputs(read):
     assert (inputs(examples), examples.groups, examples.times) == ([*honest, "a", "b"], None, None)
 
 
-@pytest.mark.parametrize("name", ["subject", "Patient ID", "user_id"])
+@pytest.mark.parametrize("name", ["subject", "Patient ID", "user_id", "sid", "engine_id"])
 def test_subjects_stay_apart_without_an_option(read, name):
     examples = read({name: SHUFFLE % 10})
     sets, _ = prepare_splits(examples, None, None, classes=True)
     subjects = [subject for part in sets.values() for subject in set(part.groups)]
     assert inputs(examples) == ["a", "b"] and sorted(map(int, subjects)) == list(range(10))
+
+
+def test_an_id_of_the_class_is_a_copy_and_no_group(read):
+    with pytest.raises(UsageError, match="read off 'activity_id'"):
+        read({"activity_id": SHUFFLE % 6}, np.array(list("uvwxyz"))[SHUFFLE % 6])
 
 
 def test_codes_that_may_be_subjects_are_asked_about(read):

@@ -178,7 +178,7 @@ def test_batches_of_rows_leave_no_trace(read, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_large_table_loads_in_three_times_its_arrays(tmp_path):
+def test_a_large_table_loads_in_the_memory_that_the_guard_counts(tmp_path):
     rng = np.random.default_rng(0)
     rows = [[*row, i % 2] for i, row in enumerate(rng.normal(size=(1000, 20)).round(4).tolist())]
     (tmp_path / "a.csv").write_text(written(rows) * 60)
@@ -187,7 +187,7 @@ def test_a_large_table_loads_in_three_times_its_arrays(tmp_path):
     prepare_splits(examples, None, None, classes=True)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert examples.x.shape == (60_000, 1, 20) and peak < 3 * examples.x.nbytes
+    assert examples.x.shape == (60_000, 1, 20) and peak < 18 * examples.x.size
 
 
 def test_a_table_that_cannot_fit_in_memory_is_refused_from_its_top(read, monkeypatch):
