@@ -3,6 +3,8 @@
 The arithmetic of the cases is exact, or its order is fixed, so nothing is allowed to differ from `xla`.
 """
 
+import functools
+
 import episode_cases as episodes
 import jax
 import jax.numpy as jnp
@@ -43,7 +45,9 @@ LAYERS = {
     "self": Case(MODELS["subtract"]["lif"], "self", neurons=3, held=False, spikes_in=True),
     "spikes": Case("alif", neurons=100, inputs=70, outputs=20, spikes_in=True, dtype="bfloat16"),
     "no-loop": Case("cuba", "none", neurons=17, outputs=0, inputs=40, drive=True),
-    "resonating": Case("rf", neurons=40, rows=4, ticks=1, record=False),
+    "resonating": Case("rf", neurons=40, rows=4, ticks=1),
+    "small-and-long": Case("alif", neurons=21, rows=11, steps=7, record=False),  # `events` has code of its own for it
+    "small-integers": Case(neurons=50, recurrence="self", rows=10, held=False, dtype="int8", record=False),
     "graded": Case(GRADED, neurons=100, held=False),
     "low-rank": Case(neurons=100, inputs=33, rank=3),
     "two-factors": Case("relu", "self", neurons=17, inputs=2, ticks=1, steps=4),
@@ -73,6 +77,23 @@ def first(case):
 
     layer = jax.tree.map(own, layer, is_leaf=lambda x: isinstance(x, LowRank))
     return spec, layer, Inputs(inputs.x[0], None, np.int32(case.steps))
+
+
+@pytest.mark.parametrize("size", [12, 70])
+def test_coefficients_that_all_share_may_be_alike_or_differ_in_the_last_neuron(size):
+    spec, layer, inputs = first(Case(neurons=size, steps=8, record=False))
+    xs = np.stack([inputs.x, -inputs.x])
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def results(backend, threshold):
+        weights = layer._replace(coefficients=(jnp.full(size, 0.5), threshold), bias=abs(layer.bias))
+        return jax.vmap(lambda x: run(backend, spec, weights, inputs._replace(x=x)))(xs)
+
+    alike = np.ones(size, np.float32)
+    lower = np.append(alike[1:], np.float32(-9))
+    for threshold in (alike, lower):
+        assert_same(results("events", threshold), results("xla", threshold))
+    assert results("xla", alike)[0].counts[0, -1] < results("xla", lower)[0].counts[0, -1]
 
 
 @pytest.mark.parametrize("backend", kernels.BACKENDS)

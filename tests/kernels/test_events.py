@@ -1,12 +1,14 @@
 """What is particular to the CPU's kernels. test_contract.py has what they share with other back ends."""
 
 import ctypes
-import functools
+import platform
+import re
 import shutil
 import subprocess
 
 import jax
 import jax.numpy as jnp
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from episode_cases import Walk
@@ -15,9 +17,11 @@ from hypothesis import strategies as st
 from pallas_cases import Case, assert_same
 
 from neuroevo import kernels
+from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell as cells
 from neuroevo.kernels.events import code, ffi
+from neuroevo.kernels.events.code import BIT, I32, I64
 from neuroevo.kernels.layer import Inputs, Layer, Spec, rest
 from neuroevo.kernels.neurons import Neuron
 
@@ -50,7 +54,8 @@ def test_the_vector_widths_of_other_cpus_give_the_same_bits(monkeypatch, case):
     expected, own = results("xla"), code.machine()
     monkeypatch.setattr(ffi, "_register", ffi._register.__wrapped__)  # its cache knows of one CPU only
     for lanes, accumulators in {(4, 24), (8, 12), (16, 24)} - {(own.lanes, own.accumulators)}:
-        monkeypatch.setattr(code, "_host", functools.partial(own._replace, lanes=lanes, accumulators=accumulators))
+        other = own._replace(lanes=lanes, accumulators=accumulators, compresses=lanes == 16)
+        monkeypatch.setattr(code, "_host", lambda other=other: other)
         assert_same(results("events"), expected)
 
 
@@ -107,3 +112,54 @@ def test_ffi_structs_match_the_installed_header(tmp_path):
     command = ["cc", "-fsyntax-only", "-fpermissive", str(tmp_path / "layout.cc")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM is set up for this machine's family alone")
+@pytest.mark.parametrize("cpu", ["znver4", "icelake-server"])
+def test_avx512_gets_whole_vectors_and_its_own_way_to_list_spikes(monkeypatch, cpu):
+    """The code is compiled and read here, and not run."""
+    ffi.check_installation()
+    monkeypatch.setattr(code, "_host", lambda: code.Machine(cpu, "", 16, 24, True))
+    modules = []
+    monkeypatch.setattr(ffi, "_register", lambda *call: modules.append(str(ffi._module(*call))) or "unused")
+    function, arguments = Case(neurons=128, inputs=40, steps=1, spikes_in=True, dtype="int8").function("events")
+    function.lower(*arguments)
+    target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, opt=2)
+    assembly = target.emit_assembly(ffi._optimised(modules[-1], target))
+    for instruction in ("vpmovsxbw", "vcmp[a-z]*ps", "vpcompressd"):
+        assert re.search(rf"{instruction}\s.*%zmm", assembly), instruction
+
+
+ITEMS = 6
+
+
+def emit_waiting_items(code, static, whole):
+    """Each item stores where its core's scratch memory is. The first one waits a while for the last to be done."""
+    (_, slow), (done, where) = whole.operands, whole.results
+    flag = code.bitcast(code.address(done, ITEMS - 1), I32.as_pointer())
+    with whole.items(code, ITEMS) as item:
+        patience = code.select(code.icmp_signed("==", item, I64(0)), code.zext(code.scalar(slow), I64), I64(0))
+        end = code.append_basic_block()
+        with code.loop(patience), code.if_then(code.trunc(code.load_atomic(flag, "acquire", 4, typ=I32), BIT)):
+            code.branch(end)
+        code.branch(end)
+        code.position_at_end(end)
+        code.write(where, item, code.ptrtoint(whole.scratch.pointer, I32))
+        code.atomic_rmw("add", code.bitcast(code.address(done, item), I32.as_pointer()), I32(1), "release")
+
+
+@pytest.mark.arm
+def test_a_free_core_takes_the_work_of_a_slow_one_and_each_item_is_done_once():
+    def core(patience):
+        done = jnp.zeros(ITEMS, np.int32)
+        options = {"scratch": 1, "updated": 1, "grouped": False, "helped": True}
+        return ffi.call(emit_waiting_items, None, (done, patience), (done, done), **options)
+
+    mesh, each = devices.mesh(jax.devices()[:2]), jax.P(devices.AXIS)
+    both = jax.jit(jax.shard_map(core, mesh=mesh, in_specs=each, out_specs=each, check_vma=False))
+    for _ in range(5):  # the free core may have come and gone before the slow one began
+        done, where = jax.device_get(both(np.int32([2**29, 2**25])))
+        np.testing.assert_array_equal(done, 1)
+        if where[0] != where[ITEMS - 1]:
+            break
+    assert set(where[1:ITEMS]) == {where[ITEMS]} != {where[0]}

@@ -2,10 +2,12 @@
 
 code, programs     tools for writing code: loops, vectors, memory, and a scalar program as vector instructions
 ffi                compiles a kernel, and calls it from XLA
+helping            lets a free core take work from the others' calls
 sparse             lists of events, and their products with weights
 projection         the same for input spikes, outside the time loop
 layers, backward   the layer op, and its gradient
-episodes           the episode op. `networks` is the layers' part of a step, and `slots` holds a small one's weights
+episodes           the episode op
+narrow, slots      a step of a small network, and its weights. `episodes` uses them, and `sequences` for the layer op
 """
 
 from neuroevo.kernels.events.layers import check, prepare, run

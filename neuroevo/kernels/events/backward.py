@@ -71,6 +71,7 @@ def _backward(spec: Spec, operands: Operands, cotangents: Results) -> Operands:
         scratch=words(layout),
         updated=2 * len(jax.tree.leaves(state)),
         traversal=Traversal(turns=1),
+        helped=True,
     )
     return pull(gradient)[0], adjoint, Inputs(None, drive, None)  # type: ignore[arg-type]
 
@@ -114,7 +115,8 @@ def _emit(code: Code, static: tuple[Spec, ClosedJaxpr], group: Group) -> None:
         outputs = 0 if layer.readout is None else layer.readout.bias.shape[0]
         memory = carve(code, scratch, _layout(spec, extent(inputs)[0], layer.bias.shape[0], outputs))
         operands, results = (None, layer, inputs), (state, Trace(None, None, None))
-        example = layers.Example(code, replace(spec, spikes=False), operands, results, typed(memory["forward"], I32))
+        room, coefficients = typed(memory["forward"], I32), programs.Coefficients(code)
+        example = layers.Example(code, replace(spec, spikes=False), operands, results, room, coefficients)
         _record(code, example, memory)
 
         buffers = _Buffers(layer, transposed, trace, adjoint, gradient, drive, memory)

@@ -25,6 +25,7 @@ class Machine(NamedTuple):
     features: str
     lanes: int  # floats in a vector register
     accumulators: int  # vector registers that a row sum may fill
+    compresses: bool  # whether one instruction moves a vector's chosen entries to its front
 
 
 def machine() -> Machine:
@@ -44,7 +45,7 @@ def _host() -> Machine:
             features = ""
     has = features.split(",")
     registers = (16, 24) if "+avx512f" in has else (8, 12) if "+avx" in has else (4, 12 if "+sse2" in has else 24)
-    return Machine(cpu, features, *registers)
+    return Machine(cpu, features, *registers, "+avx512f" in has)
 
 
 class Buffer(NamedTuple):
@@ -157,7 +158,9 @@ class Code(ir.IRBuilder):
     def intrinsic(self, name: str, *arguments: Value) -> Value:
         """Calls `llvm.NAME`, overloaded on the type of its first argument, which is also its result's."""
         kind = arguments[0].type
-        full = f"llvm.{name}." + (f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else str(kind))
+        full = f"llvm.{name}." + (
+            f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else str(kind)
+        )
         signature = ir.FunctionType(kind, [argument.type for argument in arguments])
         return self.call(self.module.globals.get(full) or ir.Function(self.module, signature, full), arguments)
 

@@ -6,16 +6,16 @@ takes up the next, so the time follows the steps that are really taken.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jax import Array
 
-from neuroevo.kernels import scalar
+from neuroevo.kernels import layer, scalar
 from neuroevo.kernels.episode import Inputs, Spec, State
-from neuroevo.kernels.events import ffi, programs, sparse
+from neuroevo.kernels.events import ffi, helping, programs, sparse
 from neuroevo.kernels.events.code import (
     F32,
     I8,
@@ -40,8 +40,10 @@ from neuroevo.kernels.events.code import (
     words,
 )
 from neuroevo.kernels.events.ffi import Batch
+from neuroevo.kernels.events.layers import Example, scratch_words
 from neuroevo.kernels.events.layers import check as check_cell
-from neuroevo.kernels.events.networks import Lanes, Narrow, Network, Wide
+from neuroevo.kernels.events.narrow import Collect, Given, Lanes, Narrow
+from neuroevo.kernels.events.slots import Outline
 from neuroevo.kernels.layer import Layer, Unsupported
 from neuroevo.kernels.scalar import Program
 
@@ -57,8 +59,86 @@ CACHE_BYTES = 2**17  # of weights, that all lanes together may keep going throug
 BYTES_AN_INSTRUCTION = 512  # a tick with this much of weights takes a few times as long as a program's instruction
 
 
+class Network(Protocol):
+    """Emits the layers' part of the kernel. A mask has a bit for each lane."""
+
+    def __init__(self, code: Code, spec: Outline, lanes: Lanes) -> None: ...
+
+    @staticmethod
+    def words(spec: Outline, layers: Tree, count: int) -> int:
+        """The memory that it needs for this many lanes."""
+
+    def enter(self, lane: Value, episode: Value, others: Value) -> None:
+        """The lane takes up an episode. `others` is the mask of the other lanes that have one."""
+
+    def leave(self, lane: Value, episode: Value) -> None:
+        """The episode has ended, and its state has to be in the results."""
+
+    def step(self, occupied: Value, x: Given, collect: Collect) -> None:
+        """One step of each lane in the mask."""
+
+
+def _wide_layout(spec: Outline) -> Layout:
+    """Of the one lane at work, and each lane's episode. Between steps, all of an episode's state is in the results."""
+    shapes: dict[Hashable, tuple[int, ...]] = {"x": (1, *spec.x.shape), "episodes": (2 * machine().lanes,)}
+    for i, (inputs, size) in enumerate(zip((spec.x.shape[-1], *spec.sizes), spec.sizes, strict=False)):
+        shapes[i, "scratch"] = (scratch_words(size, inputs),)
+        if i + 1 < len(spec.sizes):
+            shapes[i, "spikes"] = (1, spec.ticks, size)
+    return shapes
+
+
+class Wide:
+    """Any network: the layer op's own code, on the weights where they lie."""
+
+    def __init__(self, code: Code, spec: Outline, lanes: Lanes) -> None:
+        self.code, self.spec, self.lanes = code, spec, lanes
+        self.memory = carve(code, lanes.memory, _wide_layout(spec))
+        self.coefficients = [programs.Coefficients(code, weights.coefficients) for weights in lanes.layers]
+        self.episodes = typed(self.memory["episodes"], I64)
+
+    @staticmethod
+    def words(spec: Outline, layers: Tree, count: int) -> int:
+        return words(_wide_layout(spec))
+
+    def enter(self, lane: Value, episode: Value, others: Value) -> None:
+        self.code.write(self.episodes, lane, episode)
+
+    def leave(self, lane: Value, episode: Value) -> None:
+        pass
+
+    def step(self, occupied: Value, x: Given, collect: Collect) -> None:
+        code, spec, lanes, memory = self.code, self.spec, self.lanes, self.memory
+        with each_bit(code, occupied) as lane:
+            given = typed(memory["x"], I8 if spec.x.dtype == np.bool_ else F32)
+            with repeat(code, math.prod(spec.x.shape)) as i:
+                value = x(lane, i)
+                code.write(given, i, code.fptoui(value, I8) if given.element is I8 else value)
+            layers, states = lanes.batch.pick((lanes.layers, lanes.states), code.scalar(self.episodes, lane))
+            for i, (cell, weights, state) in enumerate(zip(spec.cells, layers, states, strict=True)):
+                scratch, spikes = typed(memory[i, "scratch"], I32), memory.get((i, "spikes"))
+                inputs: Tree = given, None, scratch  # the last stands in for the length, which no phase uses
+                trace: Tree = None, spikes, None
+                operands, results = (state, weights, layer.Inputs(*inputs)), (state, layer.Trace(*trace))
+                self._ticks(
+                    Example(code, layer.Spec(cell, spec.ticks), operands, results, scratch, self.coefficients[i])
+                )
+                given = spikes or given
+            collect(lane, states[-1].readout)
+
+    def _ticks(self, example: Example) -> None:
+        if example.held == 1 and not example.direct:
+            example.project(0)
+        with self.code.loop(self.spec.ticks) as tick:
+            if example.held > 1 and not example.direct:
+                example.project(0, tick)
+            example.fire(0, tick)
+            example.deliver(0, tick)
+
+
 class _Static(NamedTuple):
     spec: Spec
+    outline: Outline
     network: type[Network]
     most: int  # lanes that there is memory for
 
@@ -78,9 +158,10 @@ def check(spec: Spec) -> None:
 
 def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:
     layers = sparse.operands(layers)
-    static = _Static(spec, Narrow if Narrow.fits(spec) else Wide, machine().lanes)
-    scratch = SLACK + words(_layout(spec, static.most)) + static.network.words(spec, layers, static.most)
-    return ffi.call(_emit, static, (state, layers, inputs), state, scratch=scratch, grouped=False)
+    outline = Outline(spec.cells, spec.sizes, spec.ticks, spec.outputs, spec.x)
+    static = _Static(spec, outline, Narrow if Narrow.fits(outline) else Wide, machine().lanes)
+    scratch = SLACK + words(_layout(spec, static.most)) + static.network.words(outline, layers, static.most)
+    return ffi.call(_emit, static, (state, layers, inputs), state, scratch=scratch, grouped=False, helped=True)
 
 
 def _layout(spec: Spec, lanes: int) -> Layout:
@@ -122,9 +203,11 @@ class _Loop:
         self.world, self.steps_left = typed(memory["world"], I32), typed(memory["steps left"], I32)
         self.episodes, self.noise = typed(memory["episode"], I64), typed(memory["noise"], POINTER)
         rest = Buffer(code.address(scratch, words(layout)), F32, ())
-        lanes = Lanes(self.lanes, self.batch, self.layers, self.state.layers, self.episodes, rest)
-        self.network = static.network(code, self.spec, lanes)
-        self.occupied, self.waiting = code.variable(I64(0)), code.variable(I64(0))  # a mask, and the next episode
+        lanes = Lanes(self.lanes, self.batch, self.layers, self.state.layers, rest)
+        self.network = static.network(code, static.outline, lanes)
+        self.counter, self.occupied = whole.counter, code.variable(I64(0))  # the second is a mask
+        # An item of work is some episodes, of one candidate if it has few. `waiting` is the next one of this item.
+        self.item_size, self.waiting = min(self.batch.sharing, self.lanes), code.variable(I64(0))
 
     def emit(self) -> None:
         code = self.code
@@ -160,6 +243,8 @@ class _Loop:
         search, found, end = (code.append_basic_block() for _ in range(3))
         code.branch(search)
         code.position_at_end(search)
+        with code.if_then(code.icmp_unsigned("==", code.urem(code.load(self.waiting), I64(self.item_size)), I64(0))):
+            code.store(code.mul(helping.draw(code, self.counter), I64(self.item_size)), self.waiting)
         episode = code.load(self.waiting)
         with code.if_then(code.icmp_signed(">=", episode, I64(self.batch.size))):
             code.branch(end)
@@ -190,7 +275,7 @@ class _Loop:
         """One step of all lanes. Gives a mask of those that have no more to take."""
         code, lanes = self.code, self.lanes
         self._perform(self.spec.sense)
-        self.network.step(occupied, self.x, self._collect)
+        self.network.step(occupied, lambda lane, i: code.scalar(code.row(self.x, i), lane), self._collect)
         self._perform(self.spec.act)
         left = code.sub(code.read(self.steps_left, 0, lanes), constant(1, lanes, I32))
         code.write(self.steps_left, 0, left)

@@ -25,6 +25,7 @@ from llvmlite import ir
 from neuroevo.base import cache
 from neuroevo.base.version import VERSION
 from neuroevo.kernels.cell import outside_transforms
+from neuroevo.kernels.events import helping
 from neuroevo.kernels.events.code import (
     ELEMENTS,
     F32,
@@ -58,18 +59,38 @@ class Traversal(NamedTuple):
     skimmed: tuple[int, ...] = ()  # operands of which little is read, whatever their size
 
 
+class Whole(NamedTuple):
+    """A call's operands and results as trees of Buffers that keep their batch axes, of size 1 where one is shared."""
+
+    batch: tuple[int, ...]
+    operands: Any
+    results: Any
+    scratch: Buffer
+    counter: Value | None  # where cores help each other, the one from which they draw this call's items
+
+    @contextlib.contextmanager
+    def items(self, code: Code, count: int) -> Iterator[Value]:
+        """A loop over those of `count` items of work that fall to this core."""
+        if self.counter is None:
+            with code.loop(count) as item:
+                yield item
+            return
+        head, body, end = (code.append_basic_block() for _ in range(3))
+        code.branch(head)
+        code.position_at_end(head)
+        item = helping.draw(code, self.counter)
+        code.cbranch(code.icmp_unsigned("<", item, I64(count)), body, end)
+        code.position_at_end(body)
+        yield item
+        code.branch(head)
+        code.position_at_end(end)
+
+
 @contextlib.contextmanager
-def groups(
-    code: Code,
-    batch: tuple[int, ...],
-    traversal: Traversal,
-    trees: tuple[PyTreeDef, PyTreeDef],
-    buffers: Sequence[Buffer],
-    scratch: Buffer,
-) -> Iterator[Group]:
-    """Opens the loops over all groups. `buffers` are the leaves of the operands' tree, then of the results'."""
-    rank, operands = len(batch), buffers[: trees[0].num_leaves]
-    read = [x for k, x in enumerate(operands) if k not in traversal.skimmed]
+def groups(code: Code, whole: Whole, traversal: Traversal, scratch: int) -> Iterator[Group]:
+    """Opens the loop over all groups. Each example gets this many words of `whole.scratch`."""
+    batch, rank = whole.batch, len(whole.batch)
+    read = [x for k, x in enumerate(leaves(whole.operands)) if k not in traversal.skimmed]
 
     def traffic(axis: int) -> int:
         return sum(math.prod(x.shape[rank:]) for x in read if x.shape[axis] > 1)
@@ -77,18 +98,29 @@ def groups(
     # The axis along which most data changes goes outermost, so that the inner ones find it in the cache.
     order = sorted((axis for axis in range(rank) if batch[axis] > 1), key=traffic, reverse=True)
     size = max(n for n in range(1, traversal.turns + 1) if batch[order[-1]] % n == 0) if order else 1
-    with contextlib.ExitStack() as loops:
-        first = {a: loops.enter_context(code.loop(batch[a], step=size if a == order[-1] else 1)) for a in order}
+    with whole.items(code, math.prod(batch) // size) as item:
+        first = _position(code, batch, order, code.mul(item, I64(size)))
 
         @contextlib.contextmanager
         def group() -> Iterator[tuple[Any, Any, Buffer]]:
             with code.loop(size) as member:
-                position: dict[int, Value] = first | {a: code.plus(first[a], member) for a in order[-1:]}
-                leaves = [code.row(x, *(position.get(a, 0) for a in range(rank))) for x in buffers]
-                parts = leaves[: len(operands)], leaves[len(operands) :]
-                yield *map(jax.tree.unflatten, trees, parts), code.row(scratch, member)  # type: ignore[misc]
+                position = [code.plus(i, member) if order[-1:] == [axis] else i for axis, i in enumerate(first)]
+                own = code.row(Buffer(whole.scratch.pointer, I32, (GROUP, aligned(scratch))), member)
+                yield _pick(code, whole.operands, position), _pick(code, whole.results, position), own
 
         yield group
+
+
+def _position(code: Code, batch: tuple[int, ...], order: Sequence[int], number: Value) -> list[Value]:
+    """The index along each axis of an example, where examples are numbered along these axes, the last one fastest."""
+    position: list[Value] = [0] * len(batch)
+    for axis in reversed(order):
+        position[axis], number = code.urem(number, I64(batch[axis])), code.udiv(number, I64(batch[axis]))
+    return position
+
+
+def _pick(code: Code, tree: Tree, position: Sequence[Value]) -> Tree:
+    return jax.tree.map(lambda x: code.row(x, *position), tree, is_leaf=is_buffer)
 
 
 Signature = tuple[tuple[tuple[int, ...], str], ...]  # the shapes and types of arrays
@@ -134,15 +166,6 @@ def check_abi() -> None:
             raise Unsupported(f"JAX {jax.__version__} has an unknown layout of XLA_FFI_{name}")
 
 
-class Whole(NamedTuple):
-    """A call's operands and results as trees of Buffers that keep their batch axes, of size 1 where one is shared."""
-
-    batch: tuple[int, ...]
-    operands: Any
-    results: Any
-    scratch: Buffer
-
-
 Emitter = Callable[[Code, Any, Any], None]  # takes the code, `static`, and a Group or a Whole
 
 
@@ -160,6 +183,7 @@ class Kernel:
     traversal: Traversal
     batch: tuple[int, ...] = ()
     grouped: bool = True  # or else `emit` gets the Whole, and walks the batch itself
+    helped: bool = False  # whether other cores may take some of its items: see `helping.py`
 
 
 def call(
@@ -171,13 +195,14 @@ def call(
     scratch: int,
     updated: int = 0,
     grouped: bool = True,
+    helped: bool = False,
     traversal: Traversal = Traversal(),  # noqa: B008 (it is immutable)
 ) -> Any:
     """Runs `emit`'s code on a tree of arrays. `results` is a tree of `ShapeDtypeStruct`s or arrays."""
     check_abi()
     (arrays, operand_tree), (likes, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(results)
     outputs = tuple((like.shape, like.dtype.name) for like in likes)
-    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, traversal, grouped=grouped)
+    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, traversal, (), grouped, helped)
     return jax.tree.unflatten(result_tree, _primitive.bind(*arrays, kernel=kernel)[:-1])
 
 
@@ -230,14 +255,16 @@ def _compile(source: str) -> llvm.ExecutionEngine:
     cpu, features, *_ = machine()
     target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, features=features, opt=2, jit=True)
     inputs = source, llvm.get_process_triple(), cpu, features, llvm.llvm_version_info, VERSION
-    code = cache.fetch(f"kernel-{hashlib.sha256(repr(inputs).encode()).hexdigest()}", lambda: _object(source, target))
+    name = f"kernel-{hashlib.sha256(repr(inputs).encode()).hexdigest()}"
+    code = cache.fetch(name, lambda: target.emit_object(_optimised(source, target)))
+    helping.link()
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
 
 
-def _object(source: str, target: llvm.TargetMachine) -> bytes:
+def _optimised(source: str, target: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = llvm.get_process_triple(), str(target.target_data)
     tuning = llvm.create_pipeline_tuning_options(speed_level=1)
@@ -245,7 +272,7 @@ def _object(source: str, target: llvm.TargetMachine) -> bytes:
     tuning.loop_unrolling = False  # a list is short, and each remainder loop is one more mispredicted branch
     passes = llvm.create_pass_builder(target, tuning)
     passes.getModulePassManager().run(module, passes)
-    return target.emit_object(module)
+    return module
 
 
 def _module(kernel: Kernel, signature: Signature) -> ir.Module:
@@ -283,25 +310,52 @@ def _module(kernel: Kernel, signature: Signature) -> ir.Module:
         create = ir.FunctionType(POINTER, [error.type]).as_pointer()
         code.ret(code.call(get(get(frame, Frame.api.offset), ctypes.sizeof(Api), create), [error]))
 
-    def buffers(offset: int, described: Sequence[tuple[tuple[int, ...], str]]) -> list[Buffer]:
-        table = get(frame, offset)
-        return [
-            Buffer(get(get(table, i * ctypes.sizeof(c_void_p)), Tensor.data.offset), ELEMENTS[dtype], shape)
-            for i, (shape, dtype) in enumerate(described)
-        ]
-
-    operands = buffers(Frame.args.offset + Args.args.offset, signature)
-    described = [(aval.shape, aval.dtype.name) for aval in _shapes(kernel=kernel)]
-    *results, scratch = buffers(Frame.rets.offset + Rets.rets.offset, described)
-    if kernel.grouped:
-        structure = kernel.operands, kernel.results
-        with groups(code, kernel.batch, kernel.traversal, structure, [*operands, *results], scratch) as group:
-            kernel.emit(code, kernel.static, group)
+    work = _work(module, kernel, signature)
+    scratch = _array(code, frame, Frame.rets.offset + Rets.rets.offset, len(kernel.outputs))
+    if kernel.helped:
+        helping.emit(code, frame, lambda frame, counter: code.call(work, [frame, counter, scratch]))
     else:
-        trees = jax.tree.unflatten(kernel.operands, operands), jax.tree.unflatten(kernel.results, results)
-        kernel.emit(code, kernel.static, Whole(kernel.batch, *trees, scratch))
+        code.call(work, [frame, I64.as_pointer()(None), scratch])
     code.ret(POINTER(None))
     return module
+
+
+def _array(code: Code, frame: Value, table: int, i: int) -> Value:
+    """The address of a call's operand or result. `table` is where its frame points to their list."""
+    for offset in (table, i * ctypes.sizeof(c_void_p), Tensor.data.offset):
+        frame = code.load(code.gep(frame, [I64(offset)], source_etype=I8), typ=POINTER)
+    return frame
+
+
+def _work(module: ir.Module, kernel: Kernel, signature: Signature) -> ir.Function:
+    """The kernel itself, as a function of a call's frame, its counter, and scratch memory."""
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [POINTER, I64.as_pointer(), POINTER]), "work")
+    function.linkage = "internal"
+    function.attributes.add("noinline")
+    code, (frame, counter, scratch) = Code(function.append_basic_block()), function.args
+    function.attributes.alignstack = 64  # or else a vector that is spilled may lie across two cache lines
+    scratch.add_attribute("noalias")
+    body = function.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+
+    def tree(structure: PyTreeDef, table: int, described: Sequence[tuple[tuple[int, ...], str]]) -> Tree:
+        arrays = [
+            Buffer(_array(code, frame, table, i), ELEMENTS[kind], shape) for i, (shape, kind) in enumerate(described)
+        ]
+        return jax.tree.unflatten(structure, arrays)
+
+    operands = tree(kernel.operands, Frame.args.offset + Args.args.offset, signature)
+    outputs = [(kernel.batch + shape, kind) for shape, kind in kernel.outputs]
+    results = tree(kernel.results, Frame.rets.offset + Rets.rets.offset, outputs)
+    whole = Whole(kernel.batch, operands, results, Buffer(scratch, I32, ()), counter if kernel.helped else None)
+    if kernel.grouped:
+        with groups(code, whole, kernel.traversal, kernel.scratch) as group:
+            kernel.emit(code, kernel.static, group)
+    else:
+        kernel.emit(code, kernel.static, whole)
+    code.ret_void()
+    return function
 
 
 class Batch:
@@ -317,12 +371,7 @@ class Batch:
 
     def pick(self, tree: Tree, episode: Value) -> Tree:
         """That episode's part of each buffer."""
-        code, position = self.code, {}
-        for axis in reversed(self.order):
-            position[axis] = code.urem(episode, I64(self.shape[axis]))
-            episode = code.udiv(episode, I64(self.shape[axis]))
-        indices = [position.get(axis, 0) for axis in range(len(self.shape))]
-        return jax.tree.map(lambda x: code.row(x, *indices), tree, is_leaf=is_buffer)
+        return _pick(self.code, tree, _position(self.code, self.shape, self.order, episode))
 
 
 @functools.cache

@@ -2,19 +2,22 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.events import ffi, programs, projection, sparse
+from neuroevo.kernels.events import ffi, programs, projection, sequences, sparse
 from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, copy, machine
 from neuroevo.kernels.events.ffi import Group
+from neuroevo.kernels.events.programs import Coefficients
+from neuroevo.kernels.events.slots import Outline
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, extent
 
 NARROW = 64  # neurons. In a wider layer, examples that took turns would push the weights out of the cache
+HELPED = 10  # ticks. A shorter call is likely to be one step of a loop, and too brief for cores to help each other
 FACTORS = 2  # up to this many analog inputs, such as a low-rank mutation's, stay in registers
 
 
@@ -26,8 +29,10 @@ def scratch_words(neurons: int, inputs: int) -> int:
 class Example:
     """Emits the phases of a tick for one example. What passes from one phase to the next lies in memory."""
 
-    def __init__(self, code: Code, spec: Spec, operands: Any, results: Any, scratch: Buffer) -> None:
-        self.code, self.spec = code, spec
+    def __init__(
+        self, code: Code, spec: Spec, operands: Any, results: Any, scratch: Buffer, coefficients: Coefficients
+    ) -> None:
+        self.code, self.spec, self.coefficients = code, spec, coefficients
         (_, self.layer, self.inputs), (self.state, self.trace) = operands, results
         (self.size,), (self.steps, self.held) = self.layer.bias.shape, extent(self.inputs)
         self.drive, output = (Buffer(code.address(scratch, k * aligned(self.size)), F32, (self.size,)) for k in (0, 1))
@@ -65,6 +70,9 @@ class Example:
 
     def fire(self, step: Value, tick: Value) -> None:
         """Updates the neurons, and lists those that fired."""
+        self.coefficients.use(lambda read: self._fire(step, tick, read))
+
+    def _fire(self, step: Value, tick: Value, read: programs.Read) -> None:
         code, x = self.code, self.inputs.x
         count = code.variable(I64(0))
         factors = [code.scalar(code.row(x, step, tick), k) for k in range(x.shape[-1])] if self.direct else []
@@ -79,7 +87,7 @@ class Example:
             return self._complete(step, tick, offset, total)
 
         def word(first: Value, width: int) -> None:
-            fired = [self._neurons(step, tick, at, drive(at, lanes)) for at, lanes in code.vectors(first, width)]
+            fired = [self._neurons(step, tick, at, drive(at, n), read) for at, n in code.vectors(first, width)]
             if self.products:
                 sparse.append(code, self.indices, count, fired, first)
 
@@ -101,11 +109,11 @@ class Example:
             projected = code.fadd(projected, code.read(code.row(self.inputs.drive, step, tick), offset, width))
         return code.fadd(projected, code.read(self.layer.bias, offset, width))
 
-    def _neurons(self, step: Value, tick: Value, offset: Value, current: Value) -> Value:
+    def _neurons(self, step: Value, tick: Value, offset: Value, current: Value, read: programs.Read) -> Value:
         code, state, width = self.code, self.state, current.type.count
         if state.feedback is not None:
             current = code.fadd(current, code.read(state.feedback, offset, width))
-        arguments = [code.read(x, offset, width) for x in (*self.layer.coefficients, *state.cell)]
+        arguments = read(self.layer.coefficients, offset, width) + [code.read(x, offset, width) for x in state.cell]
         *cell, out = programs.emit(code, self.spec.cell.jaxpr, [*arguments, current], width)
         fired = code.fcmp_unordered("!=", out, constant(0, width))
         writes = [*zip(state.cell, cell, strict=True), (self.output, out)]
@@ -131,16 +139,32 @@ class Example:
             code.write(readout, offset, code.fadd(code.fmul(decay, old), new))
 
 
-def emit_layer(code: Code, spec: Spec, group: Group) -> None:
+class _Static(NamedTuple):
+    spec: Spec
+    traversal: ffi.Traversal
+    scratch: int
+    small: Outline | None
+
+
+def _emit(code: Code, static: _Static, whole: ffi.Whole) -> None:
+    if static.small is not None and sequences.pays(code, static.small, whole):
+        sequences.emit(code, static.small, whole)
+    else:
+        coefficients = Coefficients(code, () if whole.counter is None else whole.operands[1].coefficients)
+        with ffi.groups(code, whole, static.traversal, static.scratch) as group:
+            _emit_group(code, static.spec, group, coefficients)
+
+
+def _emit_group(code: Code, spec: Spec, group: Group, coefficients: Coefficients) -> None:
     def each(phase: Callable[..., None], step: Value, *tick: Value) -> None:
         with group() as buffers:
-            example = Example(code, spec, *buffers)
+            example = Example(code, spec, *buffers, coefficients)
             with code.if_then(code.icmp_signed("<", step, example.length), likely=True):
                 phase(example, step, *tick)
 
     longest = code.variable(I64(0))
     with group() as buffers:
-        example = Example(code, spec, *buffers)
+        example = Example(code, spec, *buffers, coefficients)
         code.store(code.intrinsic("smax", code.load(longest), example.length), longest)
         with code.loop(example.steps, start=example.length) as step:
             for buffer in filter(None, example.trace):
@@ -195,4 +219,9 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     count = len(jax.tree.leaves(operands))
     skimmed = () if inputs.listed is None else (count - 2, count - 1)  # the list is mostly empty room
     traversal = ffi.Traversal(ffi.GROUP if size <= NARROW else 1, skimmed)
-    return ffi.call(emit_layer, spec, operands, (state, trace), scratch=scratch, updated=updated, traversal=traversal)
+    small = sequences.outline(spec, layer, inputs)
+    room = max(traversal.turns * aligned(scratch), 0 if small is None else sequences.scratch_words(small, layer))
+    static, helped = _Static(spec, traversal, scratch, small), steps * spec.ticks >= HELPED
+    return ffi.call(
+        _emit, static, operands, (state, trace), scratch=room, updated=updated, grouped=False, helped=helped
+    )

@@ -1,6 +1,7 @@
 """Emits a scalar program, such as a neuron's update or an environment's step, as vector instructions."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -8,7 +9,7 @@ from jax.extend.core import ClosedJaxpr
 from llvmlite import ir
 
 from neuroevo.kernels import scalar
-from neuroevo.kernels.events.code import BIT, F32, I32, I64, Code, Value, constant
+from neuroevo.kernels.events.code import BIT, F32, I32, I64, Buffer, Code, Value, constant, typed
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.kernels.scalar.program import BOOL, FLOAT, INT, UNSIGNED, Instruction, Program
 
@@ -18,6 +19,8 @@ INTRINSICS = {"abs": "fabs", "floor": "floor", "round": "roundeven", "sqrt": "sq
 # The builder's method for each operation on integers and bools, where its name is another.
 METHODS = {"and": "and_", "or": "or_", "not": "not_", "div": "sdiv", "rem": "srem", "shr": "ashr"}
 UNSIGNED_METHODS = METHODS | {"div": "udiv", "rem": "urem", "shr": "lshr"}
+
+Read = Callable[[Sequence[Buffer], Value, int], list[Value]]  # an example's coefficients, at an offset and a width
 
 
 @functools.lru_cache(maxsize=128)
@@ -31,6 +34,37 @@ def program_of(closed: ClosedJaxpr) -> Program:
 def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int) -> list[Value]:
     """The results of a cell's jaxpr, for vectors of `width` neurons."""
     return emit_program(code, program_of(closed), arguments.__getitem__, width)
+
+
+class Coefficients:
+    """Most layers give all neurons the same coefficients. In registers, they save a third of an update's loads."""
+
+    def __init__(self, code: Code, vectors: Sequence[Buffer] = ()) -> None:
+        """Compares the neurons. `vectors` have their batch axes. Without any, each update loads its own."""
+        self.code, self.alike = code, None
+        if not vectors or any(math.prod(vector.shape[:-1]) > 1 for vector in vectors):
+            return
+        self.firsts, alike = [code.scalar(vector) for vector in vectors], code.variable(BIT(1))
+        with code.loop(vectors[0].shape[-1]) as neuron:
+            for bits in (typed(vector, I32) for vector in vectors):
+                same = code.icmp_unsigned("==", code.scalar(bits, neuron), code.scalar(bits))
+                code.store(code.and_(code.load(alike), same), alike)
+        self.alike = code.load(alike)
+
+    def use(self, loop: Callable[[Read], None]) -> None:
+        """Emits `loop`, which updates neurons, for both cases."""
+        code = self.code
+
+        def own(vectors: Sequence[Buffer], offset: Value, width: int) -> list[Value]:
+            return [code.read(vector, offset, width) for vector in vectors]
+
+        if self.alike is None:
+            return loop(own)
+        with code.if_else(self.alike) as (if_alike, otherwise):
+            with if_alike:
+                loop(lambda vectors, offset, width: [code.splat(first, width) for first in self.firsts])
+            with otherwise:
+                loop(own)
 
 
 def emit_program(

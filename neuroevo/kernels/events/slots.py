@@ -1,4 +1,4 @@
-"""A small network's weights, copied into the form in which `networks.Narrow` reads them.
+"""A small network's weights, copied into the form in which `narrow.Narrow` reads them.
 
 Each neuron has one row for all that it feeds: its own layer, and then the next layer or the readout. Everything is
 padded with zeros to whole vectors, and a row of zeros stands for "no neuron". A low-rank matrix is multiplied out.
@@ -8,9 +8,10 @@ Whole numbers stay whole, so that their sums are exact, and lie two to a word wh
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from llvmlite import ir
 
-from neuroevo.kernels.episode import Spec
+from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events.code import (
     F32,
     I16,
@@ -34,6 +35,16 @@ Matrix = Any  # any kind of weights, with Buffers for arrays
 
 def padded(size: int) -> int:
     return -(-size // machine().lanes) * machine().lanes
+
+
+class Outline(NamedTuple):
+    """A network's shapes, as in `episode.Spec`."""
+
+    cells: tuple[Cell, ...]
+    sizes: tuple[int, ...]
+    ticks: int
+    outputs: int
+    x: jax.ShapeDtypeStruct
 
 
 class Form(NamedTuple):
@@ -75,7 +86,7 @@ def _onward(layers: Tree, i: int) -> Matrix:
     return layers[i + 1].input if i + 1 < len(layers) else layers[i].readout.weight
 
 
-def forms(spec: Spec, layers: Tree) -> list[Form]:
+def forms(spec: Outline, layers: Tree) -> list[Form]:
     """`layers` holds arrays or Buffers, with or without batch axes."""
     result = []
     for i, (layer, size, fed) in enumerate(zip(layers, spec.sizes, (*spec.sizes[1:], spec.outputs), strict=True)):
@@ -90,7 +101,7 @@ def forms(spec: Spec, layers: Tree) -> list[Form]:
     return result
 
 
-def layout(spec: Spec, layers: Sequence[Form]) -> Layout:
+def layout(spec: Outline, layers: Sequence[Form]) -> Layout:
     shapes: dict[Hashable, tuple[int, ...]] = {"input": (spec.x.shape[1], padded(spec.sizes[0])), "input scale": (1,)}
     shapes |= dict.fromkeys(("readout bias", "readout decay"), (padded(spec.outputs),))
     for i, form in enumerate(layers):

@@ -6,11 +6,25 @@ from typing import Any, NamedTuple, TypeVar, cast
 import jax
 from llvmlite import ir
 
-from neuroevo.kernels.events.code import F32, I8, I16, I32, I64, POINTER, Buffer, Code, Value, constant, index, machine
+from neuroevo.kernels.events.code import (
+    BIT,
+    F32,
+    I8,
+    I16,
+    I32,
+    I64,
+    POINTER,
+    Buffer,
+    Code,
+    Value,
+    constant,
+    index,
+    machine,
+)
 from neuroevo.kernels.layer import LowRank, Quantised
 
 WORD = 64  # neurons or inputs that one turn of a loop lists
-BURST = 8  # a list is written this many entries at a time, so its buffer needs as many to spare
+BURST = 16  # a list is written up to this many entries at a time, so its buffer needs as many to spare
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
 SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
 
@@ -40,18 +54,33 @@ def append(code: Code, indices: Buffer, count: Value, flags: Sequence[Value], fi
     A branch for each spike would be mispredicted. So a table gives the entries for eight bits, all eight are written,
     and the count says how many of them are real.
     """
+    if machine().compresses and indices.element is I32:
+        return _append_compressed(code, indices, count, flags, first)
     table, position, kind = _positions(code), code.load(count), indices.element
-    offsets = code.splat(code.trunc(index(first), kind), BURST)
-    together = max(1, BURST // flags[0].type.count)
+    offsets = code.splat(code.trunc(index(first), kind), 8)
+    together = max(1, 8 // flags[0].type.count)
     for k in range(0, len(flags), together):
         vectors = flags[k : k + together]
         word = code.mask(vectors)
-        for shift in range(0, sum(vector.type.count for vector in vectors), BURST):
+        for shift in range(0, sum(vector.type.count for vector in vectors), 8):
             byte = code.and_(code.lshr(word, I64(shift)), I64(255))
-            entries = code.zext(code.read(code.row(table, byte), 0, BURST), ir.VectorType(kind, BURST))
+            entries = code.zext(code.read(code.row(table, byte), 0, 8), ir.VectorType(kind, 8))
             code.write(indices, position, code.add(entries, offsets))
             position = code.add(position, code.intrinsic("ctpop", byte))
-            offsets = code.add(offsets, constant(BURST, BURST, kind))
+            offsets = code.add(offsets, constant(8, 8, kind))
+    code.store(position, count)
+
+
+def _append_compressed(code: Code, indices: Buffer, count: Value, flags: Sequence[Value], first: Value) -> None:
+    """AVX-512 moves the chosen ones of 16 entries to the front in one instruction, and needs no table."""
+    word, position, kind = code.mask(flags), code.load(count), ir.VectorType(I32, BURST)
+    start = code.splat(code.trunc(index(first), I32), BURST)
+    for shift in range(0, sum(vector.type.count for vector in flags), BURST):
+        bits = code.trunc(code.lshr(word, I64(shift)), I16)
+        entries = code.add(start, kind(list(range(shift, shift + BURST))))
+        chosen = code.bitcast(bits, ir.VectorType(BIT, BURST))
+        code.write(indices, position, code.intrinsic("experimental.vector.compress", entries, chosen, entries))
+        position = code.add(position, code.intrinsic("ctpop", code.zext(bits, I64)))
     code.store(position, count)
 
 

@@ -1,18 +1,15 @@
-"""The network's part of a step in the episode kernel: `Wide` runs any network, and `Narrow` runs small ones faster."""
+"""A step of a small spiking network, for several episodes or examples that take turns, each in a lane."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
-import numpy as np
 from llvmlite import ir
 
-from neuroevo.kernels import layer
-from neuroevo.kernels.episode import Spec
 from neuroevo.kernels.events import programs, slots
 from neuroevo.kernels.events.code import (
     BIT,
     F32,
-    I8,
     I32,
     I64,
     Block,
@@ -25,16 +22,17 @@ from neuroevo.kernels.events.code import (
     constant,
     copy,
     each_bit,
+    index,
     machine,
     repeat,
     typed,
     words,
 )
 from neuroevo.kernels.events.ffi import Batch
-from neuroevo.kernels.events.layers import Example, scratch_words
-from neuroevo.kernels.events.slots import padded
+from neuroevo.kernels.events.slots import Outline, padded
 from neuroevo.kernels.layer import Quantised
 
+Given = Callable[[Value, Value], Value]  # from a lane and a place in its x `[H * I]` to the float there
 Collect = Callable[[Value, Buffer], None]  # takes a lane and its readout
 
 
@@ -45,81 +43,7 @@ class Lanes(NamedTuple):
     batch: Batch
     layers: Tree  # of all episodes
     states: Tree
-    episodes: Buffer  # [width] int64: the one that each lane has
     memory: Buffer  # the network's own
-
-
-class Network(Protocol):
-    """Emits the layers' part of the kernel. A mask has a bit for each lane."""
-
-    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None: ...
-
-    @staticmethod
-    def words(spec: Spec, layers: Tree, count: int) -> int:
-        """The memory that it needs for this many lanes."""
-
-    def enter(self, lane: Value, episode: Value, others: Value) -> None:
-        """The lane takes up an episode. `others` is the mask of the other lanes that have one."""
-
-    def leave(self, lane: Value, episode: Value) -> None:
-        """The episode has ended, and its state has to be in the results."""
-
-    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
-        """One step of each lane in the mask, from the floats x `[H * I, lanes]`."""
-
-
-def _wide_layout(spec: Spec) -> Layout:
-    """Of the one lane at work. Between steps, all of an episode's state is in the results."""
-    shapes: dict[Hashable, tuple[int, ...]] = {"x": (1, *spec.x.shape)}
-    for i, (inputs, size) in enumerate(zip((spec.x.shape[-1], *spec.sizes), spec.sizes, strict=False)):
-        shapes[i, "scratch"] = (scratch_words(size, inputs),)
-        if i + 1 < len(spec.sizes):
-            shapes[i, "spikes"] = (1, spec.ticks, size)
-    return shapes
-
-
-class Wide:
-    """Any network: the layer op's own code, on the weights where they lie."""
-
-    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None:
-        self.code, self.spec, self.lanes = code, spec, lanes
-
-    @staticmethod
-    def words(spec: Spec, layers: Tree, count: int) -> int:
-        return words(_wide_layout(spec))
-
-    def enter(self, lane: Value, episode: Value, others: Value) -> None:
-        pass
-
-    def leave(self, lane: Value, episode: Value) -> None:
-        pass
-
-    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
-        code, spec, lanes = self.code, self.spec, self.lanes
-        memory = carve(code, lanes.memory, _wide_layout(spec))
-        with each_bit(code, occupied) as lane:
-            given = typed(memory["x"], I8 if spec.x.dtype == np.bool_ else F32)
-            with repeat(code, x.shape[0]) as i:
-                value = code.scalar(code.row(x, i), lane)
-                code.write(given, i, code.fptoui(value, I8) if given.element is I8 else value)
-            layers, states = lanes.batch.pick((lanes.layers, lanes.states), code.scalar(lanes.episodes, lane))
-            for i, (cell, weights, state) in enumerate(zip(spec.cells, layers, states, strict=True)):
-                scratch, spikes = typed(memory[i, "scratch"], I32), memory.get((i, "spikes"))
-                inputs: Tree = given, None, scratch  # the last stands in for the length, which no phase uses
-                trace: Tree = None, spikes, None
-                operands, results = (state, weights, layer.Inputs(*inputs)), (state, layer.Trace(*trace))
-                self._ticks(Example(code, layer.Spec(cell, spec.ticks), operands, results, scratch))
-                given = spikes or given
-            collect(lane, states[-1].readout)
-
-    def _ticks(self, example: Example) -> None:
-        if example.held == 1 and not example.direct:
-            example.project(0)
-        with self.code.loop(self.spec.ticks) as tick:
-            if example.held > 1 and not example.direct:
-                example.project(0, tick)
-            example.fire(0, tick)
-            example.deliver(0, tick)
 
 
 MOST = 64  # neurons in a layer, and outputs
@@ -132,7 +56,7 @@ class _Memory(NamedTuple):
     slot: Block
 
 
-def _lane_layout(spec: Spec) -> Layout:
+def _lane_layout(spec: Outline) -> Layout:
     """Of one lane."""
     shapes: dict[Hashable, tuple[int, ...]] = {"slot": (2,), "readout": (padded(spec.outputs),)}
     for i, (cell, size) in enumerate(zip(spec.cells, spec.sizes, strict=True)):
@@ -154,20 +78,21 @@ class Narrow:
     left points at the slot's row of zeros, so rows are added in bursts of a fixed length, with few branches to predict.
     """
 
-    def __init__(self, code: Code, spec: Spec, lanes: Lanes) -> None:
+    def __init__(self, code: Code, spec: Outline, lanes: Lanes) -> None:
         self.code, self.spec, self.lanes, self.width = code, spec, lanes, machine().lanes
         self.forms = slots.forms(spec, lanes.layers)
         self.lane_layout, self.slot_layout = _lane_layout(spec), slots.layout(spec, self.forms)
         self.slots = Buffer(code.address(lanes.memory, lanes.width * words(self.lane_layout)), F32, ())
         code.clear(lanes.memory._replace(shape=(self.words(spec, lanes.layers, lanes.width),)))
+        self.coefficients = [programs.Coefficients(code, layer.coefficients) for layer in lanes.layers]
         self.candidate, self.newest = code.variable(I64(-1)), code.variable(I64(0))  # the last one copied, and its slot
 
     @staticmethod
-    def fits(spec: Spec) -> bool:
+    def fits(spec: Outline) -> bool:
         return all(cell.binary for cell in spec.cells) and max(*spec.sizes, spec.outputs) <= MOST
 
     @staticmethod
-    def words(spec: Spec, layers: Tree, count: int) -> int:
+    def words(spec: Outline, layers: Tree, count: int) -> int:
         return count * (words(_lane_layout(spec)) + words(slots.layout(spec, slots.forms(spec, layers))))
 
     def enter(self, lane: Value, episode: Value, others: Value) -> None:
@@ -193,32 +118,36 @@ class Narrow:
             copy(code, held, stored, stored.shape[0])
         for i, state in enumerate(states):
             counts = typed(own[i, "counts"], I32)
-            with code.loop(self.spec.sizes[i]) as neuron:
-                new = code.uitofp(code.scalar(counts, neuron), F32)
-                code.write(state.counts, neuron, code.fadd(code.scalar(state.counts, neuron), new))
-                code.write(counts, neuron, I32(0))
+            for at, width in code.vectors(0, self.spec.sizes[i]):
+                new = code.uitofp(code.read(counts, at, width), ir.VectorType(F32, width))
+                code.write(state.counts, at, code.fadd(code.read(state.counts, at, width), new))
+                code.write(counts, at, constant(0, width, I32))
 
-    def step(self, occupied: Value, x: Buffer, collect: Collect) -> None:
-        # A lane's rows are added a whole round after it fired, when the branch on its spikes can be settled at once.
-        code, ticks = self.code, self.spec.ticks
+    def step(self, occupied: Value, x: Given, collect: Collect) -> None:
+        code = self.code
         for i, form in enumerate(self.forms):
+            self.coefficients[i].use(functools.partial(self._ticks, occupied, x, i))
             with each_bit(code, occupied) as lane:
                 memory = self._memory(lane)
-                if i == 0:
-                    self._project(memory, x, lane)
-                self._fire(memory, i, 0, self._stored_feedback(memory, i))
-            if ticks > 1:
-                with repeat(code, ticks - 1) as tick, each_bit(code, occupied) as lane:
-                    memory = self._memory(lane)
-                    self._fire(memory, i, code.plus(tick, 1), self._deliver(memory, i, tick))
-            with each_bit(code, occupied) as lane:
-                memory = self._memory(lane)
-                for offset, vector in zip(
-                    _offsets(form.own_columns), self._deliver(memory, i, ticks - 1), strict=False
-                ):
+                feedback = self._deliver(memory, i, self.spec.ticks - 1)
+                for offset, vector in zip(_offsets(form.own_columns), feedback, strict=False):
                     code.write(memory.lane[i, "feedback"], offset, vector)
                 if i + 1 == len(self.forms):
                     collect(lane, memory.lane["readout"])
+
+    def _ticks(self, occupied: Value, x: Given, i: int, read: programs.Read) -> None:
+        """A layer's step, up to the delivery of its last spikes."""
+        # A lane's rows are added a whole round after it fired, when the branch on its spikes can be settled at once.
+        code, ticks = self.code, self.spec.ticks
+        with each_bit(code, occupied) as lane:
+            memory = self._memory(lane)
+            if i == 0:
+                self._project(memory, x, lane)
+            self._fire(memory, i, 0, self._stored_feedback(memory, i), read)
+        if ticks > 1:
+            with repeat(code, ticks - 1) as tick, each_bit(code, occupied) as lane:
+                memory = self._memory(lane)
+                self._fire(memory, i, code.plus(tick, 1), self._deliver(memory, i, tick), read)
 
     def _lane(self, lane: Value) -> Block:
         return carve(self.code, self.lanes.memory, self.lane_layout, lane)
@@ -255,14 +184,13 @@ class Narrow:
         for offset, vector in zip(_offsets(self.spec.sizes[i]), projected, strict=True):
             self.code.write(drive, offset, self.code.fadd(vector, self._read(memory.slot[i, "bias"], offset)))
 
-    def _project(self, memory: _Memory, x: Buffer, lane: Value) -> None:
+    def _project(self, memory: _Memory, x: Given, lane: Value) -> None:
         code, (held, inputs), offsets = self.code, self.spec.x.shape, _offsets(self.spec.sizes[0])
         with repeat(code, held) as tick:
-            factors = code.row(x._replace(shape=(held, inputs, self.lanes.width)), tick)
             sums = [code.variable(constant(-0.0, self.width)) for _ in offsets]
 
             def add(k: Value) -> None:
-                factor = code.splat(code.scalar(code.row(factors, k), lane), self.width)
+                factor = code.splat(x(lane, code.plus(code.mul(index(tick), I64(inputs)), k)), self.width)
                 row = code.row(memory.slot["input"], k)
                 for offset, total in zip(offsets, sums, strict=True):
                     code.store(code.multiply_add(factor, self._read(row, offset), code.load(total)), total)
@@ -277,7 +205,7 @@ class Narrow:
             projected = self._scaled([code.load(total) for total in sums], whole, memory.slot["input scale"])
             self._set_drive(memory, 0, tick, projected)
 
-    def _fire(self, memory: _Memory, i: int, tick: Value, feedback: Sequence[Value]) -> None:
+    def _fire(self, memory: _Memory, i: int, tick: Value, feedback: Sequence[Value], read: programs.Read) -> None:
         """Updates a layer's neurons, counts their spikes, and stores the word of them."""
         code, cell, form, (lane, slot) = self.code, self.spec.cells[i], self.forms[i], memory
         coefficients = [code.row(slot[i, "coefficients"], k) for k in range(form.coefficients)]
@@ -287,7 +215,7 @@ class Narrow:
             current = self._read(drive, offset)
             if feedback:
                 current = code.fadd(current, feedback[k])
-            arguments = [*(self._read(x, offset) for x in (*coefficients, *state)), current]
+            arguments = [*read(coefficients, offset, self.width), *(self._read(x, offset) for x in state), current]
             *new, output = programs.emit(code, cell.jaxpr, arguments, self.width)
             for buffer, value in zip(state, new, strict=True):
                 code.write(buffer, offset, value)
@@ -295,9 +223,6 @@ class Narrow:
                 code.write(lane[i, "feedback"], offset, code.fmul(output, self._read(slot[i, "diagonal"], offset)))
             fired.append(code.fcmp_unordered("!=", output, constant(0, self.width)))
             code.write(counts, offset, code.add(self._read(counts, offset), programs.to_word(code, fired[-1])))
-        while len(fired) % 2 == 0:  # fewer and longer vectors pack into a word more cheaply
-            both = ir.VectorType(I32, 2 * fired[0].type.count)(list(range(2 * fired[0].type.count)))
-            fired = [code.shuffle_vector(a, b, both) for a, b in zip(fired[::2], fired[1::2], strict=True)]
         spikes = code.and_(code.mask(fired), I64(2**form.size - 1))  # the padding may fire too
         code.write(typed(lane[i, "spikes"], I64), 0, spikes)
 
