@@ -95,7 +95,7 @@ def decoding(stored: Mapping[str, Any]) -> Table:
 
 def validation_firing_rate(result: Mapping[str, Any]) -> float | None:
     """Of a result.json. Before format 3 it had only the test's rate, which is that of the same champion."""
-    return result.get("validation_firing_rate", result["test_firing_rate"])
+    return result.get("validation_firing_rate", result.get("test_firing_rate"))
 
 
 def ran_here(sources: Path, stored_format: int, code: Iterable[Path]) -> bool:

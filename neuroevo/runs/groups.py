@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from neuroevo.base import migrations
 from neuroevo.reports import console
 from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder
@@ -25,7 +26,8 @@ class Seed(NamedTuple):
     def figure(self, name: str) -> float | None:
         """An entry of result.json, or "task/NAME". A run that has not finished has only its best validation so far."""
         if name == "validation_score" and self.spike_cost:
-            paid, rate = ((self.result or {}).get(key) for key in (name, "validation_firing_rate"))
+            result = self.result or {}
+            paid, rate = result.get(name), migrations.validation_firing_rate(result)
             return None if paid is None or rate is None else paid + self.spike_cost * rate
         if self.result is None:
             return max(self.logged(name), default=None) if name == "validation_score" else None

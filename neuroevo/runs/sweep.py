@@ -30,7 +30,8 @@ from neuroevo.runs.folder import CONFIG, FAILURE, RESULT, SWEEP, Run
 from neuroevo.runs.loop import Caller
 from neuroevo.runs.signals import Abandoned, Signals
 
-PROBLEMS = ("task", "task.env", "task.train")  # scores are ranked against each other only where these are the same
+# Scores are ranked against each other only where these are the same. The last ones change what a data set's score is.
+PROBLEMS = ("task", "task.env", "task.train", "task.label", "task.regression", "task.class_weight")
 
 
 class Plan(NamedTuple):
