@@ -96,7 +96,7 @@ def _level(task: Task, level: float) -> np.float32 | None:
 
 def _operands(policy: Policy, task: Task, level: float = FULL) -> Operands:
     decoding = matching.decoding_on(task.decoding, policy.decoding)
-    shift = matching.shift_on(task.decoding, policy.decoding, policy.shift)
+    shift = matching.shift_on(decoding, policy.decoding, policy.shift)
     if decoding == task.decoding:
         return policy.params, shift, policy.scale, _level(task, level)
     return policy.params, shift, policy.scale, _level(task, level), decoding

@@ -38,7 +38,7 @@ class Decoding:
         observation: the names and shapes of a control task's observation. None if they are not known.
         spikes: whether the inputs are boolean. None if that is not known.
         recipe: how a data task's inputs were made from raw data.
-        observation_space: a simulator's, if it has discrete entries. `observation` is what they become, one-hot.
+        observation_space: a simulator's, if it has discrete entries or an origin. `observation` has the former one-hot.
         action_space: a simulator's, if its members are not just what `actions` gives. `actions` then has the same
             ones as one vector, with choices counted from 0, or is None if they are of mixed kinds.
     """
@@ -76,9 +76,10 @@ class Decoding:
         """A simulator's."""
         example = observations.build(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, jnp.float32))
         encoded = jax.eval_shape(functools.partial(space_coding.encode, observations), example)
+        needs_coding = observations.has_choices or observations.origins is not None
         return replace(
             cls.for_control(space_coding.flat_actions(actions), encoded),
-            observation_space=observations if any(leaf.kind == "discrete" for leaf in observations.leaves) else None,
+            observation_space=observations if needs_coding else None,
             action_space=None if space_coding.is_plain(actions) else actions,
         )
 
@@ -95,9 +96,13 @@ class Decoding:
                 fields[name] = Space.from_json(fields[name])
         return cls(**fields)
 
-    @property
+    @functools.cached_property
     def origin(self) -> tuple[float, ...] | None:
         """What is taken off each input in float64, before the network's own `shift`."""
+        if (space := self.observation_space) is not None and space.origins is not None:
+            widths = [sum(leaf.counts) if leaf.kind == "discrete" else leaf.size for leaf in space.leaves]
+            parts = (leaf.origin or (0.0,) * width for leaf, width in zip(space.leaves, widths, strict=True))
+            return tuple(number for part in parts for number in part)
         return self.recipe.origin if self.recipe else None
 
     @functools.cached_property

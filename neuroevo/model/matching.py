@@ -14,6 +14,7 @@ from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
 from neuroevo.model.parameters import Role, read_masks, table
 from neuroevo.model.policy import Policy
+from neuroevo.model.spaces import Space
 
 BARE = Decoding()
 MEND = "Use a task like the one that it evolved on."
@@ -32,9 +33,10 @@ def decoding_on(task: Decoding, own: Decoding) -> Decoding:
         return task
     if own == BARE:
         return _without_decoding(task)
-    for name in ("observation_space", "action_space"):
-        if getattr(own, name) != getattr(task, name):
-            raise UsageError(f"the policy evolved on another {name.replace('_', ' ')} than the task has. {MEND}")
+    if _choices_seen(own) != _choices_seen(task):
+        raise UsageError(f"the policy evolved on another observation space than the task has. {MEND}")
+    if own.action_space != task.action_space:
+        raise UsageError(f"the policy evolved on another action space than the task has. {MEND}")
     require_same_purpose(task, own)
     if task.recipe is not None:
         _check_data(task, own)
@@ -48,6 +50,12 @@ def decoding_on(task: Decoding, own: Decoding) -> Decoding:
         observation=task.observation if own.observation is None else own.observation,
         spikes=task.spikes if own.spikes is None else own.spikes,
     )
+
+
+def _choices_seen(decoding: Decoding) -> Space | None:
+    """Its observation space, if that has discrete entries. Origins are left out, since a policy keeps its own."""
+    space = decoding.observation_space
+    return space.counted_from(np.zeros(space.size)) if space and space.has_choices else None
 
 
 def require_same_purpose(task: Decoding, own: Decoding) -> None:

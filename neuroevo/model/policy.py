@@ -15,7 +15,7 @@ from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.data import Examples, Recipe, prepare_inputs
 from neuroevo.data.labels import Label
 from neuroevo.data.seen import Seen
-from neuroevo.model import backends, fit, lowering, observations, parameters, precision
+from neuroevo.model import backends, fit, lowering, observations, parameters, precision, space_coding
 from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
@@ -115,7 +115,7 @@ class Policy:
         """The next state, and the action for this observation (or the readout, where the task has no actions)."""
         decoding = self.decoding
         if decoding.origin is not None:  # what float32 cannot hold is computed on the host
-            observation = _from_origin(observation, decoding.origin)
+            observation = _from_origin(observation, decoding)
         state, result = _step(self._net, decoding, state, observation)
         if decoding.needs_float64:
             return state, decoding.value(result if isinstance(result, jax.core.Tracer) else np.asarray(result))
@@ -181,12 +181,12 @@ def _check_size(size: int, given: int) -> None:
         raise UsageError(f"the policy takes one observation of {size} numbers, but got {given}. Use jax.vmap for more.")
 
 
-def _from_origin(observation: Observation, origin: tuple[float, ...]) -> np.ndarray:
-    leaves = jax.tree.leaves(observation)
-    if any(isinstance(leaf, jax.core.Tracer) or np.asarray(leaf).dtype == np.float32 for leaf in leaves):
-        raise UsageError(
-            "this policy evolved on inputs that float32 cannot tell apart. Pass NumPy's float64, outside jax.jit."
-        )
+def _from_origin(observation: Observation, decoding: Decoding) -> Observation:
+    if decoding.observation_space is not None:
+        return space_coding.from_origin(decoding.observation_space, observation)
+    leaves, origin = jax.tree.leaves(observation), decoding.origin or ()
+    for leaf in leaves:
+        space_coding.require_float64(leaf)
     x = np.concatenate([np.ravel(leaf) for leaf in leaves], dtype=float)
     _check_size(len(origin), x.size)
     return (x - origin).astype(np.float32)

@@ -1,6 +1,7 @@
 """How a network reads the members of a space, and chooses them."""
 
 import reprlib
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +16,7 @@ from neuroevo.model.spaces import UNBOUNDED, Space, Value
 
 def encode(space: Space, observation: Value) -> Value:
     """The observation with each discrete entry one-hot, since the number of a state is a name and not a magnitude."""
-    try:
-        values = iter(space.split(observation))
-    except (LookupError, TypeError):
-        wanted = f"the policy takes an observation as its simulator gives it: {_outline(space)}"
-        raise UsageError(f"{wanted}, but got {reprlib.repr(observation)}.") from None
+    values = _leaves(space, observation)
 
     def one(leaf: Space) -> Array:
         value = jnp.asarray(next(values))
@@ -32,6 +29,35 @@ def encode(space: Space, observation: Value) -> Value:
         return value.ravel()[entries] == choices.astype(np.int32)
 
     return space.build(one)
+
+
+def from_origin(space: Space, observation: Value) -> Value:
+    """The observation less its origins, which is computed in float64 on the host. It may have a first axis of steps."""
+    values = _leaves(space, observation)
+
+    def one(leaf: Space) -> Value:
+        value = next(values)
+        if not leaf.origin:
+            return value
+        require_float64(value)
+        return (np.asarray(value) - np.reshape(leaf.origin, leaf.shape)).astype(np.float32)
+
+    return space.build(one)
+
+
+def require_float64(value: Value) -> None:
+    if isinstance(value, jax.core.Tracer) or np.asarray(value).dtype == np.float32:
+        raise UsageError(
+            "this policy evolved on inputs that float32 cannot tell apart. Pass NumPy's float64, outside jax.jit."
+        )
+
+
+def _leaves(space: Space, observation: Value) -> Iterator[Value]:
+    try:
+        return iter(space.split(observation))
+    except (LookupError, TypeError):
+        wanted = f"the policy takes an observation as its simulator gives it: {_outline(space)}"
+        raise UsageError(f"{wanted}, but got {reprlib.repr(observation)}.") from None
 
 
 def _outline(space: Space) -> str:

@@ -72,6 +72,10 @@ class Space:
         """The size of the readout that chooses a member."""
         return sum(leaf.size if leaf.kind == "box" else sum(leaf.counts) for leaf in self.leaves)
 
+    @property
+    def has_choices(self) -> bool:
+        return any(leaf.kind == "discrete" for leaf in self.leaves)
+
     @functools.cached_property
     def origins(self) -> np.ndarray | None:
         """`[size]`: the origin of each number of a value, if any has one."""
@@ -85,7 +89,7 @@ class Space:
             pieces = np.split(origins, np.cumsum([part.size for part in self.parts]))
             return replace(self, parts=tuple(map(Space.counted_from, self.parts, pieces)))
         is_wide = self.kind == "box" and not np.can_cast(self.dtype, np.float32)
-        return replace(self, origin=tuple(origins.tolist())) if is_wide and origins.any() else self
+        return replace(self, origin=tuple(origins.tolist()) if is_wide and origins.any() else ())
 
     def numbers(self, value: Value) -> np.ndarray:
         """All numbers of a value, as float64 `[size]`."""

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import neuroevo as ne
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.matching import decoding_on
 from neuroevo.model.spaces import describe
 
 BOX = spaces.Box(-1, 1, (2,))
@@ -105,6 +106,21 @@ def test_a_usual_space_needs_no_more_than_a_control_task_has(space, actions, is_
     found = decoding(actions=space)
     assert (found.actions, found.action_space is None) == (actions, is_plain)
     assert actions is None or actions.outputs == describe(space, "action").outputs
+
+
+def test_a_policy_keeps_the_origin_of_a_reading_that_float32_cannot_hold():
+    box, actions = describe(spaces.Box(0, np.inf, (2,), np.float64), "observation"), spaces.Discrete(2)
+    plain, own, other = (
+        Decoding.for_spaces(box.counted_from(np.array([0.0, origin])), describe(actions, "action"))
+        for origin in (0.0, 1.7e9, 1.8e9)
+    )
+    network = ne.Network(hidden=(1,), neuron="relu", recurrence="none", ticks=1, readout_tau=0)
+    params = {"layer0.input": [[0.0], [1.0]], "readout.weight": [[0.0, 1.0]], "readout.bias": [0.5, 0.0]}
+    policy = ne.Policy(network, params, decoding=own)
+    assert [policy.step(policy.reset(), np.array([5, 1.7e9 + gap]))[1] for gap in (-1, 1)] == [0, 1]
+    with pytest.raises(ne.UsageError, match="float64"):
+        policy.step(policy.reset(), np.float32([5, 1.7e9]))
+    assert (decoding_on(other, own).origin, decoding_on(own, plain).origin) == ((0, 1.7e9), None)
 
 
 def test_choices_alone_are_spikes():

@@ -79,7 +79,7 @@ def _inputs(prefix: str, decoding: Decoding) -> Lines:
         entries.append((".".join(leaf.name) or "observation", start, remark))
         start += math.prod(leaf.shape)
     note = "Where each input stands."
-    if decoding.observation_space is not None:
+    if decoding.observation_space is not None and decoding.observation_space.has_choices:
         note += " A discrete entry has an input for each of its values: 1 for the one that it has, and else 0."
     return _places(note, f"{prefix}_IN", entries)
 

@@ -13,7 +13,7 @@ from jax import Array
 from neuroevo.base.errors import UsageError
 from neuroevo.formats.c import decoder
 from neuroevo.formats.c.source import Source, initialised, literal, packaged, rom
-from neuroevo.model import precision
+from neuroevo.model import precision, space_coding
 from neuroevo.model.actions import Discrete
 from neuroevo.model.net import Net, NetState, is_exact
 from neuroevo.model.policy import Policy
@@ -84,6 +84,8 @@ def _inputs(policy: Policy, recording: Recording) -> np.ndarray:
     if isinstance(observations, np.ndarray | Array) and size == policy.inputs:
         x = np.asarray(observations, float).reshape(-1, size)
         return (x - (policy.decoding.origin or 0.0)).astype(np.float32)
+    if space is not None:
+        observations = space_coding.from_origin(space, observations)
     return np.asarray(jax.vmap(policy.decoding.flatten)(observations), np.float32)
 
 
