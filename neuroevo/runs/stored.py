@@ -17,7 +17,7 @@ from neuroevo.base import plugins, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.cluster import collectives
 from neuroevo.data import read_examples
-from neuroevo.data.seen import Seen
+from neuroevo.data.seen import NOWHERE, Seen
 from neuroevo.engine import catalog, warm_start
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.resolution import Layer, Table, make_task, merge, resolve
@@ -229,9 +229,13 @@ def scores_as_before(place: Path, task: Task, network: Network) -> bool | None:
         return {f"{split}_{name}": x for name, x in found.items()} | {"synaptic_operations": score.synaptic_operations}
 
     try:
+        task = supervised.adapted(task, policy, "score")
         now = figures()
     except UsageError:  # the champion does not even fit the task
         return False
+    data = data_set(task)
+    if data and policy.seen and not policy.seen.is_recorded and NOWHERE in data.seen.layout:
+        return None  # its release also counted the examples that repeat training ones, so the figures cannot agree
     # Rounding may turn one example of a classifier. A regression is known by its other figures.
     slack = 0.0 if not is_data_set(task) else 1.01 / (now[f"{split}_count"] or 1) if task.decoding.labels else math.inf
     for name, value in now.items():

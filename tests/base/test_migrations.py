@@ -101,7 +101,10 @@ def test_a_run_scores_and_goes_on_as_it_did(name, tmp_path):
     history, flags = before.history, ["--task", run.with_name("rings.py")] * (run.name == "own")
     report, figures = evaluated(run, *flags), ("test_score", "test_count", "test_firing_rate", "synaptic_operations")
     assert report["changed"] == []
-    assert [report[x] for x in figures] == pytest.approx([before.result[x] for x in figures], **CLOSE)
+    if run.name in ("table", "unset"):  # three of their twelve test rows repeat the inputs of earlier ones
+        assert (before.result["test_count"], report["test_count"]) == (12, 9)
+    else:
+        assert [report[x] for x in figures] == pytest.approx([before.result[x] for x in figures], **CLOSE)
     metrics = resumed(run, *flags)
     assert {x: metrics.get(x) for x in CONTINUED[name]} == pytest.approx(CONTINUED[name], **CLOSE)
     assert ne.load(run).history[: len(history)] == history and ne.load(run).config["format"] == migrations.FORMAT

@@ -46,16 +46,16 @@ def _intricate(p, state, current, dt):
 REFRACTORY = ne.Neuron(_refractory, state={"int": 0.0, "wait */": 2.0}, params={"tau": 10.0, "threshold": 1.0})
 INTRICATE = ne.Neuron(_intricate, state={"v": -0.5, "n": 0.0}, params={"softness": 1.0})
 EVERY_NEURON = {
-    "hidden": (12, 12, 7, 12, 12),
+    "hidden": (12, 12, 7, 7, 12, 12),
     "neuron": ("lif", "alif", "cuba", "rf", "li", "relu"),
-    "recurrence": ("full", "self", "full", "none", "self"),
-    "reset": ("subtract", "late", "zero", "zero", "zero"),
+    "recurrence": ("full", "self", "full", "full", "none", "self"),
+    "reset": ("subtract", "late", "zero", "zero", "zero", "zero"),
 }
 OWN = {"hidden": (12, 7), "neuron": (REFRACTORY, INTRICATE)}
 ONE = {"hidden": (12,), "ticks": 4}
 CASES = {
     "int4, every neuron": EVERY_NEURON | {"precision": "int4"},
-    "float32, every neuron": EVERY_NEURON | {"recurrence": ("self", "full", "full", "self", "full")},
+    "float32, every neuron": EVERY_NEURON | {"recurrence": ("self", "full", "full", "none", "self", "full")},
     "int8, own neurons": OWN | {"precision": "int8"},
     "bfloat16, own neurons": OWN | {"precision": "bfloat16", "readout_tau": 0.0},
     "int4, delays": {"hidden": (12, 7), "neuron": ("lif", "relu"), "precision": "int4", "max_delay": (5, 30, 3)},

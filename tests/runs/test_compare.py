@@ -225,6 +225,8 @@ def test_validation_scores_under_unlike_spike_costs_are_shown_without_them(tmp_p
     store(tmp_path / "paid", 0, 1, top={"spike_cost": 8.0}, result={"validation_firing_rate": 0.25})
     assert [row["validation_score"] for row in rows("free", "paid")] == ["3.0", "5.0"]
     assert rows("paid")[0]["validation_score"] == "3.0"
+    store(tmp_path / "old", 0, 1, top={"spike_cost": 8.0}, result={"test_firing_rate": 0.5})  # as format 2 has it
+    assert rows("free", "old")[1]["validation_score"] == "7.0"
 
 
 def test_labels_of_folders_name_the_rows_in_them(study, tmp_path):

@@ -258,6 +258,6 @@ def test_every_strategy_resumes_bit_for_bit(strategy):
 
 @pytest.mark.slow
 def test_real_kills():
-    with python(Path(__file__).parents[2] / "benchmarks" / "kill_and_resume.py", "--kills", 2) as child:
+    with python(Path(__file__).parents[1] / "by_hand" / "check_kill_and_resume.py", "--kills", 2) as child:
         status, output = ended(child)
     assert status == 0 and "the same, bit for bit" in output, output

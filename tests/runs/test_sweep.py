@@ -152,9 +152,10 @@ def test_unlike_spike_costs_are_left_out_of_the_ranking():
         assert plain.firing_rate > 0.001 and point.validation_score == pytest.approx(plain)
 
 
-def test_each_task_has_its_own_ranks():
-    def point(task, score):
-        return sweep.Point({"task": task}, Path(), {0: {"validation_score": score}}, {})
+@pytest.mark.parametrize("key", ["task", "task.label", "task.class_weight"])
+def test_each_problem_has_its_own_ranks(key):
+    def point(value, score):
+        return sweep.Point({key: value}, Path(), {0: {"validation_score": score}}, {})
 
     rows = sweep._ranks([point("a", 1), point("a", 2), point("b", 400), point("b", 300)])
     assert [(rank, x.validation_score) for rank, x in rows] == [(1, 2), (2, 1), (1, 400), (2, 300)]
