@@ -24,6 +24,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parents[3]
+BUSY = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(9999))"  # it cannot outlive this script
 # The network beside its size, the firing target, and the generations between which a run is timed.
 CASES = {
     "swingup": ({"neuron": "lif", "precision": "float32", "hidden": (32,), "ticks": 2}, 0.1, 50, 150),
@@ -108,7 +109,7 @@ def generations(other, cores, names, rounds):
                 (here,), (there,) = at_once(name, ours), at_once(name, theirs)
                 both, busy = sum(rate for rate, *_ in at_once(name, *singles)), float("nan")
                 if name.startswith("spikes"):
-                    with python(HERE, cores[1:], "-c", "while True: pass"):
+                    with python(HERE, cores[1:], "-c", BUSY):
                         busy = at_once(name, ours)[0][0]
                 rows.append([here[0] / there[0], here[0] / both, 2 * busy / both, *here[1:], *there[1:]])
             gain, share, busy, *rest = map(statistics.median, zip(*rows, strict=True))

@@ -18,7 +18,7 @@ from neuroevo.kernels.events.code import I32, I64, POINTER, Buffer, Code, Value
 SEATS = 256  # calls at one time. Any further one works alone
 STATE, FRAME, COUNTER, STAMP, FIELDS = 0, 1, 2, 3, 16  # a seat's int64s, which fill two cache lines
 TAKEN, OPEN, HELPER = 1, 2, 4  # a seat's state is two flags, and then the number of its helpers
-PATIENCE = 2**17  # looks at a seat, some 50 microseconds, before each nap
+PATIENCE = 2**17  # looks at a seat, some 50 microseconds, before the owner naps between looks
 NAP = "neuroevo_nap"
 
 Work = Callable[[Value, Value], None]  # emits the loop over a call's items, given its frame and its counter
@@ -72,11 +72,11 @@ def emit(code: Code, frame: Value, work: Work) -> None:
                 change(other, "sub", HELPER)
 
         nap = ir.Function(code.module, ir.FunctionType(ir.VoidType(), [I32]), NAP)
-        with code.loop(2**62, start=1) as looks:
+        with code.loop(2**62) as looks:
             with code.if_then(code.not_(has(look(field(own, STATE)), -HELPER))):
                 change(own, "and", ~TAKEN)
                 code.branch(end)
-            with code.if_then(code.not_(has(looks, PATIENCE - 1))):  # the helper may be waiting for a core
+            with code.if_then(code.icmp_signed(">", looks, I64(PATIENCE))):  # the helper may be waiting for a core
                 code.call(nap, [I32(0 if os.name == "nt" else 1)])
     work(frame, code.variable(I64(0)))
     code.branch(end)
