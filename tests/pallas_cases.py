@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from episode_cases import population
 from jax.extend.core import jaxprs_in_params
 
 import neuroevo as ne
@@ -12,6 +14,12 @@ from neuroevo import kernels
 from neuroevo.kernels import cell
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Readout, Spec, State
 from neuroevo.kernels.neurons import MODELS
+from neuroevo.kernels.pallas import triton
+from neuroevo.model.net import build
+
+needs_triton = pytest.mark.skipif(not triton.is_installed(), reason="this JAX has no Triton")
+INTERPRETERS = ["interpret=gpu", "interpret=tpu"] if triton.is_installed() else ["interpret=tpu"]
+SMALL = ne.Network(hidden=(4,), ticks=1)
 
 
 @dataclass(frozen=True)
@@ -157,3 +165,43 @@ def every_operation():
         return (x, bits, own), action, x, False, results
 
     return ne.control(reset, step, actions=ne.Continuous(1), steps=1)
+
+
+def assert_every_operation(backend):
+    task, keys = every_operation(), jax.random.split(jax.random.key(0), 64)
+    params = jax.tree.map(lambda x: x[0], population(task, SMALL))
+    assert task.why_stepwise(SMALL, backend) is None
+
+    def results(backend):
+        def score(key):
+            return task.score(build(SMALL, params, np.zeros(1), np.ones(1), backend=backend), key)[1]
+
+        return jax.jit(jax.vmap(score))(keys)
+
+    got, expected = results(backend), results("xla")
+    np.testing.assert_allclose(got.pop("sine"), expected.pop("sine"), atol=1e-6)
+    assert_same(got, expected)
+
+
+def walk(steps, episodes=3):
+    """A noisy walk on whole numbers, seen as spikes. It ends at a wall."""
+
+    def see(place):
+        return (place >> jnp.arange(4)) % 2 == 1
+
+    def step(key, place, action):
+        place += action - jax.random.randint(key, (), 0, 3)
+        return place, see(place), place / 4, jnp.abs(place) > 5
+
+    return ne.control(lambda key: (jnp.int32(1), see(1)), step, actions=ne.Discrete(3), steps=steps, episodes=episodes)
+
+
+def fitness(task, network, params, backend):
+    """Of all candidates, as a function. As under low_rank_es, they have the base of each low-rank matrix in common."""
+
+    def one(own):
+        own = {name: x._replace(base=params[name].base[0]) if isinstance(x, LowRank) else x for name, x in own.items()}
+        net = build(network, own, np.full(task.inputs, 0.125), np.full(task.inputs, 2.0), backend=backend)
+        return task.fitness(net, jax.random.key(7))
+
+    return jax.jit(jax.vmap(one))

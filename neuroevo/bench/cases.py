@@ -14,6 +14,7 @@ from neuroevo.base.machine import cores
 from neuroevo.bench import baseline, indrnn, parity, timing, workloads
 from neuroevo.bench.timing import Effort
 from neuroevo.bench.workloads import WORKLOADS, Workload
+from neuroevo.kernels.pallas import mosaic
 
 EFFORT = Effort(calls=3, seconds=0.2)
 MIDDLE, LARGEST = 2048, 16_384  # populations, beside each workload's own
@@ -32,7 +33,8 @@ class Machine(NamedTuple):
     description: str
     platform: str
     workers: int  # the processes that may use the device at once
-    blocks: Mapping[str, list[str]]  # for each workload, the back ends with other block shapes
+    kernel: str  # the back end under a name that allows only the preferred kernel
+    blocks: Mapping[str, list[str]]  # for each workload, the back ends with other block shapes, or another kernel
     indrnn: list[str]
 
     @property
@@ -77,7 +79,12 @@ def examine() -> Machine:
         name: timing.block_shapes(shape.hidden, shape.batch, episodes=shape.closed_loop)[1:]
         for name, shape in _shapes(platform).items()
     }
-    return Machine(f"{jax.device_count()} x {device}; {versions}", platform, workers, blocks, indrnn.methods())
+    description, kernel = f"{jax.device_count()} x {device}; {versions}", "pallas"
+    if platform == "gpu":
+        reason = mosaic.why_not()
+        description += f"; Triton, since {reason}" if reason else "; Mosaic GPU"
+        kernel = "pallas" if reason else "pallas:kernel=mosaic"
+    return Machine(description, platform, workers, kernel, blocks, indrnn.methods())
 
 
 def on_platform(platform: str, call: Callable[[], Any]) -> Any:
@@ -98,8 +105,8 @@ def train(task: str, options: Mapping[str, Any]) -> Trained:
     return Trained(run.result, start, goal, next(reached, None))
 
 
-def _parity(kind: str, shape: Workload) -> parity.Parity:
-    return parity.check(parity.KINDS[kind], shape, "pallas")
+def _parity(kind: str, shape: Workload, backend: str) -> parity.Parity:
+    return parity.check(parity.KINDS[kind], shape, backend)
 
 
 def _default_run(shape: Workload) -> timing.Timer:
@@ -117,7 +124,8 @@ def plan(machine: Machine) -> list[Case]:
     def speeds(*programs: str, population: int | None = None) -> Iterator[Case]:
         for (name, shape), program in itertools.product(shapes.items(), programs):
             shape = shape._replace(population=population or shape.population)
-            backend, _, strategy = program.partition("/")
+            backend, strategy, precision = [*program.split("/"), "", ""][:3]
+            shape = shape._replace(precision=precision or None)
             call: Callable[[], timing.Timer] = partial(timing.first_generation, shape, strategy, backend, EFFORT)
             if backend == "baseline":
                 call = partial(baseline.compiled, shape, EFFORT)
@@ -140,11 +148,12 @@ def plan(machine: Machine) -> list[Case]:
     in_turn = [case for cases in itertools.zip_longest(*each_workload) for case in cases if case]
     return [
         *(
-            Case(("parity", name), partial(_parity, name, shapes[kind.workload]), "untimed", True)
+            Case(("parity", name), partial(_parity, name, shapes[kind.workload], machine.kernel), "untimed", True)
             for name, kind in parity.KINDS.items()
         ),
         *speeds("pallas/open_es", "baseline"),
-        *speeds("pallas/run", "xla/open_es"),
+        *speeds("pallas/open_es/int8", "xla/open_es"),
+        *speeds("pallas/run"),
         *(Case(("run", task), partial(train, task, short), "alone", True) for task in RUNS),
         *speeds("pallas/open_es", "baseline", population=largest),
         *(recurrence(method) for method in machine.indrnn if method != "unrolled"),

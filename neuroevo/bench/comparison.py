@@ -19,7 +19,7 @@ class Comparison(NamedTuple):
     seeds: Sequence[int]
     window: Window
     rates: Sequence[float]
-    sizes: Mapping[str, int]  # in place of a workload's own
+    sizes: Mapping[str, Any]  # in place of a workload's own
     effort: Effort
     blocks: bool
     check: bool

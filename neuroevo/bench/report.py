@@ -18,9 +18,10 @@ from functools import partial
 from pathlib import Path
 
 import neuroevo as ne
-from neuroevo.bench import cases, parity
+from neuroevo.bench import cases
 from neuroevo.bench.cases import Case, Machine, Mode
 from neuroevo.bench.worker import GRACE_SECONDS, Outcome, Worker
+from neuroevo.engine.backend_choice import ENOUGH, Parity
 
 CASE_SHARE = 1 / 4  # of the budget, after which a case is stopped
 LEAST_CASE_SECONDS = 120.0  # or compiling would be taken for a hang
@@ -177,7 +178,7 @@ def summary(outcomes: Iterable[Outcome]) -> str:
 
 
 def _status(outcome: Outcome) -> str:
-    if isinstance(outcome.value, parity.Parity) and not outcome.value.sound:
+    if isinstance(outcome.value, Parity) and not outcome.value.sound:
         return "DISAGREED"
     return outcome.status
 
@@ -199,8 +200,8 @@ def as_markdown(machine: Machine | None, outcomes: Outcomes) -> str:
     parts.append(summary(outcomes.values()))
     for title, rows in (
         (
-            f"Parity with xla\n\nA candidate agrees if its fitness is within {parity.TOLERANCE:.0%} of the "
-            f"population's deviation. Rounding can move a spike, so a kernel passes if {parity.ENOUGH:.0%} do.",
+            "Parity with xla\n\nThe trial that `auto` makes, of each candidate's score and each neuron's spike count. "
+            f"Rounding can move a spike, so a kernel passes if {ENOUGH:.0%} of each agree.",
             _parities,
         ),
         (
@@ -209,7 +210,10 @@ def as_markdown(machine: Machine | None, outcomes: Outcomes) -> str:
             "workload's own population, programs were compiled side by side, and then timed one at a time.",
             _speeds,
         ),
-        ("Block shapes\n\nA generation of open_es, the fastest first. `pallas` is the rule's own choice.", _blocks),
+        (
+            "Other kernels and block shapes\n\nA generation of open_es, the fastest first. `pallas` is the default.",
+            _blocks,
+        ),
         ("IndRNN\n\nh = relu(x + u h) on 1,000 features, by hand and through the layer op.", _recurrences),
         ("Default runs\n\nThe time to a validation score counts from the end of the first generation.", _runs),
     ):
@@ -253,13 +257,13 @@ def _measured(outcome: Outcome, over: Outcome) -> Row:
 
 
 def _parities(outcomes: Outcomes) -> Iterator[Row]:
-    yield "kernel", "verdict", "candidates that agree", "firing rate", "on xla"
+    yield "kernel", "verdict", "agreement", "spikes", "on xla"
     for (kind,), outcome in _section(outcomes, "parity").items():
         verdict = _status(outcome)
         if verdict == "done":
             verdict = "passed, with a warning below" if outcome.detail else "passed"
-        shares = (_cell(outcome, name, ".1%") for name in ("agreement", "firing_rate", "reference_firing_rate"))
-        yield kind, verdict, *shares
+        spikes = (_cell(outcome, name, ",.0f") for name in ("spikes", "reference_spikes"))
+        yield kind, verdict, _cell(outcome, "agreement", ".1%"), *spikes
 
 
 def _speeds(outcomes: Outcomes) -> Iterator[Row]:

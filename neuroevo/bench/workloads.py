@@ -1,7 +1,7 @@
 """The four workloads that speed is measured on, as ordinary tasks. They set shapes, and nothing else."""
 
 import warnings
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     inputs: int
     hidden: int
     outputs: int
+    precision: str | None = None  # in place of the default
 
     @property
     def closed_loop(self) -> bool:
@@ -82,7 +83,8 @@ def task(shape: Workload) -> ne.Task:
 
 
 def network(shape: Workload) -> ne.Network:
-    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks)
+    given: dict[str, Any] = {"precision": shape.precision} if shape.precision else {}
+    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks, **given)
 
 
 def warn_if_stepwise(task: ne.Task, network: ne.Network, backend: str) -> None:

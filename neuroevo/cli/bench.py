@@ -9,11 +9,12 @@ import jax
 import neuroevo as ne
 from neuroevo.base import devices
 from neuroevo.base.errors import RunError, UsageError, check_choice, check_count, check_number
-from neuroevo.bench import comparison, parity
+from neuroevo.bench import comparison
 from neuroevo.bench import report as reports
 from neuroevo.bench.comparison import Comparison, Row
 from neuroevo.bench.timing import Effort, Window
 from neuroevo.bench.workloads import WORKLOADS
+from neuroevo.engine import backend_choice
 from neuroevo.model import backends as choice
 from neuroevo.reports import terminal
 
@@ -127,7 +128,7 @@ def _check(wanted: Comparison, workloads: Sequence[str]) -> None:
     for strategy in wanted.strategies:
         ne.strategy(strategy, population=wanted.sizes.get("population", 64))
     for backend in set(wanted.backends) - {"auto"}:
-        choice.choose(backend, ne.Network(), 1, 1)
+        choice.choose(backend, ne.Network())
 
 
 def _compare(wanted: Comparison, workloads: Sequence[str], as_json: bool) -> None:
@@ -141,7 +142,7 @@ def _compare(wanted: Comparison, workloads: Sequence[str], as_json: bool) -> Non
     for name in workloads:
         for row in comparison.rows(wanted, name):
             print(dumps(row | machine) if as_json else _line(row, columns), flush=True)
-            if row.get("agreement", 1.0) < parity.ENOUGH:
+            if row.get("agreement", 1.0) < backend_choice.ENOUGH:
                 wrong.add(row["backend"])
     if wrong:
         raise RunError(f"{' and '.join(sorted(wrong))} disagrees with the reference on this device. Use --backend xla.")

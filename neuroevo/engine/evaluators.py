@@ -88,8 +88,8 @@ class Evaluator(abc.ABC):
 
     @staticmethod
     @abc.abstractmethod
-    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
-        """`name`, checked, or the back end that `auto` stands for. `probe` makes the work to try a kernel on."""
+    def choose_backend(name: str, task: Task, network: Network, trial: backends.Trial | None = None) -> str:
+        """`name`, checked, or the back end that `auto` stands for."""
 
     @abc.abstractmethod
     def generation_devices(self) -> Sequence[jax.Device]:
@@ -148,8 +148,8 @@ class InPrograms(Evaluator):
         self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
 
     @staticmethod
-    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
-        return backends.choose(name, network, task.inputs, task.outputs, own_probe=probe)
+    def choose_backend(name: str, task: Task, network: Network, trial: backends.Trial | None = None) -> str:
+        return backends.choose(name, network, trial)
 
     def generation_devices(self) -> Sequence[jax.Device]:
         return devices.available()
@@ -301,8 +301,8 @@ class ByWorkers(Evaluator):
     why_no_gradient = "its simulator is no JAX function"
 
     @staticmethod
-    def choose_backend(name: str, task: Task, network: Network, probe: Callable[[], Any] | None = None) -> str:
-        return _simulator(task).backend(name, network, task.inputs, task.outputs)
+    def choose_backend(name: str, task: Task, network: Network, trial: backends.Trial | None = None) -> str:
+        return _simulator(task).backend(name, network)
 
     def generation_devices(self) -> Sequence[jax.Device]:
         """Every host does the same ask and tell, on one device. So no number of cores or hosts enters a sum."""

@@ -13,7 +13,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from neuroevo.base import settings
+import jax
+
+from neuroevo.base import devices, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine import backend_choice, catalog, curriculum, descent, evaluators, firing, for_chip, warm_start
@@ -226,9 +228,10 @@ def neuron_settings(draft: Draft) -> None:
 
 
 def precision(draft: Draft) -> None:
-    """Whole numbers where they are faster, if every layer spikes."""
+    """Whole numbers where they are faster, if every layer spikes. No accelerator has been seen to get them right."""
     network, task = draft.network(), draft.task
-    if len(firing.spiking_layers(network)) == len(network.hidden):
+    devices.claim_cores()
+    if jax.default_backend() == "cpu" and len(firing.spiking_layers(network)) == len(network.hidden):
         chosen = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
         draft.of_network.set(Source.DEFAULT, {"precision": chosen})
 

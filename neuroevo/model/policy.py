@@ -103,7 +103,7 @@ class Policy:
         """The net that a task sees. `params` replace some of the policy's own; `jax.grad` works through them."""
         for name in params or ():
             check_choice("parameter", name, self.params)
-        backend = backends.choose(backend, self.network, self.inputs, self.outputs)
+        backend = backends.choose(backend, self.network)
         net = build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend=backend)
         return net if params is None else differentiable(net)
 
@@ -154,7 +154,7 @@ class Policy:
     @functools.cached_property
     def _net(self) -> Net:
         vars(self)["_built_from"] = self._content()
-        backend = backends.choose("auto", self.network, self.inputs, self.outputs)
+        backend = backends.choose("auto", self.network)
         with jax.ensure_compile_time_eval():  # the first use may be inside a user's jit, and this outlives it
             return self.net(backend=backend)
 

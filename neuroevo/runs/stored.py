@@ -219,7 +219,7 @@ def scores_as_before(place: Path, task: Task, network: Network) -> bool | None:
     else:
         return None
     policy = folder.load(place, **code_of(network)).policy
-    backend = stated["backend"] if jax.default_backend() == "cpu" and stated["backend"] != "pallas" else "auto"
+    backend = stated["backend"] if jax.default_backend() == "cpu" and "pallas" not in stated["backend"] else "auto"
 
     def figures() -> dict[str, float | None]:
         episodes = stated[f"{split}_episodes"]

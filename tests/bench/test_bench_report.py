@@ -20,7 +20,7 @@ from neuroevo.bench.cases import Machine
 from neuroevo.bench.timing import Speed
 from neuroevo.bench.worker import Outcome, Worker
 
-GPU = Machine("a card", "gpu", 8, dict.fromkeys(cases.WORKLOADS, ("pallas:rows=1",)), ["scan", "unrolled"])
+GPU = Machine("a card", "gpu", 8, "pallas", dict.fromkeys(cases.WORKLOADS, ("pallas:rows=1",)), ["scan", "unrolled"])
 PARENT = """
 import sys, jax
 from neuroevo import cli
@@ -111,10 +111,14 @@ def test_parity_and_the_four_workloads_are_reached_even_if_every_case_compiles_f
     assert len(statuses) < len(cases.plan(GPU))
 
 
-def test_the_integer_parity_cases_come_first():
-    integer = [kind.network.get("precision") == "int8" for kind in parity.KINDS.values()]
-    assert integer[0] and integer == sorted(integer, reverse=True)
-    assert [case.name for case in cases.plan(GPU)[: len(PARITIES)]] == PARITIES
+def test_parity_comes_first_and_allows_no_other_kernel_than_mosaics(monkeypatch):
+    monkeypatch.setattr(cases.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(cases.mosaic, "why_not", lambda: None)
+    monkeypatch.setattr(parity, "check", lambda kind, shape, backend: backend)
+    machine = cases.examine()
+    first = cases.plan(machine)[: len(PARITIES)]
+    assert [(case.name, case.call()) for case in first] == [(name, "pallas:kernel=mosaic") for name in PARITIES]
+    assert "Mosaic GPU" in machine.description
 
 
 def test_one_kernel_that_hangs_costs_no_other_case():
@@ -153,7 +157,7 @@ def test_the_tables_give_ratios_the_best_blocks_and_every_trouble():
         return Outcome("done", 1.0, Speed("", seconds, 3.0))
 
     outcomes = {
-        ("parity", "spikes"): Outcome("done", 1.0, parity.Parity("pallas", 0.5, float("nan"), 0.1)),
+        ("parity", "spikes"): Outcome("done", 1.0, parity.Parity(0.5, 1.0, float("nan"), 9)),
         ("speed", "w", "8", "pallas", "open_es"): took(0.002),
         ("speed", "w", "8", "baseline"): took(0.01),
         ("speed", "w", "16", "baseline"): Outcome("failed", 1.0, detail="RESOURCE_EXHAUSTED"),
@@ -175,19 +179,19 @@ def test_the_tables_give_ratios_the_best_blocks_and_every_trouble():
         "    RESOURCE_EXHAUSTED",
     ]
     assert sorted(lines, key=text.index) == lines
-    assert json.loads(report.as_json(GPU, outcomes))["cases"]["parity/spikes"]["measured"]["firing_rate"] is None
+    assert json.loads(report.as_json(GPU, outcomes))["cases"]["parity/spikes"]["measured"]["spikes"] is None
 
 
 @pytest.mark.slow
 def test_a_rehearsal_writes_every_section_as_it_goes_and_the_parent_holds_no_device(tmp_path):
     path = tmp_path / "report.md"
-    only = ["parity/spikes", "speed/control-64/4/[bp]", "blocks/control-64/*rows=1,*warps=4", "run/swingup"]
+    only = ["parity/analog", "speed/control-64/4/[bp]", "blocks/control-64/*rows=1,*warps=4", "run/swingup"]
     only += ["indrnn/scan", "indrnn/pallas:rows=1,neurons=128"]
     with python("-c", PARENT, "bench", "--report", path, "--minutes", 60, "--only", *only) as child:
         first = child.stdout.readline()
-        assert first.startswith("1/8 parity/spikes: done"), first + child.stdout.read()
-        assert "| spikes | passed |" in path.read_text() and "not reached" in path.read_text()
+        assert first.startswith("1/9 parity/analog: done"), first + child.stdout.read()
+        assert "| analog | passed |" in path.read_text() and "not reached" in path.read_text()
         status, output = ended(child)
     text = path.read_text()
-    assert status == 0 and "Cases: 8 done." in text, output + text
+    assert status == 0 and "Cases: 9 done." in text, output + text
     assert "rehearsal" in text and text.count("\n## ") >= 5

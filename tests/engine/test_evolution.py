@@ -11,7 +11,6 @@ from neuroevo.base import plugins
 from neuroevo.bench import workloads
 from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.own_loop import OwnLoop
-from neuroevo.model import backends
 
 SMALL = ne.Network(hidden=12)
 KEY = jax.random.key(0)
@@ -251,21 +250,3 @@ def test_a_wrong_fitness_is_named_before_compiling(fitness, options, message, tm
     with pytest.raises(ne.UsageError, match=message):
         ne.evolve(ne.Task(fitness, inputs=2, outputs=1), out=tmp_path / "run", **options)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    "kernel, reason",
-    [
-        (lambda: (np.ones(9), 1.0), None),
-        (lambda: (np.ones(9), 3.0), "takes 1.5 times as long"),
-        (lambda: (np.zeros(9), 1.0), "disagrees"),
-        (lambda: 1 / 0, "does not compile"),
-    ],
-)
-def test_auto_on_an_accelerator_takes_the_kernel_only_if_it_is_right_and_faster(monkeypatch, recwarn, kernel, reason):
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(backends, "_verdicts", {})
-    trials = {"pallas": kernel, "xla": lambda: (np.ones(9), 2.0)}
-    monkeypatch.setattr(backends, "probe", lambda *_: lambda name: backends.Trial(*trials[name]()))
-    assert backends.choose("auto", SMALL, 1, 1) == ("xla" if reason else "pallas")
-    assert [reason in str(warning.message) for warning in recwarn] == [True] * bool(reason)

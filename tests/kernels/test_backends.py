@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -35,30 +34,13 @@ def test_auto_falls_back_if_jaxlib_refuses_the_version_of_the_kernel(monkeypatch
     # Another function, so that JAX does not find the program that it has compiled already.
     monkeypatch.setattr(ffi, "_emit_copy", lambda *x, emit=ffi._emit_copy: emit(*x))
     with pytest.warns(UserWarning, match=r"not events: JAX .* does not take its native code .*9999"):
-        assert backends.choose("auto", NETWORK, 1, 1) == "xla"
+        assert backends.choose("auto", NETWORK) == "xla"
     with pytest.raises(ne.UsageError, match=r"native code.*--backend xla"):
         ne.Policy(NETWORK, PARAMS).net(backend="events")(np.ones((3, 1)))
 
 
 def test_the_installation_can_be_checked_while_tracing(unchecked):
-    assert jax.jit(lambda: backends.choose("auto", NETWORK, 1, 1) == "events")()
-
-
-def test_auto_tries_the_kernel_outside_the_callers_transforms_and_once(monkeypatch, recwarn):
-    monkeypatch.setattr(events, "PLATFORMS", ())
-    monkeypatch.setattr(kernels.load("pallas"), "PLATFORMS", ("cpu",))
-    monkeypatch.setattr(backends, "_verdicts", {})
-    policy = ne.Policy(NETWORK, PARAMS)
-
-    def loss(weights, backend="auto"):
-        return policy.net({"layer0.input": weights}, backend=backend)(jnp.ones((3, 1))).readout.sum()
-
-    got = jax.jit(jax.grad(loss))(policy.params["layer0.input"])
-    np.testing.assert_allclose(got, jax.jit(jax.grad(lambda w: loss(w, "xla")))(policy.params["layer0.input"]))
-    (verdict,) = backends._verdicts.values()
-    assert verdict is None or "as long" in verdict
-    monkeypatch.delattr(backends, "probe")
-    policy.net()
+    assert jax.jit(lambda: backends.choose("auto", NETWORK) == "events")()
 
 
 def test_threads_can_compile_the_same_kernel_at_once():

@@ -1,25 +1,27 @@
 """What is particular to the Pallas kernels, in the interpreters. tests/offline compiles them for accelerators."""
 
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_cases import Case, assert_parity, assert_same, equations, kernel_call
+from pallas_cases import INTERPRETERS, Case, assert_parity, assert_same, equations, kernel_call, needs_triton
 
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell, pallas
 from neuroevo.kernels.layer import Inputs, Layer, Spec, rest
 from neuroevo.kernels.neurons import MODELS, Neuron, spike
-from neuroevo.kernels.pallas import blocks, gpu, tpu
+from neuroevo.kernels.pallas import blocks, tpu, triton
 
 # With coefficients of zero, as padding has, this neuron's output is NaN.
 DIVIDING = Neuron(lambda p, s, i, dt: ({"v": i}, spike(i) * (i * 0 + p["k"]) / p["k"]), state={"v": 0}, params={"k": 1})
 
 
 # The plain interpreter fills the part of a block that is past its array with NaN, so a missing mask shows.
+@needs_triton
 @pytest.mark.parametrize(
     ("case", "options"),
     [
@@ -50,6 +52,7 @@ def test_tpu_kernel_stays_in_bounds_and_has_no_race(capfd):
     assert "RACE" not in capfd.readouterr().out
 
 
+@needs_triton
 def test_gpu_kernel_stays_in_bounds_and_has_no_race(capfd):
     case = Case(neurons=8, inputs=4, outputs=2, candidates=2, rows=2, steps=2, ticks=1, record=False)
     assert_parity(case, "interpret=gpu-checked,resident=1,depth=4")
@@ -58,15 +61,16 @@ def test_gpu_kernel_stays_in_bounds_and_has_no_race(capfd):
         Case().run("pallas:interpret=gpu-checked")
 
 
-@pytest.mark.parametrize("options", ["interpret=gpu,rows=16", "interpret=tpu"])
+@pytest.mark.parametrize("options", INTERPRETERS)
 def test_matrix_unit_keeps_float32_precision(options):
     rng, relu = np.random.default_rng(0), cell.trace(MODELS["zero"]["relu"], 1.0)
     x, weights = rng.normal(size=(1, 1, 32)).astype("f"), rng.normal(size=(32, 32)).astype("f")
     layer = Layer(weights, None, np.zeros(32, "f"), (), None)
-    state, _ = pallas.run(Spec(relu, 1), layer, rest(relu, layer), Inputs(x, None, np.int32(1)), options)
+    state, _ = pallas.run(Spec(relu, 1), layer, rest(relu, layer), Inputs(x, None, np.int32(1)), f"{options},rows=16")
     np.testing.assert_allclose(state.cell[0], x[0, 0].astype(float) @ weights, rtol=0, atol=4e-6)
 
 
+@needs_triton
 def test_examples_become_rows_and_shared_arrays_are_not_copied():
     function, arguments = Case(candidates=7, rows=16, rank=1, neurons=24, inputs=6).function("pallas:interpret=gpu")
     call = kernel_call(function, *arguments)
@@ -81,7 +85,9 @@ def matrix_products(call):
     return [tuple(value.aval.shape for value in product.invars) for product in products]
 
 
-@pytest.mark.parametrize(("platform", "programs", "rows"), [("gpu", 8, 16), ("tpu", 1, 120)])
+@pytest.mark.parametrize(
+    ("platform", "programs", "rows"), [pytest.param("gpu", 8, 16, marks=needs_triton), ("tpu", 1, 120)]
+)
 def test_low_rank_candidates_share_one_pass_over_an_integer_base(platform, programs, rows):
     case = Case(candidates=40, rows=3, rank=1, neurons=32, inputs=0, outputs=1, dtype="int8")
     function, arguments = case.function(f"pallas:interpret={platform}")
@@ -91,6 +97,7 @@ def test_low_rank_candidates_share_one_pass_over_an_integer_base(platform, progr
     assert [value.aval.dtype for value in call.invars if value.aval.shape[-2:] == (32, 32)] == [np.int8]
 
 
+@needs_triton
 @pytest.mark.parametrize(("dtype", "passes"), [("float32", 3), ("int8", 1)])
 def test_integer_weights_take_one_pass_of_the_matrix_unit(dtype, passes):
     function, arguments = Case(rows=16, spikes_in=True, dtype=dtype).function("pallas:interpret=gpu")
@@ -98,7 +105,7 @@ def test_integer_weights_take_one_pass_of_the_matrix_unit(dtype, passes):
 
 
 def test_integer_weights_agree_in_every_bit():
-    assert_parity(Case(dtype="int8", spikes_in=True, steps=3), "interpret=gpu", "interpret=tpu")
+    assert_parity(Case(dtype="int8", spikes_in=True, steps=3), *INTERPRETERS)
 
 
 def test_rows_may_lie_outside_candidates_and_vary_in_some_operands():
@@ -143,6 +150,7 @@ def test_only_outputs_that_are_surely_spikes_are_rounded_to_bfloat16():
         ("steps=-1", "whole number"),
         ("warps=64", "from 1 to 32"),
         ("rows=1,rows=2", "twice"),
+        ("kernel=tpu", "unknown pallas kernel"),
         ("interpret=cpu", "unknown pallas interpreter"),
     ],
 )
@@ -151,7 +159,7 @@ def test_bad_options_are_explained(options, message):
         Case().run(f"pallas:{options}")
 
 
-@pytest.mark.parametrize("variant", [gpu, tpu])
+@pytest.mark.parametrize("variant", [triton, tpu])
 def test_candidates_are_valid_and_distinct(variant):
     for neurons, rows, full in [(3, 1, True), (1000, 1, False), (256, 64, True), (100, 4, False), (4096, 500, True)]:
         for offered in (variant.candidates(neurons, rows, full), variant.episode_candidates(neurons, rows)):
@@ -172,7 +180,24 @@ def test_weights_that_outgrow_vmem_are_refused():
         function.trace(layer, *others)
 
 
-def test_a_jax_without_triton_is_explained(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+def lower_for_a_gpu(backend):
+    function, arguments = Case(ticks=1, record=False).function(backend)
+    return function.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_without_triton_a_cpu_interprets_the_tpus_kernel_and_a_gpu_says_so(monkeypatch):
+    monkeypatch.setitem(sys.modules, triton.MODULE, None)
+    assert_parity(Case(ticks=1, steps=2, record=False), "")
     with pytest.raises(UsageError, match="no Triton"):
-        Case().run("pallas")
+        lower_for_a_gpu("pallas:kernel=triton")
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "reason"),
+    [((0, 10, 2), "9.0", "needs JAX 0.11.2"), ((0, 12, 0), "7.5", "not 7.5"), ((0, 12, 0), "gfx942", "not gfx942")],
+)
+def test_mosaic_is_not_tried_where_it_might_end_the_process(monkeypatch, version, capability, reason):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setattr(jax, "local_devices", lambda: [types.SimpleNamespace(compute_capability=capability)])
+    with pytest.raises(UsageError, match=reason):
+        lower_for_a_gpu("pallas:kernel=mosaic")

@@ -1,80 +1,31 @@
-"""Whole episodes in one Pallas kernel, in both interpreters, against the step-by-step loop."""
+"""Whole episodes in the interpreters of the TPU's kernel and Triton's, beyond what test_contract.py checks."""
 
 import episode_cases as cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from pallas_cases import assert_same, every_operation, kernel_call
+from pallas_cases import (
+    INTERPRETERS,
+    SMALL,
+    assert_every_operation,
+    assert_same,
+    fitness,
+    kernel_call,
+    needs_triton,
+    walk,
+)
 
 import neuroevo as ne
-from neuroevo.kernels.layer import LowRank
-from neuroevo.model.net import build
 
-BOTH = "pallas:interpret=gpu", "pallas:interpret=tpu"
-SMALL = ne.Network(hidden=(4,), ticks=1)
-
-
-def fitness(task, network, params, backend):
-    """Of all candidates, as a function. As under low_rank_es, they have the base of each low-rank matrix in common."""
-
-    def one(own):
-        own = {name: x._replace(base=params[name].base[0]) if isinstance(x, LowRank) else x for name, x in own.items()}
-        net = build(network, own, np.full(task.inputs, 0.125), np.full(task.inputs, 2.0), backend=backend)
-        return task.fitness(net, jax.random.key(7))
-
-    return jax.jit(jax.vmap(one))
-
-
-def assert_same_episodes(task, network, params, backends=BOTH):
-    """Rounding may move a spike, and with it all that follows, so one candidate may differ."""
-    assert task.why_stepwise(network, "pallas") is None
-    expected = jax.device_get(fitness(task, network, params, "xla")(params))
-    for backend in backends:
-        got = jax.device_get(fitness(task, network, params, backend)(params))
-        close = jax.tree.map(lambda a, b: np.isclose(a, b, 1e-3, 1e-3).reshape(len(a), -1).all(1), got, expected)
-        assert np.all(jax.tree.leaves(close), 0).sum() >= len(got[0]) - 1, (backend, close)
-        assert np.isfinite(got[0]).all()
-    return expected
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "precision", "low_rank"),
-    [
-        ("cartpole", {}, "float32", False),
-        pytest.param("swingup", {"steps": 100}, "int8", True, marks=pytest.mark.slow),
-    ],
-)
-def test_the_built_in_tasks(name, options, precision, low_rank):
-    task, network = ne.task(name, **options), ne.Network(hidden=(32,), precision=precision)
-    returns, metrics = assert_same_episodes(task, network, cases.population(task, network, low_rank=low_rank))
-    assert np.ptp(returns) > 0 and metrics["activity"].counts[0].mean() > 1
+BOTH = [f"pallas:{options}" for options in INTERPRETERS]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-def test_random_environments(seed):
+def test_random_environments_on_a_tpu(seed):
     task, network = cases.environment(seed), cases.network(seed)
-    assert_same_episodes(task, network, cases.population(task, network, seed, low_rank=seed % 2))
-
-
-@pytest.mark.slow
-def test_inputs_that_change_with_every_tick_and_a_layer_of_one_neuron():
-    task, network = ne.task("cartpole"), ne.Network(hidden=(12, 1), encoder="rate", ticks=3, precision="int8")
-    assert_same_episodes(task, network, cases.population(task, network), ["pallas"])
-
-
-def walk(steps, episodes=3):
-    """A noisy walk on whole numbers, seen as spikes. It ends at a wall."""
-
-    def see(place):
-        return (place >> jnp.arange(4)) % 2 == 1
-
-    def step(key, place, action):
-        place += action - jax.random.randint(key, (), 0, 3)
-        return place, see(place), place / 4, jnp.abs(place) > 5
-
-    return ne.control(lambda key: (jnp.int32(1), see(1)), step, actions=ne.Discrete(3), steps=steps, episodes=episodes)
+    cases.assert_same_episodes(task, network, cases.population(task, network, seed, seed % 2), "pallas:interpret=tpu")
 
 
 @pytest.mark.slow
@@ -88,8 +39,8 @@ def test_integer_networks_agree_in_every_bit_and_stop_when_all_episodes_have_end
 
     expected = results("xla")
     assert np.ptp(expected[1]) > 8
-    for backend in ("pallas:interpret=gpu,resident=1", "pallas:interpret=tpu"):
-        assert_same(results(backend), expected)
+    for backend in BOTH:
+        assert_same(results(f"{backend},resident=1"), expected)
 
 
 def test_the_kernel_itself_stops_when_all_episodes_have_ended():
@@ -107,21 +58,10 @@ def test_the_kernel_itself_stops_when_all_episodes_have_ended():
 
 @pytest.mark.slow
 def test_every_operation_of_a_program():
-    task, keys = every_operation(), jax.random.split(jax.random.key(0), 64)
-    params = jax.tree.map(lambda x: x[0], cases.population(task, SMALL))
-    assert task.why_stepwise(SMALL, "pallas") is None
-
-    def results(backend):
-        def score(key):
-            return task.score(build(SMALL, params, np.zeros(1), np.ones(1), backend=backend), key)[1]
-
-        return jax.jit(jax.vmap(score))(keys)
-
-    got, expected = results("pallas"), results("xla")
-    np.testing.assert_allclose(got.pop("sine"), expected.pop("sine"), atol=1e-6)
-    assert_same(got, expected)
+    assert_every_operation("pallas")
 
 
+@needs_triton
 def test_episodes_are_rows_and_low_rank_candidates_share_a_block():
     task, network = ne.task("cartpole", episodes=3), ne.Network(hidden=(8,))
     for low_rank, programs in ((False, cases.CANDIDATES), (True, 1)):

@@ -3,14 +3,16 @@
 import jax
 import pytest
 from jax.experimental import pallas as pl
-from pallas_cases import Case
+from pallas_cases import Case, needs_triton
 
 from neuroevo.kernels.pallas import launch
 
 CASE = Case(recurrence="none", neurons=8, inputs=4, outputs=0, rows=2, steps=1, ticks=1, ragged=False, record=False)
 
 
-@pytest.mark.parametrize("options", ["interpret=tpu-checked", "interpret=gpu-checked,resident=1,depth=4"])
+@pytest.mark.parametrize(
+    "options", ["interpret=tpu-checked", pytest.param("interpret=gpu-checked,resident=1,depth=4", marks=needs_triton)]
+)
 def test_candidates_that_write_the_same_block_are_reported(options, monkeypatch, capfd):
     real = launch._block_spec
 

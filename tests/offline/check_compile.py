@@ -1,4 +1,4 @@
-"""Compiles the kernels, and whole generations, in full for the accelerator that TARGET names. See .ci/accelerators."""
+"""Compiles the TPU's kernels or Triton's in full, for the accelerator that TARGET names. See .ci/accelerators."""
 
 import itertools
 import math
@@ -14,10 +14,12 @@ import targets
 from pallas_cases import Case, every_operation
 
 import neuroevo as ne
+from neuroevo.kernels.pallas import mosaic
 from neuroevo.kernels.pallas.launch import EPISODE_NAME, NAME
 from neuroevo.model.precision import for_kernels
 
 TARGET = os.environ["TARGET"]
+BACKEND = "pallas:kernel=triton" if TARGET in targets.GPUS and not mosaic.why_not() else "pallas"
 STEPS, CHANNELS = 2000, 70
 PAIRWISE = [  # neuron, size, recurrence, batch, task, rank, precision
     ("alif", 100, "none", 1, "control", 0, "int8"),
@@ -76,7 +78,7 @@ def kernels_in(compiled):
 
 
 def compile_fitness(devices, task, network, rank=0):
-    return targets.lower_fitness(task, network, rank, devices[:1]).compile()
+    return targets.lower_fitness(task, network, rank, devices[:1], backend=BACKEND).compile()
 
 
 def test_the_cases_cover_every_pair():
@@ -89,7 +91,7 @@ def test_a_swingup_generation_launches_as_many_kernels_for_episodes_of_any_lengt
     """Fewer than an episode has steps, so none is under a loop over them. Some targets also compare two lengths."""
     network, search, counts = ne.Network(hidden=(32,)), ne.strategy("open_es", population=256), set()
     for steps in (1000, 100_000) if DOES_ALL else (1000,):
-        lowered = targets.lower_generation(ne.task("swingup", steps=steps), network, search, devices[:1])
+        lowered = targets.lower_generation(ne.task("swingup", steps=steps), network, search, devices[:1], BACKEND)
         text = lowered.compile().as_text()
         assert launches.count(text, only=EPISODE_NAME) == 1
         counts.add(launches.count(text))
@@ -115,7 +117,7 @@ def test_kernel(devices, neuron, size, recurrence, batch, task, rank, precision)
     if task == "spikes":
         sizes = dict(neurons=size, inputs=CHANNELS, outputs=20, candidates=4, rows=batch, steps=STEPS, ticks=1)
         case = Case(neuron, recurrence, **sizes, spikes_in=True, rank=rank, dtype=precision, record=False)
-        assert kernels_in(compile_op(devices, case, "pallas")) == [NAME]
+        assert kernels_in(compile_op(devices, case, BACKEND)) == [NAME]
     else:
         network = ne.Network(hidden=(size,), neuron=neuron, recurrence=recurrence, precision=precision)
         expected = EPISODE_NAME if size < 1024 else NAME
@@ -140,7 +142,8 @@ def test_two_layers_and_a_users_neuron_on_four_devices(devices):
         return {"v": jnp.maximum(v, -1.0) * (1 - fired)}, fired
 
     network = ne.Network(hidden=(100, 40), neuron=ne.Neuron(step, state={"v": 0.0}, params={"leak": 0.1}))
-    compiled = targets.lower_generation(spikes(16), network, ne.strategy("open_es", population=64), devices).compile()
+    search = ne.strategy("open_es", population=64)
+    compiled = targets.lower_generation(spikes(16), network, search, devices, BACKEND).compile()
     assert kernels_in(compiled) == [NAME, NAME]
     assert len(devices) == 4 and ("all-gather" in compiled.as_text() or "all-reduce" in compiled.as_text())
 
@@ -153,7 +156,7 @@ def compile_op(devices, case, backend):
 
 @once_for_each_kind
 def test_a_recorded_sequence(devices):
-    assert kernels_in(compile_op(devices, Case(neurons=300, rows=20, steps=STEPS, held=False), "pallas")) == [NAME]
+    assert kernels_in(compile_op(devices, Case(neurons=300, rows=20, steps=STEPS, held=False), BACKEND)) == [NAME]
 
 
 @once_for_each_kind
@@ -165,7 +168,7 @@ def test_the_reference_holds_no_kernel(devices):
 def test_a_planted_overflow_fails(devices):
     """One block of every step on a TPU, and a matrix held whole on a GPU. The rule's own blocks compile."""
     case = Case(neurons=256, rows=64, steps=STEPS, inputs=0, ticks=1)
-    assert kernels_in(compile_op(devices, case, "pallas")) == [NAME]
+    assert kernels_in(compile_op(devices, case, BACKEND)) == [NAME]
     with pytest.raises(Exception, match=r"RESOURCE_EXHAUSTED.*([Ss]hared memory|vmem)"):
         compile_op(devices, case, f"pallas:steps={STEPS},rows=64,resident=65536")
 
@@ -173,7 +176,7 @@ def test_a_planted_overflow_fails(devices):
 def test_a_primitive_that_the_compiler_lacks_is_explained(devices):
     neuron = ne.Neuron(lambda p, state, current, dt: (state, jax.lax.digamma(current)), state={"v": 0.0})
     with pytest.raises(ne.UsageError, match=r"digamma.*--backend xla"):
-        compile_op(devices, Case(neuron=neuron), "pallas")
+        compile_op(devices, Case(neuron=neuron), BACKEND)
 
 
 @pytest.mark.skipif(TARGET not in targets.GPUS, reason="it is a fault of NVIDIA's assembler")

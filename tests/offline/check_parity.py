@@ -6,7 +6,7 @@ import jax
 import pytest
 from pallas_cases import Case, assert_parity
 
-from neuroevo.kernels.pallas import gpu, launch, tpu
+from neuroevo.kernels.pallas import launch, tpu, triton
 
 CASES = {
     "one-neuron": Case(neurons=1, inputs=1, outputs=1, rows=9),
@@ -29,7 +29,7 @@ def test_parity(name):
     assert_parity(CASES[name], "interpret=gpu", "interpret=tpu,steps=2")
 
 
-@pytest.mark.parametrize("variant", [gpu, tpu])
+@pytest.mark.parametrize("variant", [triton, tpu])
 def test_the_first_and_last_blocks_offered_for_timing(variant):
     name, offered = variant.__name__.rpartition(".")[2], variant.candidates(130, 9, False)
     case = Case(recurrence="self", neurons=130, rows=9, steps=3, ticks=1)

@@ -78,18 +78,18 @@ def loops(code):
 def usual_pass(code, first, last):
     """The instructions of one pass. A loop inside counts once.
 
-    A conditional branch forwards is taken only if it skips a call or a loop, as it does around the slow paths of
-    division and sine.
+    A conditional branch forwards is taken only if it skips a call, a loop or a store, as it does around the slow
+    paths of division and sine, and around saving the state of an example that has ended.
     """
     position = first
     while position <= last:
         here = code[position]
         yield here
         forwards = here.target is not None and position < here.target <= last
-        taken = forwards and (not here.conditional or has_call_or_loop(code, position + 1, here.target))
+        taken = forwards and (not here.conditional or is_rare(code, position + 1, here.target))
         position = here.target if taken else position + 1
 
 
-def has_call_or_loop(code, start, stop):
+def is_rare(code, start, stop):
     stretch = enumerate(code[start:stop], start)
-    return any(each.name == "CALL" or (each.target is not None and each.target < at) for at, each in stretch)
+    return any(each.name in ("CALL", "STG") or (each.target is not None and each.target < at) for at, each in stretch)

@@ -1,8 +1,8 @@
 """The `pallas` back end: a layer's time loop in one kernel, for GPUs and TPUs. A CPU interprets it.
 
-A call passes through `batching` (vmaps become rows and grid axes), `platforms` (which kernel), `sharing` (candidates
-become rows), `gpu` or `tpu` (block shapes and compiler settings), `layout` and `launch` (the `pallas_call`), to `body`.
-`episodes` is the way in for whole episodes.
+`episodes` is the way in for whole episodes. Either call passes through `batching`, where vmaps become rows and grid
+axes, to `platforms`, which picks the kernel. A GPU's is in `mosaic/`. The other two share their code: `tpu` or `triton`
+chooses the block shapes, and `launch` calls `body` or `closed_loop`.
 """
 
 import functools
@@ -16,7 +16,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Inputs, Layer, LowRank, Spec, State, Trace, Unsupported, extent
-from neuroevo.kernels.pallas import batching, blocks, platforms
+from neuroevo.kernels.pallas import batching, blocks, mosaic, platforms, triton
 
 PLATFORMS = ("gpu", "tpu")
 INTERPRETS = True
@@ -59,13 +59,21 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     return batching.batched(functools.partial(platforms.run, spec, chosen))(batching.lean(layer), state, inputs)
 
 
+def variants() -> list[str]:
+    """The names of this back end for each kernel that the present device has, the preferred one first."""
+    has_both = jax.default_backend() == "gpu" and mosaic.why_not() is None and triton.is_installed()
+    return ["pallas", "pallas:kernel=triton"] if has_both else ["pallas"]
+
+
 def candidates(neurons: int, rows: int, recurrence: str, *, episodes: bool = False) -> list[str]:
     """Option strings worth timing on the present device. The first, "", is the rule's own choice.
 
     `rows` counts the examples or episodes of one candidate, and `recurrence` is "full", "self" or "none". With
     `episodes` they are for the kernel that runs episodes whole.
     """
-    variant = platforms.variant(jax.default_backend())
+    if jax.default_backend() == "gpu" and mosaic.why_not() is None:  # its kernels have no block shapes to choose
+        return [name.partition(":")[2] for name in variants()]
+    variant = platforms.by_blocks(jax.default_backend())
     if episodes:
         return ["", *variant.episode_candidates(neurons, rows)]
     return ["", *variant.candidates(neurons, rows, recurrence == "full")]

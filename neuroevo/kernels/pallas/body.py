@@ -1,4 +1,4 @@
-"""The kernel that both platforms share: one block of rows and neurons, through one chunk of time.
+"""A layer's kernel for TPUs and Triton: one block of rows and neurons, through one chunk of time.
 
 Its arguments are the records of `layer.py`, with a window in place of each array.
 """
@@ -14,8 +14,7 @@ from jax.experimental import pallas as pl
 from neuroevo.kernels.cell import rounded
 from neuroevo.kernels.layer import Spec, State
 from neuroevo.kernels.pallas import products
-from neuroevo.kernels.pallas.blocks import Blocks, Shapes
-from neuroevo.kernels.pallas.windows import Window
+from neuroevo.kernels.pallas.blocks import Blocks, Shapes, Window
 
 Keep = Callable[[Array, Any], Array]  # (new, old): new in the rows that are within their length, old in the rest
 
@@ -185,3 +184,62 @@ def run(call: Call, operands: Any, results: Any) -> None:
     else:
         start, state = 0, begin()
     save(final, over_steps(call, start, inputs.length.read(), run_step, lambda step: clear(call, trace, step), state))
+
+
+def run_panels(call: Call, operands: Any, results: Any) -> None:
+    """The time loop of a layer that one program must own, and whose state is too wide for a GPU's registers.
+
+    The program keeps the state in its block of the results, and on each tick walks it twice, a panel of neurons at a
+    time: to fire, then to feed back.
+    """
+    (layer, initial, inputs), (final, trace, exchange) = operands, results
+    width, barrier = call.blocks.panel, exchange.memory.barrier
+    integrate = integrator(call, layer.readout, lambda value: value)
+    cells, ticks = final._replace(readout=None), trace._replace(readout=None)
+
+    def each_panel(function: Callable[..., None], *trees: Any) -> None:
+        def visit(index: Array, _: None) -> None:
+            start = pl.multiple_of(index * width, width)
+            function(*jax.tree.map(lambda window: window.panel(start, width), trees))
+
+        jax.lax.fori_loop(0, pl.cdiv(call.shapes.neurons, width), visit, None)
+        barrier()
+
+    def source(tile: Any) -> Array:
+        return exchange.read(across=tile)
+
+    def run_step(step: Array, keep: Keep, readout: Any) -> Any:
+        def run_tick(tick: Any, readout: Any) -> Any:
+            def fire(layer: Any, inputs: Any, trace: Any, cells: Any, exchange: Any) -> None:
+                neurons = Neurons(call, layer, inputs, trace)
+                drive, state = neurons.drive(step, 0 if call.shapes.held == 1 else tick), load(cells)
+                barrier()  # the thread that writes a value need not be the only one that reads it
+                state, output = neurons.fire(step, tick, drive, state, keep)
+                save((cells.cell, cells.counts), (state.cell, state.counts))
+                exchange.write(output.astype(call.spike_type))
+                if layer.recurrent is not None and not call.shapes.full:
+                    cells.feedback.write(keep(times(call, output, layer.recurrent.read()), state.feedback))
+
+            def feed_back(weights: Any, feedback: Any) -> None:
+                feedback.write(keep(products.product(weights, call.blocks)(source), feedback.read()))
+
+            each_panel(fire, layer, inputs, ticks, cells, exchange)
+            readout = integrate(readout, source, keep)
+            if not call.shapes.full:
+                barrier()  # the next tick overwrites what the readout has just read
+                return readout
+            each_panel(feed_back, layer.recurrent, cells.feedback)
+            return readout
+
+        readout = over_ticks(call, run_tick, readout)
+        if readout is not None:
+            trace.readout.write(keep(readout, 0.0), 0, step)
+        return readout
+
+    def skip_step(step: Array) -> None:
+        clear(call, trace._replace(spikes=None, voltage=None), step)
+        each_panel(lambda ticks: clear(call, ticks, step), ticks)
+
+    each_panel(lambda old, new: save(new, load(old)), initial._replace(readout=None), cells)
+    readout = over_steps(call, 0, inputs.length.read(), run_step, skip_step, load(initial.readout))
+    save(final.readout, readout)

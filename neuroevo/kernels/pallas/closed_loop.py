@@ -1,20 +1,26 @@
-"""The kernel for whole episodes, which both platforms share: a block of episodes, from first step to last.
+"""The kernel for whole episodes, for TPUs and Triton: a block of episodes, from first step to last.
 
 Each word of the world has one value for each row, so the environment is elementwise and needs no exchange between
 threads. Nothing leaves the chip before the last episode of the block has ended.
+
+Outside a scalar program a value is a float32 or an int32, since a TPU's loops cannot carry a bool.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from neuroevo.kernels import episode, scalar
-from neuroevo.kernels.layer import State, Trace
-from neuroevo.kernels.pallas import body, products, programs
+from neuroevo.kernels.layer import State, Trace, Unsupported
+from neuroevo.kernels.pallas import body, products
+from neuroevo.kernels.scalar import Instruction, Program
+from neuroevo.kernels.scalar.evaluation import OPERATIONS
+from neuroevo.kernels.scalar.program import FLOAT, INT, UNSIGNED
 
 STRIDE = 8  # steps between two checks on whether any episode goes on, each of which is a sum across threads
 
@@ -39,7 +45,7 @@ def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any)
     network_step = _network(calls, layers, exchanges)
     words = range(len(spec.world))
     changing = [i for i in words if i == 0 or not (spec.sense.keeps(i) and spec.act.keeps(i))]
-    start = {i: programs.stored(read_word(initial.world, i), spec.world[i]) for i in words}
+    start = {i: _stored(read_word(initial.world, i), spec.world[i]) for i in words}
     length = from_column(jnp.broadcast_to(inputs.length.read(), (rows, 1)))
     longest = jnp.max(length)
 
@@ -54,12 +60,12 @@ def run(spec: episode.Spec, calls: list[body.Call], operands: Any, results: Any)
         width = 0 if inputs.noise is None else inputs.noise.shape[1]
         noise = [read_word(inputs.noise, i, step) for i in range(width)]
 
-        sensed = programs.evaluate(spec.sense, list((start | carried).values()), shape)
+        sensed = evaluate(spec.sense, list((start | carried).values()), shape)
         world, x = sensed[: len(words)], [to_column(value.astype(jnp.float32)) for value in sensed[len(words) :]]
         states = network_step(states, x, lambda new, old: jnp.where(rows_alive, new, old))
         assert states[-1].readout is not None
         readout = map(from_column, products.columns(states[-1].readout, spec.outputs))
-        world = programs.evaluate(spec.act, [*world, *readout, *noise], shape)
+        world = evaluate(spec.act, [*world, *readout, *noise], shape)
         return states, {i: jnp.where(alive, world[i], old) for i, old in carried.items()}
 
     def any_goes_on(loop: Any) -> Array:
@@ -144,3 +150,88 @@ class _Readout:
     def end(self, sums: Any) -> Array:
         value, filtered = sums
         return value + self.project(lambda _: filtered) if self.deferred else value
+
+
+LONGEST_TABLE = 256  # a look-up is one select for each entry
+
+
+def check_program(program: Program) -> None:
+    for step in program.instructions:
+        if step.op == "lookup" and len(_table(step)) > LONGEST_TABLE:
+            size = len(_table(step))
+            raise Unsupported(f"step looks up a table of {size:,} entries, and the kernel takes {LONGEST_TABLE}")
+
+
+def _stored(word: Array, dtype: np.dtype) -> Array:
+    """An int32 word in the form that `evaluate` takes and gives."""
+    return scalar.from_word(word, dtype) if dtype == FLOAT else word
+
+
+def evaluate(program: Program, inputs: Sequence[Array], shape: tuple[int, ...]) -> list[Array]:
+    """The outputs, for inputs of this shape. An input may be a word, whatever its type."""
+
+    def read(position: int) -> Array:
+        value, dtype = inputs[position], program.inputs[position]
+        return value if value.dtype == dtype else scalar.from_word(value, dtype)
+
+    def perform(step: Instruction, args: list[Array]) -> Array:
+        if step.op == "constant":
+            return _constant(step.value, shape)
+        if step.op == "lookup":
+            first, *others = (_constant(entry, shape) for entry in _table(step))
+            for index, entry in enumerate(others, 1):
+                first = _select(args[0] == index, entry, first)
+            return first
+        if step.op == "convert":
+            return _convert(args[0], step.dtype)
+        if step.op == "bitcast":
+            return lax.bitcast_convert_type(args[0], step.dtype)
+        return _OPERATIONS[step.op](*args)
+
+    return [value if value.dtype in (FLOAT, INT) else scalar.to_word(value) for value in program.run(perform, read)]
+
+
+def _table(step: Instruction) -> np.ndarray:
+    return np.frombuffer(step.value, step.dtype)
+
+
+def _constant(value: np.generic, shape: tuple[int, ...]) -> Array:
+    if value.dtype == bool:
+        return jnp.full(shape, int(value.item()), INT) != 0
+    if value.dtype == UNSIGNED:
+        return lax.bitcast_convert_type(jnp.full(shape, value.view(INT), INT), UNSIGNED)
+    return jnp.full(shape, value.item(), value.dtype)
+
+
+def _select(condition: Array, yes: Array, no: Array) -> Array:
+    return (condition & yes) | (~condition & no) if yes.dtype == bool else lax.select(condition, yes, no)
+
+
+def _convert(x: Array, dtype: np.dtype) -> Array:
+    """Unsigned numbers go by way of signed ones."""
+    if x.dtype == UNSIGNED:
+        high, low = (lax.bitcast_convert_type(half, INT).astype(FLOAT) for half in (x >> 16, x & 0xFFFF))
+        return high * 2.0**16 + low
+    if dtype == UNSIGNED:
+        wrapped = jnp.where(x >= 2.0**31, x - 2.0**32, x)
+        return lax.bitcast_convert_type(wrapped.astype(INT), UNSIGNED)
+    return x.astype(dtype)
+
+
+def _round(x: Array) -> Array:
+    """To the nearest whole number, and a tie to the even one."""
+    size = jnp.abs(x)
+    below = jnp.floor(size)
+    is_odd = jnp.floor(below * 0.5) * 2 != below
+    nearest = jnp.where((size - below > 0.5) | ((size - below == 0.5) & is_odd), below + 1, below)
+    sign = lax.bitcast_convert_type(x, INT) & np.int32(-(2**31))
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(nearest, INT) | sign, FLOAT)
+
+
+def _fence(x: Array) -> Array:
+    """As `cell.rounded`, but for NaN, which Triton's maximum would drop."""
+    least = np.finfo(FLOAT).min
+    return jnp.where(x < least, least, x)
+
+
+_OPERATIONS = OPERATIONS | {"round": _round, "fence": _fence}

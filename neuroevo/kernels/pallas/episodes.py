@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from neuroevo.kernels import pallas
 from neuroevo.kernels.episode import Inputs, Spec, State
 from neuroevo.kernels.layer import Layer, Unsupported
-from neuroevo.kernels.pallas import batching, blocks, platforms, programs
+from neuroevo.kernels.pallas import batching, blocks, closed_loop, platforms
 
 # All of the state must stay in a GPU's registers. Beyond these sizes a step takes longer than its launches anyway.
 WIDEST_LAYER, MOST_NEURONS, MOST_WORDS, MOST_OUTPUTS = 512, 1024, 512, 64
@@ -26,8 +26,8 @@ def check(spec: Spec) -> None:
     for clause, size, most in limits:
         if size > most:
             raise Unsupported(f"{clause.format(size)}, and the kernel for whole episodes holds {most:,}")
-    programs.check(spec.sense)
-    programs.check(spec.act)
+    closed_loop.check_program(spec.sense)
+    closed_loop.check_program(spec.act)
 
 
 def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:

@@ -14,9 +14,10 @@ from jax.interpreters import mlir
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import episode
 from neuroevo.kernels.layer import Spec, Trace, Unsupported
-from neuroevo.kernels.pallas import sharing
+from neuroevo.kernels.pallas import batching, mosaic, triton
 from neuroevo.kernels.pallas.batching import batch_shape
 from neuroevo.kernels.pallas.blocks import Options, measure
+from neuroevo.kernels.pallas.launch import EPISODE_NAME, NAME
 
 AnySpec = Spec | episode.Spec
 
@@ -24,15 +25,13 @@ _kernel_p = Primitive("pallas_kernel")
 _kernel_p.multiple_results = True
 
 
-def variant(platform: str) -> Any:
-    """The module with a platform's kernel. A CPU interprets the GPU's."""
-    if platform == "tpu":
+def by_blocks(platform: str) -> Any:
+    """The module of a platform's kernel that has block shapes. A CPU interprets Triton's, if this JAX has Triton."""
+    if platform == "tpu" or (platform == "cpu" and not triton.is_installed()):
         from neuroevo.kernels.pallas import tpu
 
         return tpu
-    from neuroevo.kernels.pallas import gpu
-
-    return gpu
+    return triton
 
 
 def run(spec: AnySpec, options: Options, *operands: Any) -> Any:
@@ -40,17 +39,28 @@ def run(spec: AnySpec, options: Options, *operands: Any) -> Any:
     if options.interpret:  # the checking interpreter has effects, which must be known while tracing
         name, _, checked = options.interpret.partition("-")
         kind = "TPU v5e" if name == "tpu" else "H100"
-        return _run_on(name, spec, options, kind, _checker() if checked else True, operands)
+        return _run_blocks(name, spec, options, kind, _checker() if checked else True, operands)
     leaves, structure = jax.tree.flatten(operands)
     results = _kernel_p.bind(*leaves, spec=spec, options=options, structure=structure)
     return jax.tree.unflatten(jax.tree.structure(_results(spec, *operands)), results)
 
 
-def _run_on(platform: str, spec: AnySpec, options: Options, device_kind: str, interpret: Any, operands: Any) -> Any:
-    module = variant(platform)
+def _run_on(platform: str, spec: AnySpec, options: Options, operands: Any) -> Any:
+    """A GPU takes the Mosaic kernel, unless options ask for Triton's or only that one can run this."""
+    if options.kernel == "mosaic" or (platform == "gpu" and options == Options()):
+        try:
+            return mosaic.run(spec, EPISODE_NAME if isinstance(spec, episode.Spec) else NAME, *operands)
+        except Unsupported:
+            if options.kernel or not triton.is_installed():
+                raise
+    return _run_blocks(platform, spec, options, _device_kind(platform), platform == "cpu", operands)
+
+
+def _run_blocks(platform: str, spec: AnySpec, options: Options, device_kind: str, interpret: Any, operands: Any) -> Any:
+    module = by_blocks(platform)
     kernel = module.run_episodes if isinstance(spec, episode.Spec) else module.run
     kernel = functools.partial(kernel, spec, options, device_kind, interpret)
-    return sharing.run(kernel, options.rows or module.MATRIX_ROWS, *operands)
+    return batching.share_blocks(kernel, options.rows or module.MATRIX_ROWS, *operands)
 
 
 def _checker() -> Any:
@@ -83,8 +93,7 @@ def _device_kind(platform: str) -> str:
 
 def _lower(platform: str, context: Any, *operands: Any, spec: AnySpec, options: Options, structure: Any) -> Any:
     def call(*leaves: Any) -> list[Any]:
-        operands = jax.tree.unflatten(structure, leaves)
-        return jax.tree.leaves(_run_on(platform, spec, options, _device_kind(platform), platform == "cpu", operands))
+        return jax.tree.leaves(_run_on(platform, spec, options, jax.tree.unflatten(structure, leaves)))
 
     try:
         return mlir.lower_fun(call, multiple_results=True)(context, *operands)

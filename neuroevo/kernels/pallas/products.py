@@ -20,8 +20,7 @@ from jax.experimental import pallas as pl
 
 from neuroevo.kernels.cell import rounded
 from neuroevo.kernels.layer import LowRank, Quantised
-from neuroevo.kernels.pallas.blocks import Blocks
-from neuroevo.kernels.pallas.windows import Window
+from neuroevo.kernels.pallas.blocks import Blocks, Window
 
 Source = Callable[[Any], Array]  # the left operand: all of it given None, or the columns of a `pl.ds` slice
 Product = Callable[[Source], Array]

@@ -16,9 +16,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 from neuroevo.kernels import episode
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
-from neuroevo.kernels.pallas import launch, layout
-from neuroevo.kernels.pallas.blocks import Blocks, Options, Shapes, measure, measure_episodes
-from neuroevo.kernels.pallas.windows import Memory
+from neuroevo.kernels.pallas import launch
+from neuroevo.kernels.pallas.blocks import Blocks, Memory, Options, Shapes, measure, measure_episodes
 
 MATRIX_ROWS = 128  # that keep a matrix unit busy
 MIB = 2**20
@@ -43,7 +42,7 @@ def _store(ref: Any, index: tuple[Any, ...], value: Array, mask: Array) -> None:
 def choose(spec: Spec, shapes: Shapes, vmem: int, options: Options, operands: tuple[Layer, State, Inputs]) -> Blocks:
     neurons = shapes.neurons if shapes.joined else min(shapes.neurons, max(options.neurons or 512, 128))
     rows, fixed, per_step = _fit_rows(
-        lambda rows: layout.place(spec, shapes, Blocks(rows, neurons, 1), *operands), shapes, vmem, options
+        lambda rows: launch.place(spec, shapes, Blocks(rows, neurons, 1), *operands), shapes, vmem, options
     )
     steps = options.steps or max(min(CHUNK, vmem - fixed) // per_step, 1)
     # Memory pads the last axis to 128, which would make the input of a rank-1 perturbation 128 times its size.
@@ -93,7 +92,7 @@ def run(
 ) -> tuple[State, Trace]:
     vmem, shapes = _vmem(device_kind), measure(spec, layer, state, inputs)
     blocks = choose(spec, shapes, vmem, options, (layer, state, inputs))
-    placed = layout.place(spec, shapes, blocks, layer, state, inputs)
+    placed = launch.place(spec, shapes, blocks, layer, state, inputs)
     return launch.launch(spec, shapes, blocks, Memory(_load, _store), placed, **_settings(shapes, vmem, interpret))
 
 
@@ -106,7 +105,7 @@ def run_episodes(
         return Blocks(rows, max(spec.sizes), 1)
 
     def place(rows: int) -> Any:
-        return layout.place_episodes(spec, shapes, blocks(rows), *operands)
+        return launch.place_episodes(spec, shapes, blocks(rows), *operands)
 
     rows = _fit_rows(place, shapes[0], vmem, options)[0]
     settings = _settings(shapes[0], vmem, interpret)

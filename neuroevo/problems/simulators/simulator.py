@@ -87,13 +87,13 @@ class Simulator:
         seen, done = _unpacked(self.survey.observations, observations), _unpacked(self.survey.actions, actions)
         return length, spikes, voltage, states, seen, done, rewards
 
-    def backend(self, name: str, network: Network, inputs: int, outputs: int) -> str:
+    def backend(self, name: str, network: Network) -> str:
         """The workers' back end. They run on CPUs, whatever this process has."""
         if str(name).startswith("pallas"):
             raise UsageError("a simulator's networks run beside it on the CPU. Use --backend auto, events or xla.")
         if jax.default_backend() != "cpu" and name in ("auto", "events"):
             return "xla" if name == "auto" and backends.is_ordered(network) else "events"
-        return backends.choose(name, network, inputs, outputs)
+        return backends.choose(name, network)
 
     def film(self, seeds: Seeds, actions: np.ndarray, steps: Sequence[int]) -> list[np.ndarray]:
         """In a worker of its own, since drawing is slow and may crash on a machine without a screen."""

@@ -1,11 +1,11 @@
-"""The GPU kernel, through Triton. Nothing else in the package depends on Triton.
+"""The older GPU kernel, through Triton, which JAX 0.12.2 has removed. Nothing else in the package depends on Triton.
 
 A program keeps its block of the state in registers for the whole sequence. A matrix that fits stays on chip beside
 it, and a larger one is read in tiles on every tick. Masks do the padding, so weights are never copied.
 """
 
 import dataclasses
-import importlib
+import importlib.util
 from typing import Any, NamedTuple
 
 import jax
@@ -13,14 +13,18 @@ from jax.experimental import pallas as pl
 
 from neuroevo.kernels import episode
 from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupported
-from neuroevo.kernels.pallas import launch, layout
-from neuroevo.kernels.pallas.blocks import Blocks, Options, Shapes, measure, measure_episodes, power_of_two
-from neuroevo.kernels.pallas.windows import Memory
+from neuroevo.kernels.pallas import launch
+from neuroevo.kernels.pallas.blocks import Blocks, Memory, Options, Shapes, measure, measure_episodes, power_of_two
 
+MODULE = "jax.experimental.pallas.triton"
 MATRIX_ROWS = 16  # the least that a matrix unit takes
 MATRIX_WIDTH = 256  # the most neurons whose state stays in registers, in a block of that many rows
 MOST_OUTPUTS = 4096
 TILE_BYTES = 16  # of shared memory for each weight of a tile: those in flight, and the parts of the one in use
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec(MODULE) is not None
 
 
 class Card(NamedTuple):
@@ -64,7 +68,7 @@ def choose(spec: Spec, shapes: Shapes, card: Card, options: Options, operands: A
     elif panel:
         resident = 0  # no matrix outlives its panel
     else:
-        layer = layout.place(spec, shapes, blocks, *operands)[0][0]
+        layer = launch.place(spec, shapes, blocks, *operands)[0][0]
         resident = _largest_resident([layer], rows, card.shared_kib * 1024 - TILE_BYTES * depth * width)
     return dataclasses.replace(blocks, resident=options.resident or resident), warps
 
@@ -86,7 +90,7 @@ def choose_episodes(
         depth = options.depth or _clip(1024 * warps // (rows * width), 1, 64)
     blocks = Blocks(rows, width, 1, matrix_unit, True, 0, depth)
     if matrix_unit:
-        layers = layout.place_episodes(spec, shapes, blocks, *operands)[0][0]
+        layers = launch.place_episodes(spec, shapes, blocks, *operands)[0][0]
         resident = _largest_resident(layers, rows, card.shared_kib * 1024 - TILE_BYTES * depth * width)
     else:
         resident = 2048 * warps // rows  # in registers
@@ -147,7 +151,7 @@ def run(
     shapes = measure(spec, layer, state, inputs)
     blocks, warps = choose(spec, shapes, _card(device_kind), options, (layer, state, inputs))
     memory, settings = _compiler(shapes, warps, options, interpret)
-    placed = layout.place(spec, shapes, blocks, layer, state, inputs)
+    placed = launch.place(spec, shapes, blocks, layer, state, inputs)
     return launch.launch(spec, shapes, blocks, memory, placed, **settings)
 
 
@@ -157,7 +161,7 @@ def run_episodes(
     shapes = measure_episodes(spec, *operands[:2])
     blocks, warps = choose_episodes(spec, shapes, _card(device_kind), options, operands)
     memory, settings = _compiler(shapes[0], warps, options, interpret)
-    placed = layout.place_episodes(spec, shapes, blocks, *operands)
+    placed = launch.place_episodes(spec, shapes, blocks, *operands)
     return launch.launch_episodes(spec, shapes, blocks, memory, placed, **settings)
 
 
@@ -167,10 +171,9 @@ def _card(device_kind: str) -> Card:
 
 def _compiler(shapes: Shapes, warps: int, options: Options, interpret: Any) -> tuple[Memory, dict[str, Any]]:
     """How the kernel reaches memory, and the settings of its `pallas_call`."""
-    try:
-        triton = importlib.import_module("jax.experimental.pallas.triton")
-    except ImportError as error:
-        raise Unsupported("this version of JAX has no Triton") from error
+    if not is_installed():
+        raise Unsupported("this version of JAX has no Triton")
+    triton = importlib.import_module(MODULE)
     checked = not isinstance(interpret, bool)
 
     def load(ref: Any, index: tuple[Any, ...], mask: Any) -> Any:
@@ -182,7 +185,7 @@ def _compiler(shapes: Shapes, warps: int, options: Options, interpret: Any) -> t
     if checked:  # it would run the grid in order, and so never see a race
         from jax.experimental.pallas import tpu
 
-        semantics: Any = ("parallel",) * (len(shapes.grid) + len(layout.SPLITS))
+        semantics: Any = ("parallel",) * (len(shapes.grid) + len(launch.SPLITS))
         return memory, {"interpret": interpret, "compiler_params": tpu.CompilerParams(dimension_semantics=semantics)}
     if interpret:
         return memory, {"interpret": True}
