@@ -5,16 +5,37 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 SPREAD, TAILS = 154.25343, 1.05919e-4  # see `quick_normal`
 
 
+# Noise is traced several times for each parameter, and `lax` traces in a fifth of the time that operators take.
+
+
+def _shifted(x: Array, bits: int) -> Array:
+    return lax.shift_right_logical(x, np.uint32(bits))
+
+
+def _masked(x: Array, mask: int) -> Array:
+    return lax.bitwise_and(x, np.uint32(mask))
+
+
+def _as_float(x: Array) -> Array:
+    """Of a small uint32. A CPU converts signed numbers faster."""
+    return lax.convert_element_type(lax.convert_element_type(x, np.int32), np.float32)
+
+
+def _positions(shape: Sequence[int], start: Array | np.uint32) -> Array:
+    return lax.add(lax.reshape(lax.iota(np.uint32, math.prod(shape)), tuple(shape)), start)
+
+
 def _mix(x: Array) -> Array:
     """MurmurHash3's 32-bit finaliser: a bijection in which each input bit flips half of the output bits."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x = lax.mul(lax.bitwise_xor(x, _shifted(x, 16)), np.uint32(0x85EBCA6B))
+    x = lax.mul(lax.bitwise_xor(x, _shifted(x, 13)), np.uint32(0xC2B2AE35))
+    return lax.bitwise_xor(x, _shifted(x, 16))
 
 
 def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
@@ -24,10 +45,9 @@ def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     tails end at 5.4) and 12 the angle. All of it fuses into one vector loop, which `jax.random.normal` does not.
     """
     words = jax.random.key_data(key)
-    position = jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + jnp.uint32(start)
-    bits = _mix(_mix(position + words[0]) ^ words[-1])
-    uniform = ((bits >> 12).astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-20
-    angle = ((bits & 0xFFF).astype(jnp.int32).astype(jnp.float32) - 2047.5) * (math.pi / 4096)
+    bits = _mix(lax.bitwise_xor(_mix(lax.add(_positions(shape, np.uint32(start)), words[0])), words[-1]))
+    uniform = (_as_float(_shifted(bits, 12)) + 0.5) * 2.0**-20
+    angle = (_as_float(_masked(bits, 0xFFF)) - 2047.5) * (math.pi / 4096)
     series = 1.0
     for k in (4, 3, 2, 1):  # Taylor's sine on (-pi/2, pi/2), good to 4e-6; XLA's own is scalar on some versions
         series = 1 - angle * angle * (1 / (2 * k * (2 * k + 1))) * series  # type: ignore[assignment]
@@ -42,8 +62,8 @@ def quick_normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     The last line stretches its tails, to a variance of 1 and a kurtosis of 2.96 (the normal distribution's is 3).
     """
     words = jax.random.key_data(key)
-    offset = _mix(words[0]) + words[-1] + jnp.uint32(start)
-    bits = _mix(jnp.arange(math.prod(shape), dtype=jnp.uint32).reshape(shape) + offset)
-    pairs = (bits & 0x00FF00FF) + ((bits >> 8) & 0x00FF00FF)
-    bell = ((pairs & 0xFFFF) + (pairs >> 16)).astype(jnp.int32).astype(jnp.float32) - 510
-    return bell / (SPREAD - TAILS * bell * bell)  # after a division, XLA keeps the result and does not draw it again
+    bits = _mix(_positions(shape, _mix(words[0]) + words[-1] + np.uint32(start)))
+    pairs = lax.add(_masked(bits, 0x00FF00FF), _masked(_shifted(bits, 8), 0x00FF00FF))
+    bell = lax.sub(_as_float(lax.add(_masked(pairs, 0xFFFF), _shifted(pairs, 16))), np.float32(510))
+    # After a division, XLA keeps the result and does not draw it again.
+    return lax.div(bell, lax.sub(np.float32(SPREAD), lax.mul(lax.mul(np.float32(TAILS), bell), bell)))

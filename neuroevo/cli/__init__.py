@@ -37,7 +37,7 @@ def _usage() -> str:
 
 def _collect_garbage_less_often() -> None:
     """Importing and tracing make many objects that stay. Searching them for cycles would add a second to each run."""
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 50)
     atexit.register(gc.freeze)  # the last search, as Python ends, then has nothing to look at
 
 

@@ -13,7 +13,8 @@ from run_helpers import TINY, outcome
 
 import neuroevo as ne
 from neuroevo.base import devices
-from neuroevo.engine import programs
+from neuroevo.engine import evaluators, programs, resolution
+from neuroevo.runs import prepared
 
 TASK = """import neuroevo as ne
 {}
@@ -111,3 +112,49 @@ def test_a_loop_of_ones_own_traces_its_generation_once():
     for key in jax.random.split(jax.random.key(1), 3):
         state, info = step(key, state)
     assert info["evaluations"] == 8
+
+
+def learner_of(strategy, task="cartpole", **options):
+    task = ne.task(task, steps=20) if task == "cartpole" else task
+    settings = {"task": task, "network": ne.Network(hidden=7), "strategy": strategy, "firing_target": None, **options}
+    learner = prepared.trace(resolution.resolve(settings))[0]
+    return learner, learner.init(3)
+
+
+def in_groups(learner, state, sizes):
+    """The state after these groups of generations, and the diagnostics of each generation."""
+    found = []
+    for size in sizes:
+        state, more = learner.advance(state, 3, range(len(found) + 1, len(found) + 1 + size))
+        found += more
+    return state, found
+
+
+@pytest.mark.parametrize("strategy", ["open_es", pytest.param("gradient", marks=pytest.mark.slow)])
+def test_results_do_not_depend_on_how_generations_are_grouped(strategy):
+    if strategy == "gradient":
+        x = np.random.default_rng(0).normal(size=(60, 12, 3))
+        learner, start = learner_of(strategy, ne.classification(train=(x, x[:, 0].argmax(1))))
+    else:
+        learner, start = learner_of(ne.strategy(strategy, population=16))
+    count = evaluators.MOST_GENERATIONS + 2
+    alone = in_groups(learner, start, [1] * count)
+    assert len({diagnostics.metrics["fitness_mean"] for diagnostics in alone[1]}) > 5
+    for sizes in ([count, 2], [3, 1, 7, count - 11]):  # a dispatch takes no more than it has room for
+        chex.assert_trees_all_equal(in_groups(learner, start, sizes), alone)
+
+
+def test_a_generation_that_diverges_within_a_group_comes_alone_after_the_sound_ones():
+    def tell(key, state, members, fitness):
+        genome, count = state
+        return jax.tree.map(lambda x: x + jax.numpy.where(count == 3, np.nan, 1.0), genome), count + 1
+
+    def ask(key, state):
+        return jax.tree.map(lambda x: jax.numpy.stack([x, -x]), state[0]), state
+
+    strategy = ne.Strategy(lambda key, genome: (genome, 0), ask, tell, lambda state: state[0])
+    learner, start = learner_of(strategy, ne.task(TINY), backend="xla")
+    state, found = learner.advance(start, 3, range(1, 9))
+    chex.assert_trees_all_equal((state, found), in_groups(learner, start, [1, 1, 1]))
+    assert [diagnostics.diverged for diagnostics in found] == [False] * 3 and state.search[1] == 3
+    assert [diagnostics.diverged for diagnostics in learner.advance(state, 3, range(4, 9))[1]] == [True]

@@ -13,6 +13,7 @@ network, population and firing target.
 """
 
 import argparse
+import compileall
 import contextlib
 import json
 import os
@@ -125,6 +126,8 @@ def first_generation(checkout, cores, cache):
 
 
 def starts(other, cores, rounds):
+    for checkout in (HERE, other):  # as an installation does
+        compileall.compile_dir(checkout / "neuroevo", quiet=1)
     times = {"an empty": [], "a full": []}
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
