@@ -52,7 +52,7 @@ def after_generation(number, action):
     record, advance = Training.record, Training.advance
 
     def no_further(self, most):
-        left = number - self.finished.generation
+        left = (number or 0) - self.finished.generation
         return advance(self, min(most, left) if left > 0 else most)
 
     def then(self, after, lines):

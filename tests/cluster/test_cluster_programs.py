@@ -38,7 +38,7 @@ def test_processes_that_are_told_different_memory_sizes_lower_the_same_program()
 
 
 @pytest.mark.slow
-def test_a_data_task_under_mpirun_is_the_run_of_one_process_and_uses_no_cache(tmp_path):
+def test_a_data_task_under_mpirun_is_the_run_of_one_process_and_caches_no_program(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(60, 5, 3)).astype(np.float32)
     np.savez(tmp_path / "data.npz", x=x, y=x[:, :, 0].mean(1) > 0)
@@ -50,7 +50,7 @@ def test_a_data_task_under_mpirun_is_the_run_of_one_process_and_uses_no_cache(tm
         children = [stack.enter_context(python(*command, devices=1, OMPI_COMM_WORLD_RANK=r, **shared)) for r in "01"]
         for status, output in map(ended, children):
             assert status == 0, output
-    assert not list((tmp_path / "cache").glob("*"))
+    assert all(path.name.startswith("kernel-") for path in (tmp_path / "cache").glob("*"))  # ours, and none of JAX's
 
     assert neuroevo("run", *flags, "--out", tmp_path / "one") == 0  # also on two devices, so even the last bits agree
     assert history(tmp_path / "two") == history(tmp_path / "one")
