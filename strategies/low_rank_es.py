@@ -13,6 +13,7 @@ def low_rank_es(
     learning_rate_decay: float = 0.05,
     weight_decay: float = 0.03,
     noise: str = "quick",
+    average: float = 0.0,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """open_es with low-rank mutations: candidates share one weight matrix. The fastest on large networks.
@@ -26,6 +27,7 @@ def low_rank_es(
         learning_rate_decay: the share of the step size that is left at the horizon.
         weight_decay: the pull towards zero, as in AdamW.
         noise: quick (nearly normal) or exact (normal, and slower).
+        average: what is validated is the mean of the centres in about this last share of the generations so far.
         horizon: the generations that the cosine schedules span (those of the run).
     """
     return ne.mirrored_es(
@@ -35,4 +37,5 @@ def low_rank_es(
         learning_rate=ne.schedule(learning_rate, learning_rate_decay, horizon, name="learning_rate"),
         weight_decay=weight_decay,
         noise=noise,
+        average=average,
     )

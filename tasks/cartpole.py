@@ -43,7 +43,7 @@ def cartpole(*, steps: int = 500, episodes: int = 4) -> ne.Task:
         steps: the longest episode.
         episodes: episodes for each candidate in a generation.
     """
-    tuned = {"network": {"hidden": (32,)}, "generations": 60}
+    tuned = {"network": {"ticks": 2}, "generations": 60}
     return ne.control(
         reset, step, actions=ne.Discrete(2), steps=steps, episodes=episodes, render=render, defaults=tuned
     )

@@ -52,7 +52,7 @@ def dock(*, steps: int = 100, episodes: int = 16) -> ne.Task:
         steps: the longest episode.
         episodes: episodes for each candidate in a generation.
     """
-    tuned = {"network": {"hidden": (32,)}, "generations": 200}
+    tuned = {"network": {"ticks": 2, "readout_gain": 2.0}, "generations": 200}
     return ne.control(
         reset, step, actions=ne.Continuous(2), steps=steps, episodes=episodes, render=render, defaults=tuned
     )

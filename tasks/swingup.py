@@ -53,7 +53,7 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
         steps=steps,
         episodes=(8 if hard else 3) if episodes is None else episodes,
         render=render,
-        defaults={"network": {"hidden": (32,)}, "generations": 1200},
+        defaults={"network": {"ticks": 2, "readout_gain": 2.0}, "generations": 1200},
     )
 
 

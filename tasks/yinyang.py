@@ -9,7 +9,7 @@ import neuroevo as ne
 # A point is read from spike counts, so whatever makes them finer helps: many ticks, and a reset that keeps the rest.
 TUNED = {
     "generations": 2000,
-    "network": {"recurrence": "none", "reset": "subtract", "ticks": 16, "readout_tau": 30.0, "readout_gain": 40.0},
+    "network": {"hidden": (64,), "ticks": 16, "gain": 2.0, "readout_tau": 30.0, "readout_gain": 40.0},
     "strategy": {
         "name": "open_es",
         "sigma": 0.1,

@@ -25,6 +25,9 @@ ADDED: list[tuple[int, str, str | None, Table]] = [
     (2, "network", None, {"input_scale": "each", "precision": "float32"}),
     (2, "strategy", "open_es", {"noise": "exact"}),
     (2, "strategy", "low_rank_es", {"noise": "exact"}),
+    (3, "", None, {"stop_early": False, "fit_readout": False}),
+    (3, "strategy", "open_es", {"average": 0.0}),
+    (3, "strategy", "low_rank_es", {"average": 0.0}),
     (3, "task", "dataset", {"class_weight": "none", "keep": ["all"]}),
 ]
 HAD_A_VERSION = ("dataset", "randman")  # tasks whose setting `version` chose how the data was made

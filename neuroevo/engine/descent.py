@@ -26,6 +26,7 @@ FREE = 0.9
 FIRST_WEIGHT = 0.1  # as a share of the fitness's size
 RISE, FALL = 0.2, 0.02  # the most by which the weight's logarithm moves in an update
 PRESSURES = (-5.0, 25.0)  # the range of that logarithm, from the first weight's
+GENTLEST_PRESSURE = -2.0  # its limit under a target that is not strict
 # The readout's gradient passes through no loop of neurons. A hidden one that is this much longer has exploded there.
 EXPLODED = 100.0
 STEEPER, GENTLER, STEEPEST = 0.1, 0.002, 4.0  # the same, for the logarithm of the factor on the slope
@@ -75,7 +76,8 @@ class GradientDescent(Generation):
         pressure, steepening = progress.search.steering
         pressure += jnp.clip(jnp.nan_to_num(jnp.nanmean(self._rate_over_target(results)) - 1), -FALL, RISE)
         steepening += jnp.where(jax.vmap(self._exploded)(gradients).any(), STEEPER, -GENTLER)
-        return Steering(jnp.clip(pressure, *PRESSURES), jnp.clip(steepening, 0, STEEPEST))
+        most = PRESSURES[1] if self.strict_firing else GENTLEST_PRESSURE
+        return Steering(jnp.clip(pressure, PRESSURES[0], most), jnp.clip(steepening, 0, STEEPEST))
 
     def _exploded(self, gradient: Genome) -> Array:
         readout = {name: x for name, x in gradient.items() if self.coding.genes[name].layer is None}

@@ -71,7 +71,7 @@ class Evolution(Generation):
         if self.firing_target is not None and "firing_rate" in results.metrics:
             rates = firing.spiking_rate(self.network, results.columns)
             summary, of_rates = summarise(results.scores, rates)
-            fitness = results.scores - firing.penalty(rates, self.firing_target, summary, of_rates)
+            fitness = results.scores - firing.penalty(rates, self.firing_target, summary, of_rates, self.strict_firing)
         else:
             fitness, (summary,) = results.scores, summarise(results.scores)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):

@@ -21,13 +21,15 @@ class Options:
     """The settings of a run that are neither its task's, its network's nor its strategy's.
 
     Args:
-        generations: how many generations to run.
+        generations: how many generations to run. By default this is a budget that follows the task's cost.
+        stop_early: end when the validation score has stopped improving. By default, unless generations are given.
+        fit_readout: on a data set, also validate each network with a readout that is fitted to all training examples.
         seed: all randomness follows from it.
         backend: auto, xla, pallas or events.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
         firing_target: steer the firing rate to stay under this many spikes per neuron per tick. By default it is down
             to 0.05 for wide layers on spike data, and none for strategies but open_es, low_rank_es and gradient.
-        strict_firing: a champion that fires well over the target gives way to a quieter one, even if that scores less.
+        strict_firing: keep to the firing target even where that costs score, also in the choice of champion.
             By default this holds only for a firing target that you or the task have set.
         curriculum: for a task that takes a `level`, what raises it: schedule, score or none.
         curriculum_generations: by schedule, the level rises evenly over this many generations (half of all).
@@ -49,6 +51,8 @@ class Options:
     """
 
     generations: int = 300
+    stop_early: bool = False
+    fit_readout: bool = False
     seed: int = 0
     backend: str = "auto"
     spike_cost: float = 0.0

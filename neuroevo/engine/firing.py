@@ -15,6 +15,7 @@ from neuroevo.search.strategy import tunable
 # The penalty's spread among candidates that are all over the target, as a multiple of the spread of fitness. Gentle
 # pressure keeps the best scores, but only one above 1 can win where the task itself pays for spikes.
 PRESSURES, AT_RATES = (0.7, 2.5), (1.0, 1.1)  # it rises with the median rate, here as a multiple of the target
+GENTLE = 0.25  # under a target that is not strict. The rate then falls only as long as that costs next to nothing
 NEAR = (0.6, 1.1)  # a start is near enough between these multiples of the target
 MOST_TRIALS = 4  # generations that are spent on finding the start
 SLOPE = 0.15  # a first guess of how far one unit of the biases' genes moves the probit of a firing rate
@@ -38,7 +39,7 @@ def spiking_rate(network: Network, metrics: Mapping[str, Array]) -> Array:
     )
 
 
-def penalty(rates: Array, target: float, of_fitness: Summary, of_rates: Summary) -> Array:
+def penalty(rates: Array, target: float, of_fitness: Summary, of_rates: Summary, strict: bool = True) -> Array:
     """What each candidate loses for firing over the target. `rates` is `[P]`, and the summaries are the population's.
 
     It is measured in the population's own spread of fitness, so the reward's scale does not matter. A candidate under
@@ -46,7 +47,7 @@ def penalty(rates: Array, target: float, of_fitness: Summary, of_rates: Summary)
     """
     limit = tunable(target)
     rise = jnp.clip((of_rates.median / limit - AT_RATES[0]) / (AT_RATES[1] - AT_RATES[0]), 0, 1)
-    pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0])
+    pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0]) if strict else GENTLE
     excess = jnp.maximum(rates - limit, 0.0)
     return pressure * _spread(of_fitness) * excess / jnp.maximum(_spread(of_rates), 1e-4)
 

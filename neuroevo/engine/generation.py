@@ -108,22 +108,24 @@ class Generation(abc.ABC):
         devices: Sequence[jax.Device] | None = None,
         spike_cost: float = 0.0,
         firing_target: float | None = None,
+        strict_firing: bool = True,
         chunk: int | None = None,
         start: Policy | None = None,
         prunable: bool = False,
     ) -> None:
         self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
-        self.spike_cost, self.firing_target = spike_cost, firing_target
+        self.spike_cost, self.firing_target, self.strict_firing = spike_cost, firing_target, strict_firing
         self.chunk, self.starting_policy, self.prunable = chunk, start, prunable
         self.coding = Coding(network, task.inputs, task.outputs)
         self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.training_data = None if task.data is None else task.data["train"]
 
-    def start(self, key: Array, shifts: Array | None = None) -> tuple[Progress, Array]:
+    def start(self, key: Array, shifts: Array | None = None, directions: Array | None = None) -> tuple[Progress, Array]:
         """A search that has seen no inputs yet, and the key for a trial generation that gathers their statistics.
 
-        `shifts` has a number for each hidden layer, which is added to the genes of its biases.
+        `shifts` has a number for each hidden layer, which is added to the genes of its biases. `directions` are the
+        input genes of the first few neurons.
         """
         start_key, trial_key = jax.random.split(jax.random.wrap_key_data(key))
         network_key, search_key = jax.random.split(start_key)
@@ -131,6 +133,9 @@ class Generation(abc.ABC):
         if shifts is not None:
             biases = [row for row in self.coding.genes.values() if row.role is Role.BIAS and row.layer is not None]
             params = {**params, **{row.name: params[row.name] + row.scale * shifts[row.layer] for row in biases}}
+        if directions is not None:
+            weights = self.coding.genes["layer0.input"].value(directions)
+            params = {**params, "layer0.input": params["layer0.input"].at[:, : weights.shape[1]].set(weights)}
         genome, frame = self.coding.encode(params, prunable=self.prunable)
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from neuroevo.base import devices
-from neuroevo.engine import firing
+from neuroevo.engine import firing, readout
 from neuroevo.engine.descent import GradientDescent
 from neuroevo.engine.evaluators import Evaluator, KeyWords
 from neuroevo.engine.evolution import Evolution
@@ -15,6 +15,7 @@ from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Diagnostics, Generation, Progress
 from neuroevo.engine.programs import Program
 from neuroevo.engine.scoring import stream
+from neuroevo.model import inputs
 from neuroevo.model.policy import Policy
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
@@ -36,6 +37,7 @@ def generation_of(experiment: Experiment, over: Sequence[jax.Device] | None = No
         devices=over,
         spike_cost=options.spike_cost,
         firing_target=options.firing_target,
+        strict_firing=options.strict_firing,
         chunk=options.chunk,
         start=experiment.start,
         prunable=options.prune_until is not None,
@@ -85,11 +87,13 @@ class Learner:
         if self.experiment.start is not None:
             return state
         seen, target = self._trial(trial_key, state)[0].inputs, self.experiment.options.firing_target
-        if target is None or not self.counts_spikes:
-            return state._replace(inputs=seen)
+        directions = self._directions(seen, seed)
 
-        def shifted(shifts: np.ndarray) -> LearnerState:
-            return self._start(stream(seed, 0), shifts)[0]._replace(inputs=seen)
+        def shifted(shifts: np.ndarray | None) -> LearnerState:
+            return self._start(stream(seed, 0), shifts, *directions)[0]._replace(inputs=seen)
+
+        if target is None or not self.counts_spikes:
+            return shifted(self._no_shifts)
 
         def rates_with(shifts: np.ndarray) -> list[float]:
             metrics = self._trial(trial_key, shifted(shifts))[1][0].metrics
@@ -118,6 +122,15 @@ class Learner:
     def restore(self, state: LearnerState) -> LearnerState:
         """A state from the NumPy arrays of a checkpoint."""
         return devices.replicate(state, self.generation.mesh)
+
+    def _directions(self, seen: inputs.Moments, seed: int) -> list[np.ndarray]:
+        """The argument of that name for `Generation.start`, if this is a table whose readout is fitted."""
+        task, network = self.experiment.task, self.experiment.network
+        if not self.experiment.options.fit_readout or task.decoding.spikes or network.encoder != "current":
+            return []
+        scale = np.asarray(inputs.normalisation(jax.device_get(seen), network.input_scale)[1])
+        is_table = task.data["train"].x.shape[1] == 1
+        return [readout.first_directions(task, scale, network.hidden[0], seed)] if is_table else []
 
     def _trial(self, key: KeyWords, state: LearnerState) -> tuple[LearnerState, list[Diagnostics]]:
         return self._run(state, [np.asarray(key)], None if self.experiment.options.curriculum is None else [0.0])

@@ -82,4 +82,4 @@ def evolution(
 ) -> OwnLoop:
     """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
     given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
-    return OwnLoop(generation_of(resolve(given, {"firing_target": None, "curriculum": None})))
+    return OwnLoop(generation_of(resolve(given, {"firing_target": None, "curriculum": None, "fit_readout": False})))

@@ -14,20 +14,32 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 
 from neuroevo.base import devices, settings
 from neuroevo.base.errors import UsageError
 from neuroevo.base.settings import SECTIONS
-from neuroevo.engine import backend_choice, catalog, curriculum, descent, evaluators, firing, for_chip, warm_start
+from neuroevo.engine import (
+    backend_choice,
+    catalog,
+    curriculum,
+    descent,
+    evaluators,
+    firing,
+    for_chip,
+    output_scale,
+    readout,
+    warm_start,
+)
 from neuroevo.engine.experiment import Experiment, Options, require_memory
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
+from neuroevo.model.actions import Discrete
 from neuroevo.model.genome import Coding
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems import scaling, supervised
-from neuroevo.problems.task import Task
-from neuroevo.problems.tuning import precision_for
+from neuroevo.problems import defaults, supervised
+from neuroevo.problems.task import Task, data_set
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
 
@@ -35,6 +47,9 @@ Layer = Mapping[str, Any]
 Table = dict[str, Any]  # the settings of one section
 
 GENOME_COPIES = 6  # on each device, at the least: the state before and after, and a candidate
+TUNED_WITH = ("open_es", "low_rank_es")  # the strategies that suggestions are made for
+AVERAGE = 0.05  # their `average`, which lets a run end well at any time
+FEWEST_FOR_TRIAL = 100  # generations. In a shorter run, a trial would take much of the time
 
 
 class Source(enum.IntEnum):
@@ -71,14 +86,14 @@ class Draft:
 
     Attributes:
         tuning: the task's own layer of settings, for the strategy that the user has chosen.
-        hints: what the task knows about its search.
+        suggested: the layer that its kind of task suggests, once a rule has asked for it.
         record: the strategy, where it exists only as a Python object and so has no settings.
     """
 
     def __init__(self, given: Table, tuned: bool) -> None:
         self.task = make_task(given["task"])
         self.tuning = _tuning(self.task, given["strategy"]) if tuned else _with_tables({})
-        self.hints = self.task._hints if tuned else scaling.UNSCALED
+        self.tuned, self.suggested = tuned, _with_tables({})
         self.record = given["strategy"] if isinstance(given["strategy"], Strategy) else None
         self.of_run = Section({name: value for name, value in given.items() if name not in SECTIONS})
         self.of_network = Section(settings.check("network", Network, given["network"]))
@@ -91,6 +106,10 @@ class Draft:
     def options(self) -> Options:
         values = {name: value for name, value in self.of_run.values.items() if name != "init"}
         return Options(**settings.check("", Options, values))
+
+    def is_gradient(self) -> bool:
+        own = self.record or self.of_strategy.values
+        return _is_gradient(own if self.record or "name" in self.of_strategy.values else self.tuning["strategy"])
 
     def strategy(self) -> Strategy:
         values = dict(self.of_strategy.values)
@@ -177,6 +196,8 @@ def _table(section: object, record: type) -> Any:
 
 def _override(lower: Table, upper: Table) -> Table:
     merged = lower | upper
+    if "generations" in upper and "stop_early" in lower:  # whoever names a number of generations gets them all
+        merged["stop_early"] = upper.get("stop_early", False)
     for section in SECTIONS:
         below, above = lower[section], upper[section]
         if not (isinstance(below, dict) and isinstance(above, dict)):  # an object has no settings to merge
@@ -202,19 +223,51 @@ def from_the_task(draft: Draft) -> None:
     draft.of_run.set(Source.TASK, {name: value for name, value in draft.tuning.items() if name not in SECTIONS})
 
 
-def from_the_policy_or_the_task(draft: Draft) -> None:
-    """A starting policy keeps its network and its own firing rate. A fresh network takes the task's tuning."""
+def from_the_policy(draft: Draft) -> None:
+    """A starting policy keeps its network and its own firing rate."""
     own = draft.of_network.only(Source.USER)
     draft.start = warm_start.read(draft.of_run.values.get("init"), own)
     if draft.start is not None:
         draft.task = supervised.adapted(draft.task, draft.start, "start")
-        source, base = Source.POLICY, warm_start.network_settings(draft.start)
-        draft.of_run.set(source, {"firing_target": None})
-    else:
-        source, base = Source.TASK, draft.tuning["network"]
-        if _has_own_neuron(own.get("neuron", ())):  # which has defaults of its own
+        draft.of_run.set(Source.POLICY, {"firing_target": None})
+        _set_network(draft, Source.POLICY, warm_start.network_settings(draft.start))
+
+
+def readout_fit(draft: Draft) -> None:
+    """A data set's readout is fitted where it may be: if it learns at all, and by the usual loss."""
+    given, data = _given_network(draft), data_set(draft.task)
+    prunes = any(draft.of_run.values.get(name) not in (None, 0, "none") for name in ("prune", "fan_in", "fan_out"))
+    reason = readout.why_not(draft.task, given, prunes=prunes)
+    learns = {"weights", "readout", "readout.weight"} & set(np.ravel(given.get("evolve", "weights")))
+    draft.of_run.set(
+        Source.DEFAULT, {"fit_readout": bool(draft.tuned and data and data.usual and learns and not reason)}
+    )
+    if reason and settings.convert("fit_readout", draft.of_run.values["fit_readout"], bool):
+        raise UsageError(f"the readout cannot be fitted: {reason}. Set fit_readout to false.")
+
+
+def from_the_kind_of_task(draft: Draft) -> None:
+    """What it suggests for the choices so far. A fresh network takes that, under the task's tuning."""
+    if draft.tuned:
+        fits = settings.convert("fit_readout", draft.of_run.values["fit_readout"], bool)
+        chosen = defaults.Chosen(_given_network(draft), draft.is_gradient(), fits)
+        draft.suggested = _with_tables(draft.task._suggest(chosen))
+        draft.of_run.set(Source.DEFAULT, {name: x for name, x in draft.suggested.items() if name not in SECTIONS})
+    if draft.start is None:
+        base = draft.suggested["network"] | draft.tuning["network"]
+        if _has_own_neuron(draft.of_network.values.get("neuron", ())):  # which has defaults of its own
             base = {name: value for name, value in base.items() if name not in NEURON_SETTINGS}
-    draft.of_network.set(source, settings.check("network", Network, for_chip.adapted(base, own, draft.task)))
+        _set_network(draft, Source.TASK, base)
+
+
+def _given_network(draft: Draft) -> Table:
+    tuning = settings.check("network", Network, draft.tuning["network"]) if draft.start is None else {}
+    return tuning | draft.of_network.values
+
+
+def _set_network(draft: Draft, source: Source, base: Table) -> None:
+    adapted = for_chip.adapted(base, draft.of_network.only(Source.USER), draft.task)
+    draft.of_network.set(source, settings.check("network", Network, adapted))
 
 
 def neuron_settings(draft: Draft) -> None:
@@ -232,7 +285,7 @@ def precision(draft: Draft) -> None:
     network, task = draft.network(), draft.task
     devices.claim_cores()
     if jax.default_backend() == "cpu" and len(firing.spiking_layers(network)) == len(network.hidden):
-        chosen = precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
+        chosen = defaults.precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
         draft.of_network.set(Source.DEFAULT, {"precision": chosen})
 
 
@@ -266,16 +319,21 @@ def strategy_settings(draft: Draft) -> None:
         draft.record, tuning = draft.record or (None if section.values else tuning), {}
     if draft.record:
         return
-    scale = scaling.Scale(parameters, draft.options().generations, draft.hints)
-    section.set(Source.DEFAULT, {"name": tuning.get("name") or scaling.strategy_for(scale)})
-    name = section.values["name"]
-    known = settings.describe(catalog.strategy_factory(name))
+    # Low-rank noise costs a fraction of full noise where matrices are large.
+    usual = "low_rank_es" if draft.tuned and parameters > 2 * defaults.LARGE else "open_es"
+    section.set(Source.DEFAULT, {"name": tuning.get("name") or usual})
+    name, generations = section.values["name"], draft.options().generations
+    known, suggested = settings.describe(catalog.strategy_factory(name)), draft.suggested["strategy"]
     if name != tuning.get("name"):
         tuning = _among(tuning, set(known) & {"population"} if "name" in tuning else known)
-    scaled = {} if name == catalog.GRADIENT else _among(scaling.settings_for(str(name), scale), known)
-    if "weight_decay" in scaled and not known["weight_decay"].default:  # a hint turns no decay on
-        del scaled["weight_decay"]
-    section.set(Source.DEFAULT, _among({"horizon": scale.generations}, known) | scaled)
+    if name in TUNED_WITH and draft.tuned:
+        learning_rate = suggested.get("learning_rate", known["learning_rate"].default)
+        by_size = defaults.for_size(parameters, generations, learning_rate)
+        suggested = {"average": AVERAGE} | suggested | by_size | _among(suggested, ["population"])
+    elif name != catalog.GRADIENT:  # a suggestion turns no decay on
+        decays = "weight_decay" in known and known["weight_decay"].default
+        suggested = _among(suggested, ["population", "weight_decay"] if decays else ["population"])
+    section.set(Source.DEFAULT, _among({"horizon": generations} | suggested, known))
     section.set(Source.TASK, tuning)
 
 
@@ -286,10 +344,9 @@ def firing_target(draft: Draft) -> None:
     """
     network, section = draft.network(), draft.of_run
     was_asked = section.source("firing_target") > Source.DEFAULT and section.values["firing_target"] is not None
-    suits = (
-        _is_gradient(draft.record or draft.of_strategy.values) or draft.of_strategy.values.get("name") in scaling.SCALED
-    )
+    suits = draft.is_gradient() or draft.of_strategy.values.get("name") in TUNED_WITH
     target = firing.default_target(network, spike_inputs=bool(draft.task.decoding.spikes)) if suits else None
+    target = target and draft.suggested.get("firing_target", target)
     section.set(Source.DEFAULT, {"firing_target": target, "strict_firing": was_asked})
     if not firing.spiking_layers(network):
         section.set(Source.USED, {"firing_target": None})
@@ -297,15 +354,44 @@ def firing_target(draft: Draft) -> None:
         section.set(Source.USED, {"strict_firing": False})
 
 
+def early_stop(draft: Draft) -> None:
+    """Where nobody has said how long a run is to be, and no schedule must reach its end."""
+    options, is_open = draft.options(), draft.of_run.source("generations") == Source.DEFAULT
+    is_scheduled = options.prune_until is not None or options.curriculum == "schedule" or draft.is_gradient()
+    draft.of_run.set(Source.DEFAULT, {"stop_early": draft.tuned and is_open and not (options.patience or is_scheduled)})
+
+
+def size_of_actions(draft: Draft) -> None:
+    """A short trial sets the readout gain of a fresh controller, unless someone else has."""
+    task, options, network = draft.task, draft.options(), draft.network()
+    is_set = draft.of_network.source("readout_gain") > Source.TASK or "readout_gain" in draft.tuning["network"]
+    has_sizes = task.decoding.actions is not None and not isinstance(task.decoding.actions, Discrete)
+    if is_set or not (has_sizes and draft.tuned) or draft.is_gradient() or options.generations < FEWEST_FOR_TRIAL:
+        return
+    if network.chip is None:
+        # The task's own default run, so that the answer is the same whatever else the user has chosen.
+        trial = resolve(
+            {"task": task, "network": {"readout_gain": network.readout_gain}, "strategy": "open_es"},
+            {"backend": options.backend, "chunk": options.chunk, "curriculum": None},
+        )
+        draft.of_network.set(
+            Source.USED, {"readout_gain": round(network.readout_gain * output_scale.share_for(trial), 4)}
+        )
+
+
 RULES: list[Callable[[Draft], None]] = [
     from_the_task,
-    from_the_policy_or_the_task,
+    from_the_policy,
+    readout_fit,
+    from_the_kind_of_task,
     neuron_settings,
     precision,
     delays_that_evolve,
     curriculum_settings,
     strategy_settings,
     firing_target,
+    early_stop,
+    size_of_actions,
 ]
 
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from neuroevo.data import Examples
 from neuroevo.data.examples import within
+from neuroevo.problems import linear
 
-FEATURES = 2048  # at most, unless there are more channels. A longer series is averaged over stretches of steps
+FEATURES = 1024  # at most, unless there are more channels. A longer series is averaged over stretches of steps
 VALUES, FEWEST_ROWS, MOST_ROWS = 2**22, 256, 20_000  # the part of a large training set that is fitted, in a second
-ITERATIONS = 100
 
 
 def scores(train: Examples, test: Examples, score: str) -> dict[str, float]:
@@ -24,15 +24,20 @@ def scores(train: Examples, test: Examples, score: str) -> dict[str, float]:
     stride = -(-len(x) // MOST_ROWS)
     x, y = x[::stride], y[::stride]
     centre, spread = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
-    constant, weights, bias = _fit((x - centre) / spread, y, balanced=score == "balanced_accuracy")
+    outputs = y.max() + 1 if y.ndim == 1 else y.shape[1]
+    constant = np.bincount(y) if y.ndim == 1 else y.mean(0)
+    penalty = 2.0 if y.ndim == 1 and outputs == 2 else 1.0  # two classes share what is one vector of weights
+    weights, bias = linear.fit(
+        (x - centre) / spread, y, outputs, balanced=score == "balanced_accuracy", penalty=penalty
+    )
 
     truth, answers, block = [], [], max(1, int(VALUES // (width * per_example)))
     for first in range(0, len(test), block):
         x, y = _rows(test, slice(first, first + block), steps)
         truth.append(y)
         answers.append((x - centre) / spread @ weights + bias)
-    y, linear = np.concatenate(truth), np.concatenate(answers)
-    return {"constant": _score(np.broadcast_to(constant, linear.shape), y, score), "linear": _score(linear, y, score)}
+    y, guesses = np.concatenate(truth), np.concatenate(answers)
+    return {"constant": _score(np.broadcast_to(constant, guesses.shape), y, score), "linear": _score(guesses, y, score)}
 
 
 def _is_stepwise(examples: Examples) -> bool:
@@ -52,33 +57,6 @@ def _rows(examples: Examples, chosen: slice, steps: int) -> tuple[np.ndarray, np
     for step in range(x.shape[1]):
         sums[:, step // stretch] += x[:, step]
     return sums.reshape(len(x), -1), y
-
-
-def _fit(x: np.ndarray, y: np.ndarray, *, balanced: bool) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The best constant outputs `[O]`, and a linear model's weights `[features, O]` and biases `[O]`."""
-    from scipy import optimize, special  # slow to import
-
-    is_classes = y.ndim == 1
-    wanted = (y[:, None] == np.arange(y.max() + 1) if is_classes else y).astype(float)
-    counts = wanted.sum(0)
-    weight = len(y) / np.count_nonzero(counts) / counts[y, None] if balanced else np.ones((len(y), 1))
-    penalty = 2.0 if is_classes and wanted.shape[1] == 2 else 1.0  # two classes share what is one vector of weights
-
-    def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        weights, bias = np.split(flat.reshape(-1, wanted.shape[1]), [-1])
-        outputs = x @ weights.astype(np.float32) + bias
-        if is_classes:
-            logarithms = special.log_softmax(outputs, 1)
-            losses, slopes = -wanted * logarithms, weight * (np.exp(logarithms) - wanted)
-        else:
-            losses, slopes = (outputs - wanted) ** 2 / 2, outputs - wanted
-        gradient = np.vstack([x.T @ slopes.astype(np.float32) + penalty * weights, slopes.sum(0)])
-        return ((weight * losses).sum() + penalty * (weights**2).sum() / 2) / len(y), gradient.ravel() / len(y)
-
-    start = np.zeros((x.shape[1] + 1) * wanted.shape[1])
-    found = optimize.minimize(loss, start, method="L-BFGS-B", jac=True, options={"maxiter": ITERATIONS}).x
-    weights, bias = np.split(found.reshape(-1, wanted.shape[1]), [-1])
-    return wanted.mean(0), weights.astype(np.float32), bias
 
 
 def _score(outputs: np.ndarray, y: np.ndarray, score: str) -> float:

@@ -1,5 +1,6 @@
 """Control tasks: a network in a loop with an environment."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,7 +14,8 @@ from neuroevo.base.errors import UsageError, check_count
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.net import Net, cells_of, sizes_of
 from neuroevo.model.network import Network, max_delays
-from neuroevo.problems import environment, stepwise, tuning, whole
+from neuroevo.problems import environment, stepwise, whole
+from neuroevo.problems.defaults import for_control
 from neuroevo.problems.environment import Report, own_key
 from neuroevo.problems.task import Episode, Task
 
@@ -86,10 +88,11 @@ def control(
         outputs=env.outputs,
         score=score,
         render=render,
-        defaults=tuning.overlay(tuning.CONTROL, defaults),
+        defaults=defaults,
         decoding=env.decoding,
         record=record,
         why_stepwise=why_stepwise,
+        _suggest=functools.partial(for_control, steps * episodes, env.inputs + env.outputs),
         _passes_level=env.level is not None,
     )
 

@@ -23,7 +23,8 @@ from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
-from neuroevo.problems import baselines, gradient_tuning, objectives, traits, tuning
+from neuroevo.problems import baselines, objectives
+from neuroevo.problems.defaults import SMALLEST_BATCH, batch_for, for_data, noise_for
 from neuroevo.problems.objectives import Loss
 from neuroevo.problems.task import DataSet, Episode, ForPolicy, Purpose, Task, data_set
 
@@ -67,7 +68,7 @@ def classification(
             label for each example, or for each step, where -1, NaN or None marks a step without one.
         test: likewise, or the share of `train` to split off (0.2).
         validation: likewise (0.15).
-        batch: examples in each generation: by default 32, or from 8 to 64 where that suits the data.
+        batch: examples in each generation: by default 32, or down to 8 of long series with a label for each step.
         readout: how a sequence's readouts pool: mean, max or last. With a label for each step they do not.
         loss: cross_entropy, bounded, error, or a function of one example's `(logits, class index)`. By default
             cross_entropy, or bounded with a label for each step.
@@ -274,14 +275,13 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         objective = objectives.for_values(settings.loss or "mse", decoding, settings.calibrate)
         outputs = np.asarray(sets["train"].y).shape[-1]
     train = sets["train"]
-    found = traits.measure(train)
-    batch = tuning.batch_for(train, found) if settings.batch is None else settings.batch
+    batch = batch_for(train, decoding.readout) if settings.batch is None else settings.batch
     check_count("batch", batch, high=10**6)
-    noise = tuning.noise_for(train, found) if settings.noise is None else settings.noise
+    noise = noise_for(train) if settings.noise is None else settings.noise
     check_number("noise", noise)
     deviation = noise * _deviation(train) if noise and not train.spikes else None
     channels = train.channels
-    fit = objective.fit if min(batch, len(train)) >= tuning.SMALLEST_BATCH else None
+    fit = objective.fit if min(batch, len(train)) >= SMALLEST_BATCH else None
     # Where a class is rare, most batches would lack it, and no weight could help. So each class is drawn equally often.
     draws_classes = decoding.balanced and decoding.readout != "steps"
 
@@ -326,19 +326,17 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         output = respond(net, decoding, channels, example, record=True)[1]
         return Episode(example.lengths, output.spikes or (), output.voltage or ())
 
-    general = tuning.for_data(train, found, outputs, batch, decoding.readout)
     task = Task(
         fitness,
         inputs=channels,
         outputs=outputs,
         data={name: as_split(examples) for name, examples in sets.items()},
         score=score,
-        defaults=tuning.overlay(general, settings.defaults),
-        gradient_defaults=gradient_tuning.for_data(train, batch, general["network"]["ticks"], settings.defaults),
+        defaults=settings.defaults,
         decoding=decoding,
         record=record,
         calibrate=calibrate if fit else None,
-        _hints=tuning.hints_for(train, found),
+        _suggest=functools.partial(for_data, train, decoding.readout, batch),
         _settled={
             "batch": int(batch),
             "noise": float(noise),
@@ -348,6 +346,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
     fields = {name: value for name, value in vars(task).items() if not name.startswith("_")}
     data = DataSet(
         score=objective.name,
+        usual=settings.calibrate and settings.loss in (None, "cross_entropy", "bounded", "mse"),
         seen=division.seen,
         clusters=division.clusters,
         spent=division.spent,

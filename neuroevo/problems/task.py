@@ -18,7 +18,7 @@ from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import levels
-from neuroevo.problems.scaling import Hints
+from neuroevo.problems.defaults import Suggest, for_any
 
 if TYPE_CHECKING:
     from neuroevo.problems.simulators.simulator import Simulator
@@ -33,6 +33,7 @@ class DataSet(NamedTuple):
     """What `classification` and `regression` know of a task's examples, beside the arrays."""
 
     score: str  # its name: accuracy, balanced_accuracy or r2
+    usual: bool  # whether it has the default loss, and calibrates
     seen: Seen  # by a policy that learns on this task
     clusters: Mapping[str, np.ndarray | None]  # in each split, a number that examples share which are not independent
     spent: Mapping[str, str]  # why a held-out split can give no honest score, if it cannot
@@ -80,7 +81,7 @@ class Task:
     calibrate: Callable[..., Any] | None = None
     why_stepwise: Callable[[Network, str], str | None] | None = None
     simulator: "Simulator | None" = None
-    _hints: Hints = field(default=Hints(), repr=False)  # for the settings that follow the network's size
+    _suggest: Suggest = field(default=for_any, repr=False)  # the settings that suit this kind of task
     _settled: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what it chose for settings left at None
     _data_set: DataSet | None = field(default=None, repr=False)
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it

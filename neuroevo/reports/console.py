@@ -138,6 +138,7 @@ def _costs(result: Mapping[str, Any]) -> list[str]:
 
 def summary(folder: Path, result: Mapping[str, Any]) -> str:
     reasons = {"minutes": "out of time", "target": "target reached", "patience": "no progress", "callback": "as asked"}
+    reasons["converged"] = "it had stopped improving"
     early = f" ({reasons[result['stopped']]})" if result["stopped"] in reasons else ""
     generations = "1 generation" if result["generations"] == 1 else f"{result['generations']} generations"
     return (
@@ -146,6 +147,17 @@ def summary(folder: Path, result: Mapping[str, Any]) -> str:
         f"the champion is from generation {result['champion_generation']}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"
     )
+
+
+def how_to_go_on(resume_command: str, generations: int) -> str:
+    """For a run that has spent its budget."""
+    in_python = resume_command.endswith(")") and resume_command.startswith("ne.")
+    command = (
+        f"{resume_command[:-1]}, generations={generations})"
+        if in_python
+        else f"{resume_command} --generations {generations}"
+    )
+    return f"it has spent its budget of generations, and was still improving. To go on: {command}"
 
 
 RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}
@@ -158,10 +170,11 @@ def describe(experiment: Experiment, learner: Learner) -> str:
         search += f", firing under {100 * options.firing_target:.3g}%"
     if options.prune_until is not None:
         search += f", pruning to {_limits(experiment)}"
+    length = "up to " * options.stop_early + _count(options.generations, "generation")
     lines = [
         f"task: {_task(task)}",
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
-        f"search: {search}, {_count(options.generations, 'generation')}, on {options.backend}",
+        f"search: {search}, {length}, on {options.backend}",
     ]
     if options.curriculum == "schedule":
         lines.append(

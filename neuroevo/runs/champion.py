@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from neuroevo.engine import pruning
 from neuroevo.engine.curriculum import Stage
 from neuroevo.engine.experiment import Experiment, Options
@@ -18,6 +20,9 @@ from neuroevo.problems.task import seen_on
 from neuroevo.reports.logs import plain
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 
+PATIENCE = (
+    200  # a run has converged after this many generations without a better score, and as many as it took to get it
+)
 OVER_TARGET = 1.2  # a centre fires a little otherwise than its population, which is what the target steers
 
 
@@ -57,6 +62,8 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     """The later entry wins unless an earlier one was better.
 
     On a data set it must have been better by a standard error: among many looks at a few examples, one is lucky.
+    Where readouts are fitted, early networks are good and late ones may have learnt the training set by heart. There
+    the later entry needs a better score, or a loss that is no higher.
     Under a strict firing target, a champion that fires well over it gives way to an entry that does not, unless an
     earlier such entry was better.
     Where a run prunes, only entries that are sparse enough compete. Until there is one, the latest stands in.
@@ -76,10 +83,22 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     gives_way = _too_busy(experiment, champion.entry) and is_quiet and entry.value >= champion.best_quiet
     if entry.value > champion.best_value or gives_way:
         return new
+    if experiment.options.fit_readout and _loss(entry) > _loss(champion.entry):
+        return champion
     margin = 0.0 if experiment.task.data is None else entry.validation._margin
     if entry.value + margin + 1e-9 >= champion.best_value:
         return champion._replace(entry=entry)
     return champion
+
+
+def better_readout(own: Entry, fitted: Entry) -> Entry:
+    """Of one network with two readouts, the fitted one, unless validation speaks for the other."""
+    lead = own.value - fitted.value
+    return own if lead > own.validation._margin or (lead > 0 and _loss(own) < _loss(fitted)) else fitted
+
+
+def _loss(entry: Entry) -> float:
+    return float(np.mean(entry.validation.metrics.get("loss", 0.0)))
 
 
 def _too_busy(experiment: Experiment, entry: Entry) -> bool:
@@ -109,6 +128,8 @@ def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, aske
     stalled = options.patience and generation - progressed >= options.patience
     if stalled and options.validates(generation):
         return "patience"
+    if options.stop_early and options.validates(generation) and generation - progressed >= max(PATIENCE, progressed):
+        return "converged"
     if options.minutes and generation and seconds >= 60 * options.minutes:
         return "minutes"
     return None

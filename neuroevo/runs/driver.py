@@ -26,7 +26,7 @@ from neuroevo.runs.folder import CONFIG
 from neuroevo.runs.loop import Caller, Training
 from neuroevo.runs.signals import Signals
 
-STOPPING = ("generations", "minutes", "target", "patience")  # a resume may change these
+STOPPING = ("generations", "stop_early", "minutes", "target", "patience")  # a resume may change these
 OF_THE_MACHINE = ("checkpoint_seconds", "backend", "chunk")  # these may differ whenever a run goes on
 CHANGEABLE = (*STOPPING, *OF_THE_MACHINE)
 

@@ -63,10 +63,12 @@ class Training:
     """
 
     def __init__(self, prepared: Prepared, place: Path, caller: Caller) -> None:
-        self.experiment, self.learner, self.scorer = prepared
+        self.experiment, self.learner, self.scorer, self.fit = prepared
         self.place, self.caller, self.options = place, caller, self.experiment.options
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
+        # So that evolving further cannot end in something worse than a network that is good from the start.
+        self.start_competes = self.experiment.start is not None or self.fit is not None
         self.finished = Snapshot()
         self.centre: Policy | None = None  # the learner's, when it was last asked
         self.reporter: Reporter | None = None  # only the first process has one
@@ -98,7 +100,7 @@ class Training:
                 raise Interrupted(self.farewell(resume_command), signals.first() or signal.SIGTERM)
             try:
                 with signals.abandoning(alone):
-                    return collectives.first(lambda: self.finish(stopped))
+                    return collectives.first(lambda: self.finish(stopped, resume_command))
             except Abandoned as stop:
                 raise Abandoned(self.farewell(resume_command), stop.number) from None
 
@@ -133,7 +135,7 @@ class Training:
             state = self.learner.restore(saved.state)
         self.finished = Snapshot(counters.generation, counters.evaluations, state, None, Stage(*counters.stage))
         self.earlier_seconds = counters.seconds
-        if saved is not None or self.experiment.start is not None:
+        if saved is not None or self.start_competes:
             self.centre = self.learner.policy(state)
         collectives.first(lambda: self.open(stack, saved))
 
@@ -141,7 +143,7 @@ class Training:
         champion = None
         if saved is not None and saved.champion:
             champion = champions.stored_champion(saved, self.experiment, self.score)
-        elif self.experiment.start is not None:  # so that evolving it further cannot end in something worse
+        elif self.start_competes:
             champion = champions.choose(self.experiment, None, self.validate(0))
         self.finished = self.finished._replace(champion=champion)
         folder.reopen(self.place)
@@ -248,7 +250,11 @@ class Training:
 
     def validate(self, generation: int) -> Entry:
         assert self.centre is not None
-        return champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
+        entry = champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
+        if self.fit is None:
+            return entry
+        fitted = self.fit(self.centre)
+        return champions.better_readout(entry, champions.enter(self.experiment, fitted, generation, self.score(fitted)))
 
     def score(self, policy: Policy, split: str = "validation", level: float = FULL) -> Score:
         episodes = self.options.test_episodes if split == "test" else self.options.validation_episodes
@@ -274,7 +280,7 @@ class Training:
                 self.finished.generation, champion.entry if champion else self.validate(self.finished.generation)
             )
 
-    def finish(self, stopped: str) -> dict[str, Any]:
+    def finish(self, stopped: str, resume_command: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
         generation, champion = self.finished.generation, self.finished.champion
         if champion is None or not self.options.validates(generation):
@@ -291,6 +297,8 @@ class Training:
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
+            if stopped == "generations" and self.options.stop_early and champion.best_generation > 0.75 * generation:
+                terminal.say(console.how_to_go_on(resume_command, 2 * generation))
         return content
 
 

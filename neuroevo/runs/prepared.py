@@ -7,6 +7,7 @@ from neuroevo.engine import evaluators
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.pruning import PruningLearner
+from neuroevo.engine.readout import ReadoutFit
 from neuroevo.engine.scoring import Scorer, require_new_examples
 from neuroevo.model import backends
 from neuroevo.reports import console, terminal
@@ -21,6 +22,7 @@ class Prepared(NamedTuple):
     experiment: Experiment
     learner: Learner
     scorer: Scorer
+    fit: ReadoutFit | None
 
 
 def checked(experiment: Experiment) -> Prepared:
@@ -29,11 +31,16 @@ def checked(experiment: Experiment) -> Prepared:
     learner, scorer = trace(experiment)
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
-    return Prepared(experiment, learner, scorer)
+    fit = (
+        ReadoutFit(experiment.task, experiment.network, scorer.evaluator.backend)
+        if experiment.options.fit_readout
+        else None
+    )
+    return Prepared(experiment, learner, scorer, fit)
 
 
 def compiled(ready: Prepared, quiet: bool) -> Prepared:
-    experiment, learner, scorer = ready
+    experiment, learner, scorer, _ = ready
     if not quiet and collectives.is_first():
         terminal.say(console.describe(experiment, learner))
 

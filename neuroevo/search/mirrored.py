@@ -17,7 +17,7 @@ from neuroevo.base.devices import population_sum
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.base.noise import normal, quick_normal
 from neuroevo.kernels.layer import LowRank
-from neuroevo.search.strategy import Genome, Layout, Schedule, Strategy
+from neuroevo.search.strategy import Genome, Layout, Schedule, Strategy, tunable
 
 Noise = dict[str, Array | tuple[Array, Array]]  # for each parameter an array, or two factors of one
 Sampler = Callable[..., Array]  # like `normal`
@@ -35,18 +35,23 @@ class Moments(NamedTuple):
     nu: Array
 
 
+class Counter(NamedTuple):
+    count: Array  # type: ignore[assignment]
+
+
 class Search(NamedTuple):
     """Checkpoints store it under these names, which are those of evosax's and optax's states."""
 
     generation_counter: Array
     mean: Array
     std: Array
-    opt_state: tuple[Moments, None, dict[str, Array]]  # of Adam, the weight decay, and the step size's schedule
+    opt_state: tuple[Moments, None, Counter]  # of Adam, the weight decay, and the step size's schedule
 
 
 class MirroredState(NamedTuple):
     layout: Layout
     evosax: Search
+    average: Array | None = None  # of the recent means
 
 
 def mirrored_es(
@@ -57,6 +62,7 @@ def mirrored_es(
     weight_decay: float = 0.0,
     rank: int | None = None,
     noise: str = "exact",
+    average: float = 0.0,
 ) -> Strategy:
     """Open_ES with mirrored pairs and centred ranks.
 
@@ -67,6 +73,7 @@ def mirrored_es(
         weight_decay: the pull towards zero, as in AdamW.
         rank: perturb each matrix by a product of two thin factors, which the kernels never multiply out.
         noise: exact for `ne.normal`, or quick for nearly normal values that take a fraction of the time.
+        average: the centre that it offers is the mean over about this last share of the generations so far.
     """
     check_count("strategy.population", population, low=2, high=2**24)
     if population % 2:
@@ -77,26 +84,28 @@ def mirrored_es(
     if rank is not None:
         check_count("strategy.rank", rank, high=MAX_RANK)
     check_choice("strategy.noise", noise, NOISES)
+    check_number("strategy.average", average, high=1)
     draw = functools.partial(_noise, NOISES[noise], rank)
 
     def init(key: Array, genome: Genome) -> MirroredState:
         layout = Layout.of(genome)
         with jax.enable_x64(False):  # a schedule states no type, and a checkpoint must fit in either mode
             zero, zeros, std = jnp.int32(0), jnp.zeros(layout.size), sigma(0)
-        adam = Moments(zero, zeros, zeros), None, {"count": zero}
-        return MirroredState(layout, Search(zero, layout.flatten(genome), std, adam))
+        adam = Moments(zero, zeros, zeros), None, Counter(zero)
+        centre = layout.flatten(genome)
+        return MirroredState(layout, Search(zero, centre, std, adam), centre if average else None)
 
     def ask(key: Array, state: MirroredState) -> tuple[Array, MirroredState]:
         return jax.random.split(key, population // 2), state
 
     def decode(state: MirroredState, key: Array, sign: Array) -> Genome:
-        genome, step = mean(state), sign * state.evosax.std
+        genome, step = state.layout.unflatten(state.evosax.mean), sign * state.evosax.std
         for name, z in draw(state.layout, key).items():
             genome[name] = LowRank(genome[name], z[0], step * z[1]) if isinstance(z, tuple) else genome[name] + step * z
         return genome
 
     def tell(key: Array, state: MirroredState, keys: Array, fitness: Array) -> MirroredState:
-        (layout, old), fitness = state, jnp.asarray(fitness, jnp.float32)
+        (layout, old, averaged), fitness = state, jnp.asarray(fitness, jnp.float32)
         weighted_sum = functools.partial(_weighted_noise, functools.partial(draw, layout), layout)
         with jax.enable_x64(False):
             plus, minus = jnp.split(_centred_ranks(-fitness), 2)
@@ -110,11 +119,13 @@ def mirrored_es(
             std = sigma(old.generation_counter)
         # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
         centre = jnp.where(fitness.min() == fitness.max(), old.mean, moved)
-        adam = moments, None, {"count": moments.count}
-        return MirroredState(layout, Search(old.generation_counter + 1, centre, std, adam))
+        adam = moments, None, Counter(moments.count)
+        if averaged is not None:
+            averaged += (centre - averaged) / (1 + tunable(average) * old.generation_counter.astype(jnp.float32))
+        return MirroredState(layout, Search(old.generation_counter + 1, centre, std, adam), averaged)
 
     def mean(state: MirroredState) -> Genome:
-        return state.layout.unflatten(state.evosax.mean)
+        return state.layout.unflatten(state.evosax.mean if state.average is None else state.average)
 
     def metrics(state: MirroredState) -> dict[str, Array]:
         return {"sigma": state.evosax.std, "learning_rate": learning_rate(state.evosax.generation_counter - 1)}

@@ -143,7 +143,7 @@ def test_nothing_after_done_counts_and_the_loop_ends_with_its_episodes():
     assert evolution.policy(state).shift.tolist() == [1]
     episode = ne.rollout(evolution.policy(state), countdown(20), 1)
     assert episode.rewards.tolist() == [1] * episode.length == [1] * episode.states[0]
-    assert episode.spikes[0].shape == (episode.length * SMALL.ticks, 12)
+    assert episode.spikes[0].shape == (episode.length * evolution.policy(state).network.ticks, 12)
 
 
 def test_an_examples_result_does_not_depend_on_its_neighbours():

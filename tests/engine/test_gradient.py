@@ -73,7 +73,7 @@ def test_tuning_for_evolution_and_for_gradients_stays_apart():
 
     task = series(defaults={"generations": 7, "strategy": {"learning_rate": 3.0, "population": 10}})
     evolved, descended = settings(task), settings(task, {"strategy": {"population": 4}}, {"strategy": "gradient"})
-    assert (evolved["strategy.learning_rate"], evolved["network.hidden"]) == (3, "32")
+    assert (evolved["strategy.learning_rate"], evolved["network.hidden"]) == (3, "256")
     assert (descended["strategy.learning_rate"], descended["network.hidden"]) == (0.05, "64")
     assert descended["generations"] == descended["strategy.horizon"] == 7
 

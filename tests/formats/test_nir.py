@@ -23,7 +23,7 @@ def random_policy(decoding=None, **settings):
         shape = row.shape
         if row.most:
             params[name] = rng.integers(0, row.most + 1, shape)
-        elif "tau" in name or "threshold" in name:
+        elif "tau" in name or "threshold" in name or "period" in name:
             params[name] = rng.uniform(*((2, 12) if "tau" in name else (0.5, 1.5)), shape)
         else:
             params[name] = rng.normal(0.1, 0.5, shape)

@@ -251,8 +251,8 @@ def test_windows_is_refused_before_anything_that_it_lacks_is_used():
 
 def test_a_chip_keeps_its_order_of_spikes_whatever_the_host_has():
     with mock.patch.object(jax, "default_backend", return_value="gpu"):
-        assert Simulator.backend(None, "auto", ne.Network(chip="xylo"), 4, 2) == "xla"
-        assert Simulator.backend(None, "auto", ne.Network(), 4, 2) == "events"
+        assert Simulator.backend(None, "auto", ne.Network(chip="xylo")) == "xla"
+        assert Simulator.backend(None, "auto", ne.Network()) == "events"
 
 
 @pytest.mark.slow

@@ -15,6 +15,26 @@ from neuroevo.runs import champion
 SMALL = {"network": ne.Network(hidden=4, ticks=1), "backend": "xla", "quiet": True, "validate_every": 2}
 
 
+def scored(value, loss):
+    score = Score(value)
+    score._margin, score.firing_rate, score.metrics = 0.05, 0.1, {"loss": np.array([loss])}
+    return champion.Entry(None, 0, score, value)
+
+
+@pytest.mark.parametrize(
+    ("later", "replaces", "own_readout"),
+    [((0.9, 2.0), True, True), ((0.82, 2.0), True, False), ((0.82, 0.5), True, True), ((0.8, 2.0), False, False)],
+)
+def test_where_readouts_are_fitted_the_loss_settles_a_near_tie(later, replaces, own_readout):
+    experiment, first, later = (
+        SimpleNamespace(task=SimpleNamespace(data={}), options=Options(fit_readout=True)),
+        scored(0.8, 1.0),
+        scored(*later),
+    )
+    assert (champion.choose(experiment, champion.choose(experiment, None, first), later).entry is later) == replaces
+    assert (champion.better_readout(later, first) is later) == own_readout
+
+
 def winner(entries, data=None, **options):
     """The index of the champion among (validation score, its standard error, firing rate)."""
     experiment = SimpleNamespace(

@@ -16,7 +16,7 @@ from neuroevo.data.examples import origin_between
 from neuroevo.model import observations
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.spaces import LARGEST
-from neuroevo.problems import tuning
+from neuroevo.problems.defaults import for_simulator
 from neuroevo.problems.simulators import simulator as simulators
 from neuroevo.problems.simulators.messages import Request, Source
 from neuroevo.problems.simulators.pool import Pool
@@ -24,19 +24,7 @@ from neuroevo.problems.simulators.simulator import Moment, Simulator
 from neuroevo.problems.simulators.survey import USUAL_LIMIT, VARIES_BY_ITSELF, Survey
 from neuroevo.problems.task import Task
 
-# A step costs a hundred times what a JAX task's does, so each is made to count: many small generations of a small
-# network. A firing target would save no time here, and it slows the search or stalls it.
-DEFAULTS: dict[str, Any] = {
-    "generations": 400,
-    "firing_target": None,
-    "validate_every": 20,
-    "validation_episodes": 32,
-    "test_episodes": 100,
-    "network": {"hidden": (32,), "recurrence": "none", "tau": 4.0, "gain": 2.0, "readout_gain": 2.0},
-    "strategy": {"population": 32},
-}
 FAR_CONSTANT = 2.0**16  # from here on, float32's steps are a hundredth or so
-SEARCH = {"name": "open_es", "sigma": 0.6, "learning_rate": 0.2, "learning_rate_decay": 0.2, "weight_decay": 0.1}
 
 
 def simulator(
@@ -91,7 +79,8 @@ def simulator(
         inputs=observations.size(decoding.observation or ()),
         outputs=survey.actions.outputs,
         render=_render if survey.renders else None,
-        defaults=_defaults(defaults),
+        defaults=defaults,
+        _suggest=for_simulator,
         decoding=decoding,
         simulator=Simulator(pool(source), survey, limit or USUAL_LIMIT, episodes, limit is None),
     )
@@ -102,13 +91,6 @@ def _origin(survey: Survey) -> np.ndarray:
     # One that has not varied yet may do so later.
     is_far = (survey.least == survey.most) & (np.abs(survey.least) > FAR_CONSTANT) & (np.abs(survey.least) < LARGEST)
     return np.where(is_far, survey.least, origin_between(survey.least, survey.most))
-
-
-def _defaults(own: Mapping[str, Any] | None) -> dict[str, Any]:
-    merged = tuning.overlay(DEFAULTS, own)
-    if isinstance(search := merged["strategy"], dict) and search.get("name", SEARCH["name"]) == SEARCH["name"]:
-        merged["strategy"] = SEARCH | search
-    return merged
 
 
 def _located(env: Any) -> Any:

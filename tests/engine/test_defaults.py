@@ -1,6 +1,7 @@
 """Defaults follow the size of the network and the shape of the data, and give way to whatever was set."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -70,25 +71,98 @@ def test_many_examples_decay_less_under_any_strategy():
     assert search(task)[3] == search(task, strategy="pgpe")[3] == 0.005
 
 
-@pytest.mark.parametrize(("rows", "columns", "decay"), [(60, 10, 0.3), (600, 10, 0.1), (600, 1, 0.03)])
-def test_a_small_table_decays_by_its_columns_for_each_row(rows, columns, decay):
-    task = data(RNG.normal(size=(rows, columns)), np.arange(rows) % 2)
-    assert search(task)[3] == decay
-    assert search(task, 256, generations=50)[3] == decay
-    assert search(task, strategy="snes")[3] == 0
+@pytest.mark.parametrize(
+    ("shape", "given", "expected"),
+    [
+        ((60, 5), {}, ("lif", "none", [256], True)),
+        ((60, 5), {"prune": 0.5}, ("lif", "none", [64], False)),
+        ((60, 5), {"fit_readout": False}, ("lif", "none", [64], False)),
+        ((60, 5), {"network": {"recurrence": "full"}}, ("lif", "full", [64], True)),
+        ((60, 5), {"network": {"evolve": "input"}}, ("lif", "none", [64], False)),
+        ((60, 100, 2), {}, ("rf", "none", [256], True)),
+        ((60, 100, 2), {"network": {"neuron": "lif", "hidden": 9}}, ("lif", "full", [9], True)),
+        ((60, 100, 2), {"network": {"chip": "xylo"}}, ("cuba", "full", [64], False)),
+    ],
+)
+def test_a_network_is_wide_only_where_its_readout_is_fitted(shape, given, expected):
+    found = settings(data(RNG.normal(size=shape)), **given)
+    neuron, recurrence, hidden = (found["network"][name] for name in ("neuron", "recurrence", "hidden"))
+    assert (neuron, recurrence, list(hidden), found["fit_readout"]) == expected
 
 
-def test_a_wide_row_needs_no_recurrence_and_counts_as_large_sooner():
-    task = data(RNG.normal(size=(60, 200)))
-    assert settings(task)["network"]["recurrence"] == "none"
-    assert search(task) == ("low_rank_es", 256, 0.049, 0.12)
-    assert search(data(RNG.normal(size=(1000, 300)), np.arange(1000) % 2)) == ("low_rank_es", 512, 0.04, 0.05)
-    assert settings(data(RNG.random((60, 200)) < 0.3))["network"]["recurrence"] == "none"
+def test_a_fit_that_was_asked_for_and_cannot_be_made_is_refused():
+    with pytest.raises(ne.UsageError, match="no classification or regression"):
+        settings(free(), fit_readout=True)
+    with pytest.raises(ne.UsageError, match="missing synapses"):
+        settings(data(np.zeros((60, 2))), fit_readout=True, fan_in=3)
 
 
-def test_channels_that_move_together_count_as_few():
-    spectra = RNG.normal(size=(60, 3)) @ RNG.normal(size=(3, 1000)) + 0.1 * RNG.normal(size=(60, 1000))
-    assert search(data(spectra)) == search(data(np.zeros((60, 1000)))) == search(free())
+def test_resonators_keep_their_periods_in_steps():
+    task = data(RNG.normal(size=(60, 100, 2)))
+    assert settings(task)["network"]["period"] == 12
+    assert settings(task, network={"ticks": 3, "dt": 0.5})["network"]["period"] == 18
+
+
+@pytest.mark.parametrize(
+    ("task", "layers", "expected"),
+    [
+        (free(), [], True),
+        (free(), [{"generations": 500}], False),
+        (free(generations=500), [], False),
+        (free(), [{"patience": 50}], False),
+        (free(), [{"prune": 0.5}], False),
+        (free(), [{"generations": 500, "stop_early": True}], True),  # a run's own config
+        (free(), [{"generations": 500, "stop_early": True}, {"generations": 900}], False),  # and a flag over it
+    ],
+)
+def test_a_run_stops_early_only_if_nobody_has_set_its_length(task, layers, expected):
+    assert resolve({"task": task, "backend": "xla"}, *layers).options.stop_early == expected
+
+
+SMALL = {"network": ne.Network(hidden=4, ticks=1), "strategy": ne.strategy(population=8), "backend": "xla"}
+
+
+def test_a_run_ends_when_it_stops_improving_and_goes_on_exactly_when_told(tmp_path, capsys):
+    task = ne.Task(lambda net, key: jnp.minimum(net(jnp.ones((2, 1))).readout.sum(), 0.1), inputs=1, outputs=1)
+    run = ne.evolve(task, **SMALL, out=tmp_path / "a")
+    assert (run.result["stopped"], run.result["generations"]) == ("converged", 210)
+    assert "stopped improving" in capsys.readouterr().out
+    longer = ne.resume(tmp_path / "a", task=task, generations=450, quiet=True)
+    assert (longer.result["stopped"], longer.result["generations"]) == ("generations", 450)
+
+
+def test_a_run_that_was_still_improving_says_how_to_go_on(tmp_path, capsys):
+    task = ne.Task(lambda net, key: net(jnp.ones((2, 1))).readout.sum(), inputs=1, outputs=1)
+    ne.evolve(task, **SMALL, generations=40, stop_early=True, out=tmp_path / "a")
+    assert f"ne.resume({str(tmp_path / 'a')!r}, task=..., generations=80)" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("best", "low", "high"), [(0.9, 2, 2), (0.01, 0.01, 0.3)])
+def test_a_trial_finds_how_large_the_actions_should_be(best, low, high):
+    def step(key, state, action):
+        return state, state, -jnp.abs(action - best).sum(), False
+
+    def reset(key):
+        return (jax.random.normal(key, (2,)),) * 2
+
+    task = ne.control(reset, step, actions=ne.Continuous(3), steps=5, episodes=1)
+    assert low <= settings(task)["network"]["readout_gain"] <= high
+    assert settings(task, network={"readout_gain": 1.5})["network"]["readout_gain"] == 1.5
+
+
+def test_the_offered_centre_is_an_average_and_the_search_is_unchanged():
+    states, centres = [], []
+    for average in (0.0, 1.0):
+        strategy = ne.strategy("open_es", population=8, average=average)
+        state, found = strategy.init(jax.random.key(0), {"x": jnp.zeros(3)}), []
+        for i in range(4):
+            members, state = strategy.ask(jax.random.key(i), state)
+            state = strategy.tell(None, state, members, jnp.arange(8.0))
+            found.append(strategy.mean(state)["x"])
+        states.append(state.evosax.mean), centres.append(found)
+    np.testing.assert_array_equal(*states)
+    np.testing.assert_allclose(centres[1][-1], np.mean(centres[0], 0), rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +194,9 @@ def test_time_constants_follow_how_long_a_class_lasts(lasts, readout_tau):
         assert "tau" in network["evolve"]
 
 
-@pytest.mark.parametrize(("series", "generations", "validate_every"), [(20, 700, 10), (60, 1400, 50), (300, 3500, 50)])
+@pytest.mark.parametrize(
+    ("series", "generations", "validate_every"), [(20, 700, 100), (60, 1500, 100), (300, 3600, 100)]
+)
 def test_more_stretches_of_a_class_earn_a_longer_run(series, generations, validate_every):
     found = settings(data(np.zeros((series, 1400, 1)), np.tile(np.arange(1400) // 14 % 3, (series, 1))))
     assert (found["generations"], found["validate_every"]) == (generations, validate_every)

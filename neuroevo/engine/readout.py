@@ -1,0 +1,99 @@
+"""Fits a network's whole readout to a training set.
+
+The readout is linear in the last layer's spikes, so the best one for the whole set can be solved for. A search sees
+one batch at a time, and only comes near it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from neuroevo.base import devices
+from neuroevo.engine.programs import Program
+from neuroevo.model import precision
+from neuroevo.model.batches import Split, map_examples, respond
+from neuroevo.model.net import build
+from neuroevo.model.network import Network
+from neuroevo.model.policy import Policy
+from neuroevo.problems import linear
+from neuroevo.problems.task import Task, data_set
+
+MOST_NEURONS = 1024  # in the last layer. The work grows with the cube of their number
+MOST_VALUES = 2**22  # rows times neurons
+MOST_STEPS = 2**20  # that the network is run on
+
+
+def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool) -> str | None:
+    """The reason why no readout can be fitted, if there is one. `network` has the settings that were given."""
+    data = data_set(task)
+    reasons = {
+        "the task is no classification or regression": data is None or task.fitness is not data.fields["fitness"],
+        "the largest of its outputs is not linear in them": task.decoding.readout == "max",
+        "a chip's outputs are neurons": network.get("chip") is not None,
+        "a fit would bring back missing synapses": prunes or network.get("mask") is not None,
+        f"the last layer has over {MOST_NEURONS} neurons": np.ravel(network.get("hidden", 0))[-1:].sum() > MOST_NEURONS,
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+class ReadoutFit:
+    """Called with a policy, it gives one with the same hidden layers and a fitted readout."""
+
+    def __init__(self, task: Task, network: Network, backend: str) -> None:
+        self.task, self.network, self.backend = task, network, backend
+        train, most_rows = task.data["train"], MOST_VALUES // network.hidden[-1]
+        count, steps = train.x.shape[:2]
+        chosen = _spread(count, min(most_rows, max(MOST_STEPS // steps, 256)))
+        self.examples = Split(*(x[chosen] for x in train))
+        # With a label for each step, every so many steps make a row.
+        self.stride = -(-len(chosen) * steps // most_rows) if task.decoding.readout == "steps" else None
+        self.program = Program(self._features, devices.mesh(devices.local()), quickly=backend == "events")
+
+    def __call__(self, policy: Policy) -> Policy:
+        params = {name: x for name, x in policy.params.items() if name != "readout.weight" + precision.PEAK}
+        neurons, tau = self.network.hidden[-1], np.median(params["readout.tau"])
+        # Through this readout, each output is one neuron's spikes as the readout's memory smooths them.
+        zeros = np.zeros(neurons, np.float32)
+        each = {"weight": np.eye(neurons, dtype=np.float32), "bias": zeros, "offset": zeros, "tau": zeros + tau}
+        operands = params | {f"readout.{part}": x for part, x in each.items()}, policy.shift, policy.scale
+        x, y = np.asarray(self.program(operands, self.examples._replace(y=None))), self.examples.y
+        if self.stride:
+            y = y[:, :: self.stride]
+            counted = y >= 0 if y.ndim == 2 else self.stride * np.arange(y.shape[1]) < self.examples.lengths[:, None]
+            x, y = x[counted], y[counted]
+        if not (len(x) and np.isfinite(x).all()):
+            return policy
+        weights, bias = linear.fit(x, y, policy.outputs, balanced=self.task.decoding.balanced)
+        fitted = {"weight": weights, "bias": 0.0, "offset": bias, "tau": tau}
+        return replace(policy, params=params | {f"readout.{part}": x for part, x in fitted.items()})
+
+    def _features(self, operands: tuple[dict[str, Array], Array, Array], examples: Split) -> Array:
+        net = build(self.network, *operands, backend=self.backend)
+
+        def one(example: Split) -> Array:
+            return jnp.asarray(respond(net, self.task.decoding, self.task.inputs, example)[0])[:: self.stride]
+
+        return map_examples(one, examples)
+
+
+def first_directions(task: Task, scale: np.ndarray, neurons: int, seed: int) -> np.ndarray:
+    """Input genes `[channels, n]` for the first n neurons: each looks along the difference of two training examples.
+
+    A random direction sees little of a table with many columns, so the more there are, the more neurons start this way
+    (after Bolager et al. 2023, "Sampling weights of deep neural networks"). `scale` is that of the inputs.
+    """
+    train, rng = task.data["train"], np.random.default_rng(seed)
+    x = train.x[rng.permutation(len(train.x))[:2048], 0] * scale
+    first = rng.integers(len(x), size=neurons * task.inputs // (task.inputs + 100))
+    directions = (x[first] - x[rng.integers(len(x), size=len(first))]).T
+    deviations = (x @ directions).std(0)
+    return (directions * (task.inputs**0.5 / np.where(deviations > 0, deviations, np.inf))).astype(np.float32)
+
+
+def _spread(count: int, most: int) -> np.ndarray:
+    """Up to so many indices. They are drawn, and not evenly spaced, because classes may come in turns."""
+    return np.sort(np.random.default_rng(0).permutation(count)[:most])
