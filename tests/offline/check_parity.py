@@ -29,9 +29,9 @@ def test_parity(name):
     assert_parity(CASES[name], "interpret=gpu", "interpret=tpu,steps=2")
 
 
-@pytest.mark.parametrize("variant", [triton, tpu])
-def test_the_first_and_last_blocks_offered_for_timing(variant):
-    name, offered = variant.__name__.rpartition(".")[2], variant.candidates(130, 9, False)
+@pytest.mark.parametrize(("name", "variant"), [("gpu", triton), ("tpu", tpu)])
+def test_the_first_and_last_blocks_offered_for_timing(name, variant):
+    offered = variant.candidates(130, 9, False)
     case = Case(recurrence="self", neurons=130, rows=9, steps=3, ticks=1)
     assert_parity(case, *(f"interpret={name},{text}" for text in (offered[0], offered[-1])))
 
