@@ -101,7 +101,7 @@ def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer
         "generations": generations,
         "validate_every": 25 if labels < FEW else 100 if chosen.fits_readout else 10,
     }
-    if is_wide and steps == 1:  # at the usual rate, a neuron would have one spike to answer with
+    if is_wide:  # at the usual rate, the few spikes of a short example would tell the readout too little
         run["firing_target"] = 0.2
     return run | {"network": network, "strategy": strategy}
 
