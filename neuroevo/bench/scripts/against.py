@@ -1,6 +1,6 @@
-"""This checkout's speed on two cores against another's (Linux). It takes about five minutes, on a quiet machine.
+"""This checkout's speed on two cores against another's (Linux). It takes several minutes, and needs a quiet machine.
 
-    python -m neuroevo.bench.scripts.against OTHER [--rounds 3] [--only swingup spikes-128 start]
+    python -m neuroevo.bench.scripts.against OTHER [--rounds 2] [--only swingup spikes-128 start]
 
 Each figure is the median of ratios between runs that took turns. A run's time is all that a user waits for between two
 generations, with validation and logs, and is divided by the steps that its networks took. Both checkouts get the same
@@ -142,7 +142,7 @@ def starts(other, cores, rounds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, help="the folder of another checkout")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--only", nargs="+", choices=[*CASES, "start"], default=[*CASES, "start"])
     given, two = parser.parse_args(), sorted(os.sched_getaffinity(0))[:2]
     if len(two) < 2 or not (given.other / "neuroevo").is_dir():
