@@ -9,6 +9,18 @@ import neuroevo as ne
 
 GRAVITY, CART, POLE, LENGTH, FRICTION = 9.82, 0.5, 0.5, 0.6, 0.1
 FORCE, DT, TRACK = 10.0, 0.01, 2.4
+TUNED = {
+    "generations": 1200,
+    "network": {"ticks": 2, "readout_gain": 2.0},
+    # A large sigma keeps the champion clear of the rare falls that cost most.
+    "strategy": {
+        "name": "open_es",
+        "sigma": 0.4,
+        "learning_rate": 0.2,
+        "learning_rate_decay": 0.05,
+        "weight_decay": 0.03,
+    },
+}
 
 # Position, speed, angle (0 is upright) and spin. Separate scalars vectorise better than one short array, and the
 # angle's sine and cosine ride along so that they are computed once a step.
@@ -53,7 +65,7 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
         steps=steps,
         episodes=(8 if hard else 3) if episodes is None else episodes,
         render=render,
-        defaults={"network": {"ticks": 2, "readout_gain": 2.0}, "generations": 1200},
+        defaults=TUNED,
     )
 
 
