@@ -22,10 +22,11 @@ from jax.extend.core import Literal
 
 from neuroevo.kernels.cell import ROUNDED_MARK, is_marked
 from neuroevo.kernels.layer import Unsupported
-from neuroevo.kernels.scalar import arrays, elementwise, evaluation, keys
+from neuroevo.kernels.scalar import arrays, elementwise, keys
 from neuroevo.kernels.scalar.arrays import Scalars, constants, each
 from neuroevo.kernels.scalar.elementwise import ELEMENTWISE, held_as
 from neuroevo.kernels.scalar.program import DTYPES, UNSIGNED, Program, Scalar, apply, assemble, reachable
+from neuroevo.kernels.scalar.words import pack
 
 _serials = itertools.count()
 
@@ -84,7 +85,7 @@ class Noise:
 
         for call in sorted({value.call for value in self._values()}, key=lambda call: call.serial):
             results[call] = [key] if call.function is None else call.function(*map(read, call.args))
-        parts = [(evaluation.pack(read(value)), places) for value, places in self.entries]
+        parts = [(pack(read(value)), places) for value, places in self.entries]
         return jnp.concatenate([x if len(places) == len(x) else x[np.array(places)] for x, places in parts])
 
 
