@@ -46,7 +46,10 @@ def test_pictures_and_a_video(folder, tmp_path):
 def test_a_network_comes_back_from_nir(tmp_path):
     rng = np.random.default_rng(0)
     weights = {"layer0.input": rng.normal(size=(3, 8)), "readout.weight": rng.normal(size=(8, 2))}
-    policy, x = ne.Policy(ne.Network(hidden=(8,), ticks=1), weights), np.float32(rng.random((30, 3)) < 0.5)
+    policy, x = (
+        ne.Policy(ne.Network(hidden=(8,), recurrence="none", ticks=1), weights),
+        np.float32(rng.random((30, 3)) < 0.5),
+    )
     ne.to_nir(policy, tmp_path / "network.nir")
     ours, theirs = (each.net()(x, record=True).spikes[0] for each in (policy, ne.from_nir(tmp_path / "network.nir")))
     assert ours.any() and np.array_equal(ours, theirs)

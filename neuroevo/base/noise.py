@@ -27,6 +27,11 @@ def _as_float(x: Array) -> Array:
     return lax.convert_element_type(lax.convert_element_type(x, np.int32), np.float32)
 
 
+def _word(start: int | Array) -> Array | np.uint32:
+    """NumPy's conversion is much faster to trace, but cannot take a traced value."""
+    return start.astype(np.uint32) if isinstance(start, Array) else np.uint32(start)
+
+
 def _positions(shape: Sequence[int], start: Array | np.uint32) -> Array:
     return lax.add(lax.reshape(lax.iota(np.uint32, math.prod(shape)), tuple(shape)), start)
 
@@ -45,7 +50,7 @@ def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     tails end at 5.4) and 12 the angle. All of it fuses into one vector loop, which `jax.random.normal` does not.
     """
     words = jax.random.key_data(key)
-    bits = _mix(lax.bitwise_xor(_mix(lax.add(_positions(shape, np.uint32(start)), words[0])), words[-1]))
+    bits = _mix(lax.bitwise_xor(_mix(lax.add(_positions(shape, _word(start)), words[0])), words[-1]))
     uniform = (_as_float(_shifted(bits, 12)) + 0.5) * 2.0**-20
     angle = (_as_float(_masked(bits, 0xFFF)) - 2047.5) * (math.pi / 4096)
     series = 1.0
@@ -62,7 +67,7 @@ def quick_normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     The last line stretches its tails, to a variance of 1 and a kurtosis of 2.96 (the normal distribution's is 3).
     """
     words = jax.random.key_data(key)
-    bits = _mix(_positions(shape, _mix(words[0]) + words[-1] + np.uint32(start)))
+    bits = _mix(_positions(shape, _mix(words[0]) + words[-1] + _word(start)))
     pairs = lax.add(_masked(bits, 0x00FF00FF), _masked(_shifted(bits, 8), 0x00FF00FF))
     bell = lax.sub(_as_float(lax.add(_masked(pairs, 0xFFFF), _shifted(pairs, 16))), np.float32(510))
     # After a division, XLA keeps the result and does not draw it again.

@@ -141,10 +141,11 @@ def summary(folder: Path, result: Mapping[str, Any]) -> str:
     reasons["converged"] = "it had stopped improving"
     early = f" ({reasons[result['stopped']]})" if result["stopped"] in reasons else ""
     generations = "1 generation" if result["generations"] == 1 else f"{result['generations']} generations"
+    validated = number(result["validation_score"])
     return (
         f"{test(result)}\n"
         f"{generations}{early} in {result['seconds']:.1f} s on {result['backend']}; "
-        f"the champion is from generation {result['champion_generation']}\n"
+        f"the champion is from generation {result['champion_generation']}, and validated at {validated}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"
     )
 
@@ -227,6 +228,8 @@ def _data_set(task: Task) -> str:
     if task.decoding.bin_width is not None:
         channels += f" in bins of {1000 * task.decoding.bin_width:.4g} ms"
     answers = _count(task.outputs, "target") if labels is None else _count(len(labels), "class", "classes")
+    if task.decoding.balanced:
+        answers += " that count alike, however rare"
     if task.decoding.readout == "steps":
         answers += " for each step"
     examples = f"{_count(training, 'example')} to train on, {validation:,} to validate and {test:,} to test"

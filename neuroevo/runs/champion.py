@@ -23,6 +23,7 @@ from neuroevo.runs.checkpoint import Checkpoint, Counters
 PATIENCE = (
     200  # a run has converged after this many generations without a better score, and as many as it took to get it
 )
+TINY_GAIN = 0.002  # as a share of all that a run has gained
 OVER_TARGET = 1.2  # a centre fires a little otherwise than its population, which is what the target steers
 
 
@@ -41,6 +42,7 @@ class Champion(NamedTuple):
     best_value: float  # of all entries. On a data set, the champion's own may be a little lower
     best_generation: int
     best_quiet: float = -math.inf  # the best value of the entries that kept to a strict firing target
+    records: tuple[tuple[int, float], ...] = ()  # the generation and value of each entry that was the best so far
 
 
 class Snapshot(NamedTuple):
@@ -71,11 +73,11 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     is_quiet = math.isfinite(entry.value) and not _too_busy(experiment, entry)
     quiet_value = entry.value if is_quiet else -math.inf
     if champion is None or not champion.entry.sparse_enough:
-        return Champion(entry, entry.value, entry.generation, quiet_value)
+        return Champion(entry, entry.value, entry.generation, quiet_value, _record(entry))
     if not entry.sparse_enough:
         return champion
     champion = champion._replace(best_quiet=max(champion.best_quiet, quiet_value))
-    new = Champion(entry, entry.value, entry.generation, champion.best_quiet)
+    new = Champion(entry, entry.value, entry.generation, champion.best_quiet, champion.records + _record(entry))
     if not math.isfinite(champion.best_value):
         return new
     if not math.isfinite(entry.value):
@@ -89,6 +91,18 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     if entry.value + margin + 1e-9 >= champion.best_value:
         return champion._replace(entry=entry)
     return champion
+
+
+def _record(entry: Entry) -> tuple[tuple[int, float], ...]:
+    return ((entry.generation, float(entry.value)),) if math.isfinite(entry.value) else ()
+
+
+def last_progress(champion: Champion) -> int:
+    """The first generation that came near the best value. Gains that are tiny beside the run's whole do not count."""
+    if not champion.records:
+        return champion.best_generation
+    enough = champion.best_value - TINY_GAIN * abs(champion.best_value - champion.records[0][1])
+    return next((generation for generation, value in champion.records if value >= enough), champion.best_generation)
 
 
 def better_readout(own: Entry, fitted: Entry) -> Entry:
@@ -128,8 +142,10 @@ def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, aske
     stalled = options.patience and generation - progressed >= options.patience
     if stalled and options.validates(generation):
         return "patience"
-    if options.stop_early and options.validates(generation) and generation - progressed >= max(PATIENCE, progressed):
-        return "converged"
+    if options.stop_early and champion and options.validates(generation):
+        progressed = max(last_progress(champion), snapshot.stage.generation)
+        if generation - progressed >= max(PATIENCE, progressed):
+            return "converged"
     if options.minutes and generation and seconds >= 60 * options.minutes:
         return "minutes"
     return None
@@ -144,7 +160,7 @@ def to_checkpoint(snapshot: Snapshot, seconds: float, logs: dict[str, int]) -> C
         return Checkpoint(counters, snapshot.state, {})
     counters.champion_generation, counters.validation_score = champion.entry.generation, plain(champion.entry.value)
     counters.best_generation, counters.best_validation = champion.best_generation, plain(champion.best_value)
-    counters.best_quiet = plain(champion.best_quiet)
+    counters.best_quiet, counters.records = plain(champion.best_quiet), list(champion.records)
     return Checkpoint(counters, snapshot.state, policy_file.arrays_of(champion.entry.policy))
 
 
@@ -159,4 +175,6 @@ def stored_champion(saved: Checkpoint, experiment: Experiment, validate: Callabl
     if counters.best_validation is None or plain(entry.value) != counters.validation_score:
         return Champion(entry, entry.value, counters.generation)
     best_quiet = -math.inf if counters.best_quiet is None else counters.best_quiet
-    return Champion(entry, counters.best_validation, counters.best_generation or entry.generation, best_quiet)
+    best_generation = entry.generation if counters.best_generation is None else counters.best_generation
+    records = tuple((generation, value) for generation, value in counters.records)
+    return Champion(entry, counters.best_validation, best_generation, best_quiet, records)

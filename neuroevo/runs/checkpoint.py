@@ -30,6 +30,7 @@ class Counters:
     best_validation: float | None = None
     best_generation: int | None = None
     best_quiet: float | None = None  # the best validation under a strict firing target
+    records: list[tuple[int, float]] = field(default_factory=list)  # each best validation so far, by its generation
     stage: tuple[int, int] = (0, 0)  # of the curriculum
     logs: dict[str, int] = field(default_factory=dict)  # how many bytes of each event file belong to this state
 

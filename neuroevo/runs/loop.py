@@ -297,7 +297,8 @@ class Training:
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
-            if stopped == "generations" and self.options.stop_early and champion.best_generation > 0.75 * generation:
+            was_improving = champions.last_progress(champion) > 0.75 * generation
+            if stopped == "generations" and self.options.stop_early and was_improving:
                 terminal.say(console.how_to_go_on(resume_command, 2 * generation))
         return content
 

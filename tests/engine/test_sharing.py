@@ -69,7 +69,7 @@ def test_two_runs_in_threads_are_each_the_run_alone():
         options = {"generations": 20, "test_episodes": 128, "backend": "events", "quiet": True}
         return outcome(ne.evolve(task, network, ne.strategy(population=8), seed=seed, out=name, **options).folder)
 
-    with mock.patch("neuroevo.reports.board.champion", return_value=[]):
+    with mock.patch("neuroevo.reports.tensorboard.champion", return_value=[]):
         with ThreadPoolExecutor(2) as pool:
             together = list(pool.map(run, (0, 1), "ab"))
         assert together == list(map(run, (0, 1), "cd"))

@@ -35,6 +35,16 @@ def test_where_readouts_are_fitted_the_loss_settles_a_near_tie(later, replaces, 
     assert (champion.better_readout(later, first) is later) == own_readout
 
 
+@pytest.mark.parametrize(
+    ("values", "expected"), [([0, 90, 99.9, 99.95, 100], 2), ([1000, 1001, 1002, 999], 2), ([5, 5, 4], 0)]
+)
+def test_tiny_gains_are_no_progress(values, expected):
+    experiment, chosen = SimpleNamespace(task=SimpleNamespace(data=None), options=Options()), None
+    for generation, value in enumerate(values):
+        chosen = champion.choose(experiment, chosen, scored(value, 0)._replace(generation=generation))
+    assert champion.last_progress(chosen) == expected
+
+
 def winner(entries, data=None, **options):
     """The index of the champion among (validation score, its standard error, firing rate)."""
     experiment = SimpleNamespace(
