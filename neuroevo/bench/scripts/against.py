@@ -41,6 +41,7 @@ def serve():
     import neuroevo as ne
     from neuroevo.base import devices
     from neuroevo.bench import workloads
+    from neuroevo.engine.experiment import Options
 
     devices.claim_cores()
     tasks = {"swingup": ne.task("swingup")}
@@ -52,6 +53,8 @@ def serve():
         network = ne.Network(recurrence="full", tau_spread=1.0, **network)
         strategy = ne.strategy("open_es", population=shape.population if shape else 128)
         options = {"firing_target": rate, "generations": last, "validate_every": 10, "test_episodes": 8, "quiet": True}
+        if hasattr(Options, "fit_readout"):  # so that a validation is the same work in both
+            options["fit_readout"] = False
         with tempfile.TemporaryDirectory() as folder:
             history = ne.evolve(tasks[name], network, strategy, out=folder, **options).history
         before, lines = history[first - 1], history[first:]
