@@ -88,7 +88,8 @@ def test_the_default_target_on_spikes_falls_with_the_widest_layer_and_yields_to_
         return resolve({"task": task, "network": {"hidden": hidden}, "backend": "xla", **given}).options.firing_target
 
     assert [target(hidden) for hidden in ((8,), (64,), (80,), (16, 128), (512,))] == [0.1, 0.1, 0.08, 0.05, 0.05]
-    assert target((128,), kind=float) == 0.1
+    assert target((128,), kind=float) == 0.2  # a wide layer whose readout is fitted
+    assert target((128,), kind=float, fit_readout=False) == 0.1
     assert target((128,), firing_target=0.2) == 0.2
     assert target((128,), firing_target=None) is None
     assert [target((8,), strategy=name) for name in ("low_rank_es", "gradient", "snes")] == [0.1, 0.1, None]
