@@ -11,8 +11,6 @@ GRAVITY, CART, POLE, LENGTH, FRICTION = 9.82, 0.5, 0.5, 0.6, 0.1
 FORCE, DT, TRACK = 10.0, 0.01, 2.4
 TUNED = {
     "generations": 1200,
-    "validate_every": 20,
-    "validation_episodes": 512,  # enough to see a rare fall
     "network": {"ticks": 2, "readout_gain": 2.0},
     # A large sigma keeps the champion clear of the rare falls that cost most.
     "strategy": {
