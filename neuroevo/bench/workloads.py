@@ -84,7 +84,7 @@ def task(shape: Workload) -> ne.Task:
 
 def network(shape: Workload) -> ne.Network:
     given: dict[str, Any] = {"precision": shape.precision} if shape.precision else {}
-    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks, **given)
+    return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks, readout_gain=2.0, **given)  # so no trial
 
 
 def warn_if_stepwise(task: ne.Task, network: ne.Network, backend: str) -> None:
