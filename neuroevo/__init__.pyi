@@ -28,6 +28,9 @@ from neuroevo.problems.simulators.task import simulator as simulator
 from neuroevo.problems.supervised import classification as classification
 from neuroevo.problems.supervised import regression as regression
 from neuroevo.problems.task import Task as Task
+from neuroevo.reports.episodes import raster as raster
+from neuroevo.reports.episodes import video as video
+from neuroevo.runs.compare import compare as compare
 from neuroevo.runs.folder import load as load
 from neuroevo.runs.start import evolve as evolve
 from neuroevo.runs.start import resume as resume

@@ -7,6 +7,8 @@ import jaxlib
 import pytest
 from hypothesis import settings
 
+from neuroevo.base import advice
+
 CACHE = Path(tempfile.gettempdir()) / f"neuroevo-test-cache-{os.getuid()}"
 os.environ.setdefault("NEUROEVO_CACHE", str(CACHE))
 os.environ["XDG_STATE_HOME"] = f"{CACHE}-state"  # the record of the code that the user has run
@@ -52,6 +54,13 @@ def exact_tests_are_optimised(request):
     """Which operations XLA fuses decides how they round. CI runs these once more without CHEAP_FLAGS."""
     if request.node.get_closest_marker("exact"):
         request.getfixturevalue("optimised")
+
+
+@pytest.fixture(autouse=True)
+def messages_keep_their_flags():
+    """Tests match a message as it is written. tests/base/test_advice.py tests its wording for Python."""
+    with advice.command_line():
+        yield
 
 
 @pytest.fixture

@@ -1,19 +1,50 @@
 """The error that users can mend, and the checks that raise it. Imports nothing heavy."""
 
 import difflib
+import functools
 import importlib
+import inspect
 import math
 import numbers
-from collections.abc import Iterable
-from types import ModuleType
+import os
+import sysconfig
+import traceback
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import FrameType, ModuleType, TracebackType
 from typing import Any
 
+from neuroevo.base import advice
 
-class UsageError(ValueError):
-    """A mistake in a setting, a file or a user's function. The message names the cause and the mend."""
+PACKAGE = Path(__file__).parents[1]
+NOT_USERS = [PACKAGE, PACKAGE.parent / "tasks", PACKAGE.parent / "strategies"]
+NOT_USERS += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
+TRACED = (
+    "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "
+    "`and`, `float()`, `range()` or a NumPy or math function. Use jnp.where(condition, a, b) or jax.lax.cond for a "
+    "choice, & and | for logic, and jax.numpy in place of numpy and math. A simulator in plain Python needs none of "
+    "that: neuroevo run gymnasium --task.env file.py:make, or ne.simulator in Python."
+)
 
 
-class RunError(RuntimeError):
+class Explained(BaseException):
+    """Its message says all that a user needs."""
+
+    def __str__(self) -> str:
+        return advice.worded(super().__str__())
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows: the user's own lines, and the message."""
+        frames = traceback.extract_tb(self.__traceback__ if wants_traceback() else users_part(self))
+        return [*(text.rstrip() for text in frames.format()), f"{type(self).__name__}: {self}"]
+
+
+class UsageError(Explained, ValueError):
+    """A mistake in a setting, a file or a user's function. The message names the cause and the fix."""
+
+
+class RunError(Explained, RuntimeError):
     """A run cannot go on. The message says what is saved, and what to change."""
 
 
@@ -21,12 +52,63 @@ class SimulatorError(RunError):
     """A simulator raised, hung or killed its worker. The message has its own traceback."""
 
 
-class Interrupted(KeyboardInterrupt):
+class Interrupted(Explained, KeyboardInterrupt):
     """A signal ended the run, and its state is saved."""
 
     def __init__(self, message: str, number: int) -> None:
         super().__init__(message)
         self.number = number
+
+
+def wants_traceback() -> bool:
+    return bool(os.environ.get("NEUROEVO_TRACEBACK"))
+
+
+def _is_users(frame: FrameType) -> bool:
+    name = frame.f_code.co_filename
+    return not (name.startswith(("<frozen", "<string")) or any(map(Path(name).is_relative_to, NOT_USERS)))
+
+
+def users_part(error: BaseException) -> TracebackType | None:
+    """The error's traceback, with only the lines in the user's own files and cells."""
+    entries, entry, kept = [], error.__traceback__, None
+    while entry is not None:
+        entries.append(entry)
+        entry = entry.tb_next
+    for entry in reversed(entries):
+        if _is_users(entry.tb_frame):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return kept
+
+
+def is_about_tracing(error: BaseException) -> bool:
+    return type(error).__name__.startswith(("Tracer", "Concretization"))
+
+
+def with_short_tracebacks(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For a public function. The traceback of a user's mistake then has none of the calls inside neuroevo."""
+
+    @functools.wraps(function)
+    def public(*args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        try:
+            return function(*args, **kwargs)
+        except (Exception, Explained) as error:
+            own = users_part(error)
+            if not wants_traceback() and (isinstance(error, Explained) or (own and is_about_tracing(error))):
+                if is_about_tracing(error) and TRACED not in getattr(error, "__notes__", ()):
+                    error.add_note(TRACED)
+                error.__traceback__ = own
+            raise
+
+    return public
+
+
+def warn(message: str) -> None:
+    """Python shows the line that a warning is charged to, so it is charged to the user's."""
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    level = next((i for i, frame in enumerate(frames, 1) if _is_users(frame)), 1)
+    warnings.warn(advice.worded(message), stacklevel=level)
 
 
 def first_line(error: BaseException) -> str:

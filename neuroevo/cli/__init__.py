@@ -8,7 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 
-from neuroevo.base import cache
+from neuroevo.base import advice, cache
 from neuroevo.base.errors import unknown
 from neuroevo.base.version import VERSION
 from neuroevo.cli import failures, flags
@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if command in ("-h", "--help", "--version"):
         print(f"neuroevo {VERSION}" if command == "--version" else _usage())
         return 0
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), advice.command_line():
         warnings.showwarning = failures.show_warning
         warnings.filterwarnings("ignore", ".*Triton", DeprecationWarning)  # ours to act on, not the user's
         try:

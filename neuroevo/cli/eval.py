@@ -58,6 +58,6 @@ def eval_command(
     if raster or video:
         episode = scoring.recorded(test.policy, test.task, test.seed, backend, limit=episode_files.STEPS)
         if raster:
-            files.write(raster, episode_files.raster(episode, test.policy.network.dt, raster.suffix))
+            files.write(raster, episode_files.draw_raster(episode, test.policy.network.dt, raster.suffix))
         if video:
-            files.write(video, episode_files.video(test.task, episode, speed, video.suffix))
+            files.write(video, episode_files.draw_video(test.task, episode, speed, video.suffix))

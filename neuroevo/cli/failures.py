@@ -4,25 +4,16 @@ import errno
 import os
 import re
 import sys
-import sysconfig
 import traceback
 from pathlib import Path
 from typing import Any
 
-from neuroevo.base import plugins
+from neuroevo.base import errors
 from neuroevo.base.errors import RunError, UsageError, first_line
 from neuroevo.reports import terminal
 
-TRACED = (
-    "a value that is only known while the network runs was used where Python needs it at once, as in `if`, `while`, "
-    "`and`, `float()`, `range()` or a NumPy or math function. Use jnp.where(condition, a, b) or jax.lax.cond for a "
-    "choice, & and | for logic, and jax.numpy in place of numpy and math. A simulator in plain Python needs none of "
-    "that: neuroevo run gymnasium --task.env file.py:make"
-)
 SIGNATURE = r"\(\) (takes .* positional|missing \d+ required)"
 CALLS = "A task's fitness takes (net, key), or with data (net, key, data). For a strategy's, see help(ne.Strategy)."
-NOT_USERS = [Path(__file__).parents[1], plugins.folder("tasks"), plugins.folder("strategies")]
-NOT_USERS += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib", "scripts")]
 
 
 def show_warning(message: Any, *_: Any, **__: Any) -> None:
@@ -33,16 +24,15 @@ def _users_line(error: BaseException) -> str:
     """The innermost place in the user's own files, if the error passed through any."""
     if isinstance(error, SyntaxError):
         return f"\n  at {error.filename}, line {error.lineno}: {(error.text or '').strip()}"
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if path.is_file() and not any(map(path.is_relative_to, NOT_USERS)):
-            return f"\n  at {path}, line {frame.lineno}: {frame.line}"
+    for frame in reversed(traceback.extract_tb(errors.users_part(error))):
+        if Path(frame.filename).is_file():
+            return f"\n  at {frame.filename}, line {frame.lineno}: {frame.line}"
     return ""
 
 
 def report(error: BaseException) -> int:
     """2 for a user's mistake, 1 for a run that failed, 128 + the signal for one that was stopped."""
-    if os.environ.get("NEUROEVO_TRACEBACK"):
+    if errors.wants_traceback():
         raise error
     if isinstance(error, KeyboardInterrupt):
         terminal.say(str(error) or "stopped", sys.stderr if terminal.closed() else sys.stdout)
@@ -64,8 +54,8 @@ def report(error: BaseException) -> int:
         message, status = "out of memory. Lower network.hidden, strategy.population, the batch or --chunk.", 1
     elif isinstance(error, OSError) and error.filename:
         message = f"cannot use {error.filename}: {error.strerror}."
-    elif place and name.startswith(("Tracer", "Concretization")):
-        message = TRACED
+    elif place and errors.is_about_tracing(error):
+        message = errors.TRACED
     elif isinstance(error, TypeError) and not place and re.search(SIGNATURE, str(error)):
         message = f"{error}. {CALLS}"
     elif place:

@@ -3,15 +3,11 @@
 import contextlib
 import dataclasses
 import gzip
-import inspect
 import io
-import itertools
 import math
 import os
 import subprocess
 import sys
-import traceback
-import warnings
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
+from neuroevo.base import errors
 from neuroevo.base.errors import UsageError
 from neuroevo.base.machine import require_memory
 from neuroevo.data.recipe import Recipe
@@ -75,10 +72,7 @@ class Examples:
 
 def warn(source: str, message: str) -> None:
     """Says what was assumed about the data, or what looks like a mistake in it."""
-    # Python shows the line that a warning is charged to, which should be the user's.
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    ours = itertools.takewhile(lambda module: module.startswith("neuroevo"), modules)
-    warnings.warn(f"{source}: {message}", stacklevel=1 + len(list(ours)))
+    errors.warn(f"{source}: {message}")
 
 
 def check_fits(kept: float, source: str, what: str) -> None:

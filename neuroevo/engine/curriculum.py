@@ -1,10 +1,9 @@
 """A curriculum: when the level of a task rises. `problems/levels.py` hands that level to the task."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.engine.experiment import Curriculum, Options
 from neuroevo.problems.levels import FULL
 from neuroevo.problems.task import Task, has_levels, require_levels
@@ -47,7 +46,7 @@ def settle(task: Task, options: Options, given: Mapping[str, Any], *, fresh: boo
         require_levels(task, asked[0] if asked else "curriculum")
     for name in asked:
         if SETTINGS[name] != kind:
-            warnings.warn(f"{name} is not used: it needs --curriculum {SETTINGS[name]}.", stacklevel=1)
+            warn(f"{name} is not used: it needs --curriculum {SETTINGS[name]}.")
 
     settled: dict[str, Any] = {"curriculum": kind, **dict.fromkeys(SETTINGS)}
     if kind == "schedule":

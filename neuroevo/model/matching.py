@@ -1,12 +1,11 @@
 """Whether a policy fits a task, and how its inputs and outputs are matched with the task's by their names."""
 
 import math
-import warnings
 from dataclasses import replace
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.data.labels import listing
 from neuroevo.model import observations
 from neuroevo.model.actions import Continuous, Discrete
@@ -88,10 +87,9 @@ def _without_decoding(task: Decoding) -> Decoding:
     else:
         scored = "that is what is scored, with no bounds and in no units"
         decoding = replace(task, actions=None, offset=BARE.offset, spread=BARE.spread)
-    warnings.warn(
+    warn(
         f"this policy has no decoding, so step and predict give its bare readout, and {scored}. "
-        "Build it with decoding=task.decoding, or change one with dataclasses.replace(policy, params=...).",
-        stacklevel=1,
+        "Build it with decoding=task.decoding, or change one with dataclasses.replace(policy, params=...)."
     )
     return decoding
 
@@ -147,9 +145,7 @@ def _readout_for_classes(policy: Policy, task: Decoding) -> dict[str, np.ndarray
     """Each class keeps its output. A new one gets the mean of the others, so that at first it is never the answer."""
     old, new = policy.labels or (), task.labels or ()
     if fresh := [label for label in new if label not in old]:
-        warnings.warn(
-            f"the policy of --init does not know the classes {listing(fresh)}, and learns them.", stacklevel=1
-        )
+        warn(f"the policy of --init does not know the classes {listing(fresh)}, and learns them.")
     kept = [i for i, label in enumerate(old) if label in new] or list(range(len(old)))
     places = [old.index(label) if label in old else -1 for label in new]
     rows = table(policy.network, policy.inputs, policy.outputs).values()
@@ -164,7 +160,7 @@ def _readout_in_units(policy: Policy, task: Decoding) -> dict[str, np.ndarray]:
     same_unit = (np.maximum(factor, 1 / factor) < OTHER_UNIT) & (np.abs(gap) < OTHER_UNIT * np.maximum(factor, 1))
     if not same_unit.all():
         message = "the targets are far from those of the policy of --init, so they are taken to be in another unit."
-        warnings.warn(message, stacklevel=1)
+        warn(message)
     factor, gap = np.where(same_unit, factor, 1.0), np.where(same_unit, gap, 0.0)
     rows = table(policy.network, policy.inputs, policy.outputs).values()
     scaled = [row.name for row in rows if row.layer is None and row.role is not Role.TIME_CONSTANT]

@@ -1,10 +1,8 @@
 """What a run prints: what it read and built, its progress, warnings about its health, and its result."""
 
 import contextlib
-import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,14 +10,15 @@ from typing import Any
 import jax
 from tqdm import tqdm
 
-from neuroevo.base import plugins
+from neuroevo.base import advice, plugins
+from neuroevo.base.errors import warn
 from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.model.actions import Continuous
 from neuroevo.model.network import CHIPS, Network, layers, max_delays
 from neuroevo.problems.task import SPLITS, Task, is_data_set
-from neuroevo.reports.terminal import printable, quoted, say
+from neuroevo.reports.terminal import live, printable, quoted, say
 
 LINE_SECONDS = 5.0
 PATIENCE = 10  # generations of a population that cannot learn before a warning
@@ -33,7 +32,7 @@ def if_slow(population: int) -> Iterator[None]:
         f"one generation of {population:,} candidates has taken {SLOW_SECONDS:g} s so far. If that is not what you "
         "meant, stop with Ctrl-C, and lower --strategy.population or the task's size."
     )
-    timer = threading.Timer(SLOW_SECONDS, warnings.warn, [message])
+    timer = threading.Timer(SLOW_SECONDS, warn, [message])
     timer.start()
     try:
         yield
@@ -46,13 +45,13 @@ def number(value: float | None, spread: float | None = None) -> str:
 
 
 class Progress(contextlib.AbstractContextManager["Progress"]):
-    """A bar on a terminal, and elsewhere a plain line now and then."""
+    """A bar on a terminal or in a notebook, and elsewhere a plain line now and then."""
 
     def __init__(self, first: int, total: int, quiet: bool) -> None:
         self.first, self.total, self.quiet = first, total, quiet
         self.began, self.shown, self.validation = time.monotonic(), -LINE_SECONDS, ""
         layout = "{n_fmt}/{total_fmt} |{bar}| {desc}"
-        self.bar = tqdm(total=total, initial=first, bar_format=layout, disable=quiet or not sys.stderr.isatty())
+        self.bar = tqdm(total=total, initial=first, bar_format=layout, file=live(), disable=quiet or not live())
 
     def update(self, line: Mapping[str, Any]) -> None:
         generation, elapsed = line["generation"], time.monotonic() - self.began
@@ -109,7 +108,7 @@ class Health:
             streak = self.streaks.get(message, 0)
             self.streaks[message] = streak + 1 if present or streak >= PATIENCE else 0
             if self.streaks[message] == PATIENCE:
-                warnings.warn(f"for {PATIENCE} generations, {message}.", stacklevel=1)
+                warn(f"for {PATIENCE} generations, {message}.")
 
 
 def test(result: Mapping[str, Any], sample: str = "") -> str:
@@ -158,7 +157,7 @@ def how_to_go_on(resume_command: str, generations: int) -> str:
         if in_python
         else f"{resume_command} --generations {generations}"
     )
-    return f"it has spent its budget of generations, and was still improving. To go on: {command}"
+    return advice.worded(f"it has spent its budget of generations, and was still improving. To go on: {command}")
 
 
 RECURRENCE = {"full": "recurrent ", "self": "self-recurrent ", "none": ""}

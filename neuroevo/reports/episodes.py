@@ -1,5 +1,6 @@
-"""One episode of a policy: its recording, and the raster and video that `neuroevo eval` makes of it."""
+"""One episode of a policy: its recording, and the raster and video that are made of it."""
 
+import functools
 import io
 import math
 import subprocess
@@ -11,10 +12,12 @@ import jax
 import numpy as np
 from PIL import Image
 
-from neuroevo.base.errors import RunError, UsageError, require
-from neuroevo.engine import evaluators
+from neuroevo.base.errors import RunError, UsageError, check_number, require
+from neuroevo.engine import evaluators, scoring
+from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Episode, Task
 from neuroevo.reports import plots
+from neuroevo.reports.notebook import Picture
 
 
 def frame(task: Task, recorded: Episode, step: int) -> np.ndarray:
@@ -51,7 +54,22 @@ def check(raster: Path | None, video: Path | None, task: Task) -> None:
         require("imageio_ffmpeg", "video")
 
 
-def raster(episode: Episode, dt: float, suffix: str) -> bytes:
+def raster(policy: Policy, task: Task, key: jax.Array | int = 0) -> Picture:
+    """The spikes of one episode or example. It shows in a notebook, and `.save` writes a .png, .svg or .pdf file."""
+    episode = scoring.recorded(policy, task, key, "auto", limit=STEPS)
+    return Picture(functools.partial(draw_raster, episode, policy.network.dt), plots.FORMATS)
+
+
+def video(policy: Policy, task: Task, key: jax.Array | int = 0, *, speed: float = 50.0) -> Picture:
+    """One episode, at `speed` steps a second. It plays in a notebook, and `.save` writes a .gif or .mp4 file."""
+    check_number("speed", speed, low=0.1, high=10**4)
+    if isinstance(task, Task) and task.render is None:
+        raise UsageError("a video needs a task that can draw its states, and this one has no `render`.")
+    episode = scoring.recorded(policy, task, key, "auto", limit=STEPS)
+    return Picture(functools.partial(draw_video, task, episode, speed), VIDEOS)
+
+
+def draw_raster(episode: Episode, dt: float, suffix: str) -> bytes:
     """The content of a picture file, with a panel for each layer. Any output that is not zero counts as a spike."""
     with plots.page_wide(0.5 + 1.7 * len(episode.spikes), suffix, file := io.BytesIO()) as figure:
         panels = figure.subplots(len(episode.spikes), sharex=True, squeeze=False)[:, 0]
@@ -66,7 +84,7 @@ def raster(episode: Episode, dt: float, suffix: str) -> bytes:
     return file.getvalue()
 
 
-def video(task: Task, episode: Episode, speed: float, suffix: str) -> bytes:
+def draw_video(task: Task, episode: Episode, speed: float, suffix: str) -> bytes:
     """The content of a video that plays `speed` steps a second. Where there are too many, it shows every nth."""
     if episode.states is None:
         raise UsageError("--video needs the episode's states, and this task's `record` gives none.")

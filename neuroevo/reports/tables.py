@@ -1,9 +1,10 @@
-"""A table as plain text, CSV, Markdown or LaTeX. Whatever a cell holds stays text in each of them."""
+"""A table as plain text, CSV, Markdown, HTML or LaTeX. Whatever a cell holds stays text in each of them."""
 
 import csv
 import io
 import re
 from collections.abc import Iterable, Sequence
+from html import escape
 from typing import NamedTuple
 
 from neuroevo.reports.terminal import printable
@@ -46,6 +47,17 @@ def markdown(columns: Sequence[Column]) -> str:
     ends = [":" if column.numeric else "-" for column in columns]  # a colon sets the column flush right
     rule = [end.rjust(max(len(title), 3), "-") for title, end in zip(head, ends, strict=True)]
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, rule, *body))
+
+
+def html(columns: Sequence[Column]) -> str:
+    def cells(column: Column) -> list[str]:
+        style = f'style="text-align: {"right" if column.numeric else "left"}"'
+        title, *rest = map(escape, _texts(column))
+        rest = [cell.replace("+-", "&plusmn;") if column.numeric else cell for cell in rest]
+        return [f"<th {style}>{title}</th>", *(f"<td {style}>{cell}</td>" for cell in rest)]
+
+    head, *body = (f"<tr>{''.join(row)}</tr>" for row in zip(*map(cells, columns), strict=True))
+    return f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
 
 
 def latex(columns: Sequence[Column]) -> str:

@@ -21,6 +21,13 @@ def say(text: str, stream: TextIO | None = None) -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
+def live() -> TextIO | None:
+    """Where a line can be redrawn in place: a notebook's output or a terminal. None if there is neither."""
+    if type(sys.stdout).__module__.startswith("ipykernel"):
+        return sys.stdout
+    return sys.stderr if sys.stderr.isatty() else None
+
+
 def closed() -> bool:
     """Whether stdout has lost its reader."""
     return sys.stdout in _closed

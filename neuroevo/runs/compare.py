@@ -1,21 +1,26 @@
 """Runs side by side: tables, learning curves, and a score against a cost or setting."""
 
 import itertools
+import os
 import textwrap
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError, unknown
-from neuroevo.reports import plots, tables, terminal
+from neuroevo.base.errors import UsageError, check_choice, unknown, warn
+from neuroevo.formats import files
+from neuroevo.reports import notebook, plots, tables, terminal
 from neuroevo.reports.tables import Column
 from neuroevo.runs import folder
 from neuroevo.runs import groups as grouping
 from neuroevo.runs.groups import FIGURES, Figure, Group
 
+if TYPE_CHECKING:
+    import pandas
+
+Item = TypeVar("Item")
 OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
@@ -31,16 +36,54 @@ SIZES = {"prune": True, "spike_cost": True} | dict.fromkeys(
 )
 
 
-class Comparison:
-    """A row for each group of seeds under `folders`.
+def compare(
+    *runs: Any,
+    against: str | None = None,
+    score: str = "test_score",
+    labels: Sequence[str] = (),
+    columns: Sequence[str] = (),
+) -> "Comparison":
+    """Sets runs side by side. Runs that differ in their seed alone share a row.
 
     Args:
-        folders: runs, or folders with runs below them.
-        labels: a name for each row, or for each of `folders`.
-        columns: the figures and settings that tables show, in place of the usual ones.
-        against: a figure or setting, to set `score` against.
+        runs: each is a run, a sweep's point, a folder with runs below it, or a list of these.
+        against: a cost or setting, to draw `score` against. Without it, the figure has learning curves.
         score: a figure. Like `against`, it may start with `min:` or `max:`, to say which way is better.
+        labels: a name for each row.
+        columns: the figures and settings that tables show, in place of the usual ones.
     """
+    if not (folders := list(_folders(runs))):
+        raise UsageError("compare needs at least one run, or a folder with runs below it.")
+    labels, columns = ([x] if isinstance(x, str) else list(map(str, x)) for x in (labels, columns))
+    return Comparison(folders, labels=labels, columns=columns, against=against, score=score)
+
+
+def _folders(runs: Any) -> Iterator[Path]:
+    if isinstance(runs, list | tuple):
+        yield from itertools.chain.from_iterable(map(_folders, runs))
+    elif isinstance(place := getattr(runs, "folder", runs), str | os.PathLike):
+        yield Path(place if place is runs else folder.shown(Path(place)))
+    else:
+        raise UsageError(f"compare takes runs, a sweep's points or folders, not a {type(runs).__name__}.")
+
+
+def displayed(runs: Any) -> str | None:
+    """For the `_repr_html_` of runs or points. If their folders are gone, a notebook shows their repr."""
+    try:
+        return compare(runs)._repr_html_()
+    except UsageError:
+        return None
+
+
+class Several(list[Item]):
+    """A list of runs, or of a sweep's points, that shows in a notebook as their comparison."""
+
+    def _repr_html_(self) -> str | None:
+        return displayed(self)
+
+
+class Comparison:
+    """What `ne.compare` gives. It prints as a table, and shows in a notebook as a table with a figure."""
 
     def __init__(
         self,
@@ -64,6 +107,31 @@ class Comparison:
         self.score, self.y_sign = self._axis("figure", score, list(self.figures))
         self.marks = self._marks(self.against) if self.against else {}
 
+    @property
+    def table(self) -> "pandas.DataFrame":
+        """Every figure, and the settings that differ, with a row for each group of seeds."""
+        import pandas
+
+        return pandas.DataFrame(self._rows())
+
+    def save(self, path: str | Path) -> None:
+        """Writes the figure into a .png, .svg or .pdf file, or the table into a .csv, .md or .tex file."""
+        texts = {
+            ".csv": self.spreadsheet,
+            ".md": lambda: tables.markdown(self.document()),
+            ".tex": lambda: tables.latex(self.document()),
+        }
+        check_choice("kind of file", suffix := Path(path).suffix.lower(), [*plots.FORMATS, *texts])
+        files.write(Path(path), texts[suffix]() if suffix in texts else self.plot(suffix))
+
+    def __repr__(self) -> str:
+        return self.text()
+
+    def _repr_html_(self) -> str:
+        usual = ["validation_score", self.score, "firing_rate", self.against or "effective_acs", "footprint"]
+        shown = self.columns or self._present([name for name in dict.fromkeys(usual) if name in self.figures])
+        return notebook.table_and_figure(self._document(shown), self.plot)
+
     def text(self) -> str:
         """For a terminal: scores and settings, then the costs and the task's metrics, then any further settings."""
         names, seeds = self._names(), self._seeds()
@@ -82,12 +150,18 @@ class Comparison:
         usual = [self.score, *self._present(COSTS)]
         if self.against and self.against in self.figures:
             usual.append(self.against)
-        chosen = self.columns or list(dict.fromkeys(usual))
+        return self._document(self.columns or list(dict.fromkeys(usual)))
+
+    def _document(self, chosen: Sequence[str]) -> list[Column]:
         settings = [] if self.labels else grouping.telling(self.groups)
         first = self._columns([name for name in settings if name not in chosen]) if settings else [self._names()]
         return [*first, self._seeds(), *self._columns(chosen, with_deviation=False), *self._front()]
 
     def spreadsheet(self) -> str:
+        rows = self._rows()
+        return tables.spreadsheet([rows[0].keys(), *(row.values() for row in rows)])
+
+    def _rows(self) -> list[dict[str, Any]]:
         names, rows = grouping.differing(self.groups), []
         for i, g in enumerate(self.groups):
             row: dict[str, Any] = {"run": g.name, **{name: g.settings.get(name) for name in names}}
@@ -101,7 +175,7 @@ class Comparison:
             if self.against:
                 row["pareto"] = self._is_on_front(i)
             rows.append(row)
-        return tables.spreadsheet([rows[0].keys(), *(row.values() for row in rows)])
+        return rows
 
     def plot(self, suffix: str) -> bytes:
         """The content of a picture file: learning curves, or the score against something."""
@@ -199,7 +273,7 @@ class Comparison:
         if not points:
             raise UsageError(f"no run has both {self.score} and {against}. {mend}")
         if lacking := [g.name for i, g in enumerate(self.groups) if i not in points]:
-            warnings.warn(f"left out, for lack of {self.score} or {against}: {lacking}. {mend}", stacklevel=1)
+            warn(f"left out, for lack of {self.score} or {against}: {lacking}. {mend}")
         return points
 
     def _pareto(self, points: dict[int, tuple[float, float]]) -> list[int]:
@@ -207,7 +281,7 @@ class Comparison:
         if self.x_sign is None or self.y_sign is None:
             flag, name = ("--against", self.against) if self.x_sign is None else ("--score", self.score)
             message = f"no Pareto front is marked, since only you know whether less or more of {name} is better."
-            warnings.warn(f"{message} Write {flag} min:{name} or {flag} max:{name}.", stacklevel=1)
+            warn(f"{message} Write {flag} min:{name} or {flag} max:{name}.")
             return []
         costs_and_scores = {row: (-self.x_sign * x, self.y_sign * y) for row, (x, y) in points.items()}
         front = itertools.compress(costs_and_scores, grouping.pareto(list(costs_and_scores.values())))

@@ -52,6 +52,7 @@ class Driver:
         out: the folder of all jobs. Without one, a new one is made under runs/.
         resuming: whether the jobs were read from their folders.
         allow_changes: whether a file, the data or a setting of the task may have changed.
+        may_repeat: whether folders that hold these very jobs are taken as they are, though the jobs are new.
     """
 
     out: Path | None
@@ -59,6 +60,7 @@ class Driver:
     caller: Caller
     resuming: bool = False
     allow_changes: bool = False
+    may_repeat: bool = False
 
     def __post_init__(self) -> None:
         self.root, self.locks = self.out or Path(), contextlib.ExitStack()
@@ -68,6 +70,8 @@ class Driver:
         """Every process calls this. The first alone reads and writes the folders."""
         if self.out is not None:
             collectives.first(self.check)
+            if collectives.first(self.has_nothing_to_do):
+                return
         self.rehearse()
         self.root = Path(collectives.first(lambda: str(self.out or folder.new_name(self.title()))))
         with self.locks:
@@ -78,12 +82,19 @@ class Driver:
 
     def check(self) -> None:
         """Refuses what `lay_out` would, before the long work of compiling."""
-        if not self.resuming:
+        self.may_repeat &= all((self.root / job.folder / CONFIG).is_file() for job in self.jobs)
+        if not (self.resuming or self.may_repeat):
             folder.require_unused(self.root)
         for job in self.jobs:
             if (self.root / job.folder / CONFIG).is_file():
                 with folder.locked(self.root / job.folder):
                     self.is_outdated(job)
+
+    def has_nothing_to_do(self) -> bool:
+        is_done = self.may_repeat and all((self.root / job.folder / folder.RESULT).exists() for job in self.jobs)
+        if is_done and not self.caller.quiet:
+            terminal.say(f"{terminal.printable(self.root)} already holds this run, and it has finished.")
+        return is_done
 
     def rehearse(self) -> None:
         """Compiles the experiment, which shows a mistake in the user's functions or a lack of memory."""
@@ -101,7 +112,7 @@ class Driver:
         for job in self.jobs:
             place = self.root / job.folder
             self.locks.enter_context(folder.locked(place))
-            if not self.resuming:
+            if not (self.resuming or self.may_repeat):
                 folder.require_unused(place)
             elif self.is_outdated(job):
                 outdated.append(place)
@@ -175,6 +186,8 @@ class Driver:
         if not self.resuming:
             _require_same_copies(place, job.experiment)
         if what := next(self._changes(job, config), None):
+            if self.may_repeat:
+                raise UsageError(f"{what} has changed since {place} was run. Choose another --out, or leave it out.")
             if not self.allow_changes:
                 raise trust.changed(what)
             outdated = True
@@ -193,7 +206,7 @@ class Driver:
         return found
 
     def _edited(self, place: Path, name: str, now: object, before: object) -> UsageError:
-        if name.partition(".")[0] == "task":
+        if name.partition(".")[0] == "task" and not self.may_repeat:
             mend = "go on with --allow-changes (allow_changes=True)"
         elif self.resuming:
             mend = f"start a new run with --init {quoted(place)}"

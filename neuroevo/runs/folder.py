@@ -17,6 +17,7 @@ from neuroevo.base.errors import UsageError
 from neuroevo.formats import files
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model.policy import Policy
+from neuroevo.reports import console
 from neuroevo.reports.logs import read_metrics
 from neuroevo.reports.terminal import quoted
 from neuroevo.runs import config as configs
@@ -48,6 +49,22 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """metrics.jsonl: a dict for each generation."""
         return read_history(self.folder)
+
+    def __repr__(self) -> str:
+        if self.result is None:
+            return f"Run({shown(self.folder)!r}, unfinished)"
+        score, generations = console.number(self.result["test_score"]), self.result["generations"]
+        return f"Run({shown(self.folder)!r}, test_score={score}, generations={generations}, {self.policy!r})"
+
+    def _repr_html_(self) -> str | None:
+        from neuroevo.runs import compare  # which imports this module
+
+        return compare.displayed(self)
+
+
+def shown(folder: Path) -> str:
+    """From the working directory, if it lies below that."""
+    return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
 
 def load(folder: str | Path, *, neuron: Any = None, chip: Any = None) -> Run:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
@@ -10,7 +9,7 @@ from typing import Any, overload
 import numpy as np
 
 from neuroevo.base import settings
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine.experiment import Experiment, Options
 from neuroevo.engine.resolution import Layer, merge, resolve
@@ -21,6 +20,7 @@ from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder, stored
 from neuroevo.runs import sweep as sweeps
 from neuroevo.runs.callback import Callback
+from neuroevo.runs.compare import Several
 from neuroevo.runs.driver import CHANGEABLE, Driver, Job
 from neuroevo.runs.folder import CONFIG, Run
 from neuroevo.runs.grid import Grid
@@ -64,7 +64,8 @@ def evolve(
         task: a task, or the name or file of one.
         network: the settings to change. The others come from the policy of `init`, or else from the task's tuning.
         strategy: a strategy, or the name or file of one.
-        out: the run's folder; by default a new one under runs/.
+        out: the run's folder; by default a new one under runs/. If it holds this very run, as when a notebook's cell
+            is run again, that run is finished if need be, and returned. Any other run in it is refused.
         quiet: print nothing.
         seeds: run each of these into a sub-folder, with one compilation.
         callback: `callback(report)` is called in each generation. See "Watching a run" in docs/runs.md.
@@ -78,7 +79,7 @@ def evolve(
     if seeds is not None and "seed" in options:
         raise UsageError("give seed or seeds, not both.")
     experiment = stored.resolve_new({"task": task, "network": network, "strategy": strategy, **options})
-    return _runs(begin(experiment, None if out is None else Path(out), seeds, caller))
+    return _runs(begin(experiment, None if out is None else Path(out), seeds, caller, may_repeat=True))
 
 
 def resume(
@@ -154,10 +155,14 @@ def sweep(
     return _points(begin_sweep(grid, None if out is None else Path(out), seeds, allow_changes, caller))
 
 
-def begin(experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller) -> Driver:
+def begin(
+    experiment: Experiment, out: Path | None, seeds: Sequence[int] | None, caller: Caller, *, may_repeat: bool = False
+) -> Driver:
     """Makes a new run, or with `seeds` one for each in a sub-folder."""
     places = {seed: folder.of_seed(Path(), seed) if seeds else Path() for seed in _seeds_to_run(experiment, seeds)}
-    driver = Driver(out, [Job(place, seed, experiment, Path.cwd()) for seed, place in places.items()], caller)
+    driver = Driver(
+        out, [Job(place, seed, experiment, Path.cwd()) for seed, place in places.items()], caller, may_repeat=may_repeat
+    )
     driver.drive()
     return driver
 
@@ -245,11 +250,11 @@ def _seeds_to_run(experiment: Experiment, seeds: Sequence[int] | None) -> list[i
 
 def _runs(driver: Driver) -> Run | list[Run]:
     runs = [folder.load(driver.root / job.folder, **stored.code_of(job.shared.network)) for job in driver.jobs]
-    return runs[0] if driver.jobs[0].folder == Path() else runs
+    return runs[0] if driver.jobs[0].folder == Path() else Several(runs)
 
 
 def _points(driver: Sweep) -> list[Point]:
     """A program gets the points even if some runs failed, and then a warning too."""
     if message := driver.failures():
-        warnings.warn(message, stacklevel=3)
-    return driver.points
+        warn(message)
+    return Several(driver.points)

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import sys
 import time
 import traceback
 import warnings
@@ -15,7 +14,7 @@ from typing import Any, NamedTuple
 import filelock
 import jax
 
-from neuroevo.base import migrations
+from neuroevo.base import advice, migrations
 from neuroevo.base.errors import Interrupted, RunError, UsageError, first_line
 from neuroevo.base.settings import SECTIONS
 from neuroevo.cluster import launchers
@@ -273,7 +272,7 @@ class Sweep(Driver):
         ready = self._latest[1]
         first = self.require_fit(job, ready)
         self.write_settings(job._replace(shared=ready.experiment))
-        hidden = self.caller.quiet or not sys.stderr.isatty()
+        hidden = self.caller.quiet or not terminal.live()
         with console.Progress(first, ready.experiment.options.generations, hidden) as progress:
             progress.bar.leave = False
 
@@ -308,7 +307,8 @@ class Sweep(Driver):
             files.write(self.root / folder.RANKING, _spreadsheet(rows))
         if not self.caller.quiet:
             terminal.say(f"\n{_table(rows, self.plan.seeds)}\n")
-        self._say(f"saved in {self.root}. For costs, tables and plots: neuroevo compare {terminal.quoted(self.root)}")
+        command = advice.worded(f"neuroevo compare {terminal.quoted(self.root)}")
+        self._say(f"saved in {self.root}. For costs, tables and plots: {command}")
 
     def failures(self) -> str | None:
         """What to tell the user of the runs that failed, if any did."""

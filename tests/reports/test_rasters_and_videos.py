@@ -34,7 +34,7 @@ def marks(svg, layer):
 def test_a_raster_has_every_spike_of_every_layer():
     first, second = np.zeros((1000, 4)), np.zeros((1000, 300))
     first[[0, 100, 900], [0, 3, 1]] = second[999, 299] = 1
-    svg = episodes.raster(Episode(500, (first, second), ()), 1.0, ".svg")
+    svg = episodes.draw_raster(Episode(500, (first, second), ()), 1.0, ".svg")
     offsets = marks(svg, 0) - marks(svg, 0)[0]
     np.testing.assert_allclose(offsets / offsets[1] * [100, 3], [[0, 0], [100, 3], [900, 1]], atol=1e-3)
     assert len(marks(svg, 1)) == 1
@@ -42,7 +42,7 @@ def test_a_raster_has_every_spike_of_every_layer():
 
 @pytest.mark.parametrize(("steps", "speed", "stride"), [(1, 50, 1), (12, 30, 1), (12, 200, 4), (1001, 50, 3)])
 def test_a_gif_plays_the_steps_at_the_speed_asked(steps, speed, stride):
-    gif = Image.open(io.BytesIO(episodes.video(WALK, walk(steps), speed, ".gif")))
+    gif = Image.open(io.BytesIO(episodes.draw_video(WALK, walk(steps), speed, ".gif")))
     frames = [(np.asarray(x.convert("L"))[0].argmax(), x.info["duration"]) for x in ImageSequence.Iterator(gif)]
     positions, durations = zip(*frames, strict=True)
     assert positions == tuple(range(0, steps, stride))
@@ -51,7 +51,7 @@ def test_a_gif_plays_the_steps_at_the_speed_asked(steps, speed, stride):
 
 def test_an_mp4_of_an_odd_size_plays(tmp_path):
     ffmpeg = pytest.importorskip("imageio_ffmpeg")
-    (tmp_path / "a.mp4").write_bytes(episodes.video(WALK, walk(12), 10, ".mp4"))
+    (tmp_path / "a.mp4").write_bytes(episodes.draw_video(WALK, walk(12), 10, ".mp4"))
     about, *frames = ffmpeg.read_frames(str(tmp_path / "a.mp4"))
     assert (about["size"], about["fps"]) == ((1202, 10), 10)
     assert [np.frombuffer(x, np.uint8).reshape(10, 1202, 3)[4, :, 0].argmax() for x in frames] == [*range(12)]

@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from neuroevo.base.errors import UsageError, require
+from neuroevo.base.errors import UsageError, require, warn
 from neuroevo.model import backends, parameters
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, build
@@ -57,10 +56,9 @@ class Simulator:
         played = self.workers.map(Request("play", (sent, vector, seeds, self.steps)) for vector, seeds in episodes)
         if self.limit_is_a_guess and any(episode.cut for episode in played):
             self.limit_is_a_guess = False
-            warnings.warn(
+            warn(
                 f"an episode was cut off after {self.steps:,} steps, as the simulator states no limit. "
-                "Set one with --task.steps.",
-                stacklevel=1,
+                "Set one with --task.steps."
             )
         return played
 

@@ -90,7 +90,7 @@ def _import_playing() -> Any:
 
 def _failure(error: BaseException) -> Failure:
     if isinstance(error, UsageError):
-        return Failure(True, str(error))
+        return Failure(True, error.args[0])  # the process that started it words the advice
     report = traceback.TracebackException.from_exception(error)
     theirs = [frame for frame in report.stack if not frame.filename.startswith(PACKAGE)]
     report.stack = traceback.StackSummary.from_list(theirs or report.stack)
