@@ -35,6 +35,7 @@ from neuroevo.data.targets import (
 
 NAMES = ("train", "validation", "test")  # of the places TRAIN, VALIDATION and TEST
 SHARES = {"test": 0.2, "validation": 0.15}
+NO_TEST = object()  # in place of the test set, for a caller that reports no test score
 
 Splits = dict[str, Examples]
 
@@ -107,7 +108,9 @@ def collect(train: object, validation: object, test: object, *, classes: bool, s
     check_count("seed", seed, low=0, high=2**63)
     files, shares = {"train": as_examples(train, "train")}, {}
     for name, given in (("test", test), ("validation", validation)):
-        if given is None and name in files["train"].held_out:
+        if given is NO_TEST:
+            shares[name] = 0.0
+        elif given is None and name in files["train"].held_out:
             files[name] = files["train"].held_out[name]
         elif given is None or isinstance(given, Real):
             shares[name] = SHARES[name] if given is None else float(given)
@@ -179,7 +182,7 @@ def _draw(pool: Pool, *, by_rows: bool = False) -> np.ndarray:
         held = None if times is None or not count else _latest(pool, times[left], classes[left], units[left], count)
         if held is None:
             held = _at_random(classes[left], units[left], count, rng)
-        if name == "test" and not held.any():
+        if name == "test" and count and not held.any():
             raise _too_few(pool, name)
         places[left[held]], left = NAMES.index(name), left[~held]
     return places
