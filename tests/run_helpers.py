@@ -28,7 +28,7 @@ def neuroevo(*arguments):
 
 def _trace_once(experiment):
     described = config.comparable(config.describe(experiment))
-    shaping = ("task", "strategy", "backend", "spike_cost", "firing_target", "chunk")
+    shaping = ("task", "strategy", "backend", "spike_cost", "firing_target", "chunk", "mismatch", "dead")
     key = repr({name: value for name, value in described.items() if "." in name or name in shaping})
     if experiment.start or config.PYTHON in key:
         return _trace(experiment)

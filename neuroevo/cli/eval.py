@@ -9,6 +9,7 @@ from neuroevo.base.settings import SECTIONS
 from neuroevo.cli import flags
 from neuroevo.engine import scoring
 from neuroevo.formats import files
+from neuroevo.model.faults import Faults
 from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
@@ -22,6 +23,8 @@ def eval_command(
     *,
     episodes: int | None = None,
     seed: int | None = None,
+    mismatch: float | None = None,
+    dead: float | None = None,
     backend: str = "auto",
     json: bool = False,
     raster: Path | None = None,
@@ -36,6 +39,8 @@ def eval_command(
     Args:
         episodes: how many (as in the run's own test).
         seed: of the episodes (the run's).
+        mismatch: multiply every weight and neuron parameter by exp(this * a normal number) (as in the run).
+        dead: the share of hidden neurons that never fire (as in the run).
         backend: auto, xla, pallas or events.
         json: print JSON.
         raster: draw the spikes of one episode or example into this .png, .svg or .pdf file.
@@ -48,15 +53,17 @@ def eval_command(
     if others:
         raise flags.unknown_flag(others[0], [*flags.flags_of(eval_command), "task.NAME"])
     check_number("--speed", speed, low=0.1, high=10**4)
+    given |= {name: x for name, x in (("mismatch", mismatch), ("dead", dead)) if x is not None}
     test = retest(Path(dir), given, episodes=episodes, seed=seed)
+    faults = Faults(**test.faults)
     episode_files.check(raster, video, test.task)
     score, unit = test.score(backend), "episodes" if test.task.data is None else "examples"
     if json:
-        print(json_format.dumps(result.of_test(score) | {"changed": test.changed}))
+        print(json_format.dumps(result.of_test(score) | test.faults | {"changed": test.changed}))
     else:
-        print(console.test(result.of_test(score), f"over {score.count} {unit}"))
+        print(console.test(result.of_test(score), f"over {score.count} {unit}{console.under(faults)}"))
     if raster or video:
-        episode = scoring.recorded(test.policy, test.task, test.seed, backend, limit=episode_files.STEPS)
+        episode = scoring.recorded(test.policy, test.task, test.seed, backend, limit=episode_files.STEPS, faults=faults)
         if raster:
             files.write(raster, episode_files.draw_raster(episode, test.policy.network.dt, raster.suffix))
         if video:

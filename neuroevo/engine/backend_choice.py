@@ -17,7 +17,8 @@ from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.generation import Progress, Weights
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.model import inputs
-from neuroevo.model.net import Activity, build
+from neuroevo.model.faults import NO_FAULTS, Faults
+from neuroevo.model.net import Activity
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Data, Task, judge
@@ -47,11 +48,13 @@ class Parity(NamedTuple):
         return self.agreement >= ENOUGH
 
 
-def for_run(name: str, task: Task, network: Network, strategy: Strategy, start: Policy | None = None) -> str:
+def for_run(
+    name: str, task: Task, network: Network, strategy: Strategy, start: Policy | None = None, faults: Faults = NO_FAULTS
+) -> str:
     """`auto` may rest on a timing, so every process takes what the first one found."""
 
     def passing(_: str) -> str:
-        return _first_to_pass(trial(task, network, strategy, start))
+        return _first_to_pass(trial(task, network, strategy, start, faults))
 
     tried = None if isinstance(strategy, Descent) else passing  # on an accelerator, gradients go through xla anyway
     return collectives.first(lambda: evaluators.for_task(task).choose_backend(name, task, network, tried))
@@ -82,9 +85,13 @@ def _fault(compare: Callable[[str], Parity], name: str) -> str | None:
     return f"its kernel takes {found.slowdown:.1f} times as long on these shapes" if found.slowdown > 1 else None
 
 
-def trial(task: Task, network: Network, strategy: Strategy, start: Policy | None = None) -> Callable[[str], Parity]:
+def trial(
+    task: Task, network: Network, strategy: Strategy, start: Policy | None = None, faults: Faults = NO_FAULTS
+) -> Callable[[str], Parity]:
     """Evaluates the first members of a run on `xla`, on one device. Gives a function that compares a back end."""
-    generation = Evolution(task, network, strategy, backend="xla", devices=devices.local()[:1], start=start)
+    generation = Evolution(
+        task, network, strategy, backend="xla", devices=devices.local()[:1], start=start, faults=faults
+    )
     data = jax.device_put(generation.training_data)
 
     @jax.jit
@@ -146,7 +153,7 @@ def _evaluation(generation: Evolution, backend: str) -> Evaluation:
 
         def measure(weights: Weights) -> tuple[Array, Activity | None]:
             params = jax.tree.map(lambda values: values * (1 + nudge), weights.params)
-            net = build(generation.network, params, weights.shift, weights.scale, backend=backend)
+            net = generation.net(weights._replace(params=params), None, backend)
             score, _, activity = judge(generation.task, net, jax.random.key(1), data)
             return score, activity
 

@@ -29,14 +29,15 @@ from neuroevo.engine.programs import Program
 from neuroevo.model import backends, costs, parameters
 from neuroevo.model.costs import Tally
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Net, build
+from neuroevo.model.faults import NO_FAULTS, Faults, build, draw_faults
+from neuroevo.model.net import Net
 from neuroevo.model.network import Network
 from neuroevo.problems import levels
 from neuroevo.problems.simulators import networks
 from neuroevo.problems.simulators import simulator as simulators
 from neuroevo.problems.simulators.messages import Played
 from neuroevo.problems.simulators.networks import Form, Setup
-from neuroevo.problems.task import Data, Episode, Outcome, Task, has_levels, judge
+from neuroevo.problems.task import Data, Episode, Outcome, Task, data_set, has_levels, judge
 from neuroevo.search.strategy import Population
 
 KeyWords = np.ndarray  # a random key as uint32[2]
@@ -83,8 +84,8 @@ class Evaluator(abc.ABC):
     quickly: bool
     why_no_gradient: str | None = None
 
-    def __init__(self, task: Task, network: Network, backend: str) -> None:
-        self.task, self.network, self.backend = task, network, backend
+    def __init__(self, task: Task, network: Network, backend: str, faults: Faults = NO_FAULTS) -> None:
+        self.task, self.network, self.backend, self.faults = task, network, backend, faults
 
     @staticmethod
     @abc.abstractmethod
@@ -139,8 +140,8 @@ def has_episodes(task: Task) -> bool:
 class InPrograms(Evaluator):
     """For a task written in JAX. One policy is scored on the devices of this process."""
 
-    def __init__(self, task: Task, network: Network, backend: str) -> None:
-        super().__init__(task, network, backend)
+    def __init__(self, task: Task, network: Network, backend: str, faults: Faults = NO_FAULTS) -> None:
+        super().__init__(task, network, backend, faults)
         self.quickly = backend == "events" and not (task.why_stepwise and task.why_stepwise(network, backend))
         self.mesh = devices.mesh(devices.local())
         self.program = Program(self._scores, self.mesh, quickly=self.quickly)
@@ -177,7 +178,7 @@ class InPrograms(Evaluator):
         return None
 
     def record(self, operands: Operands, key: Array, limit: int | None) -> Episode:
-        recorder = _recorder(self.task, self.network, self.backend, limit)
+        recorder = _recorder(self.task, self.network, self.backend, self.faults, limit)
         arguments = operands, key, *([self.task.data["validation"]] if self.task.data else [])
         if limit is not None:
             shapes = jax.eval_shape(recorder, *arguments)
@@ -216,15 +217,27 @@ class InPrograms(Evaluator):
 
     def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
         one = functools.partial(self._one, final=True)
-        if self.task.data is not None and self.task.score is not None:
+        # A user's own score has one device for all its examples, so under faults it needs many keys.
+        data_task = data_set(self.task)
+        one_device = self.faults and not (data_task and self.task.score is data_task.fields["score"])
+        if self.task.data is not None and self.task.score is not None and not one_device:
             whole = devices.alike(one, self.mesh)((operands, data), jax.random.wrap_key_data(words))
             if whole.scores.ndim:  # a score for each example: the split is the sample, and one key is enough
                 return {"examples": whole}
-        return {"keys": devices.spread(one, (operands, data), _keys(words, first), self.mesh)}
+
+        def of_key(fixed: tuple[Operands, Data], key: Array) -> Scored:
+            scores, metrics, tally = one(fixed, key)
+            if not scores.ndim:
+                return Scored(scores, metrics, tally)
+            means = {name: x.mean() for name, x in metrics.items() if name not in ("label", "prediction")}
+            return Scored(scores.mean(), means, tally)
+
+        return {"keys": devices.spread(of_key, (operands, data), _keys(words, first), self.mesh)}
 
     def _one(self, fixed: tuple[Operands, Data], key: Array, *, final: bool) -> Scored:
         operands, data = fixed
-        score, metrics, activity = judge(self.task, _net(self.network, self.backend, operands), key, data, final=final)
+        net = _net(self.network, self.backend, self.faults, operands)
+        score, metrics, activity = judge(self.task, net, key, data, final=final)
         return Scored(score, metrics, None if activity is None else costs.tally(activity))
 
     def _fitness_tally(self, words: Array, operands: Operands, data: Data) -> Tally | None:
@@ -238,21 +251,21 @@ def _keys(words: Array, first: Array | int) -> Array:
     return jax.vmap(functools.partial(jax.random.fold_in, key))(first + np.arange(KEYS_A_CALL))
 
 
-def _net(network: Network, backend: str, operands: Operands) -> Net:
+def _net(network: Network, backend: str, faults: Faults, operands: Operands) -> Net:
     params, shift, scale, level, *decoding = operands
-    net = levels.at(build(network, params, shift, scale, backend=backend), level)
+    net = levels.at(build(network, params, shift, scale, backend=backend, faults=faults), level)
     return dataclasses.replace(net, _decoding=decoding[0]) if decoding else net
 
 
 @functools.lru_cache(maxsize=4)
-def _recorder(task: Task, network: Network, backend: str, limit: int | None) -> jax.stages.Wrapped:
+def _recorder(task: Task, network: Network, backend: str, faults: Faults, limit: int | None) -> jax.stages.Wrapped:
     assert task.record is not None
     function = task.record
     if limit is not None and "limit" in inspect.signature(function).parameters:
         function = functools.partial(function, limit=limit)
 
     def record(operands: Operands, key: Array, *data: Data) -> Episode:
-        net = _net(network, backend, operands)
+        net = draw_faults(_net(network, backend, faults, operands), key)
         return levels.call(function, net, key, *data, level=net._level)
 
     return jax.jit(record)
@@ -313,7 +326,7 @@ class ByWorkers(Evaluator):
         return _AroundWorkers(generation)
 
     def sample(self, operands: Operands, key: KeyWords, split: str, episodes: int) -> tuple[Scored, bool]:
-        played = _simulator(self.task).sample(self.network, self.backend, *self._unpacked(operands), key, episodes)
+        played = _simulator(self.task).sample(*self._unpacked(operands), key, episodes)
         activity = jax.tree.map(lambda x: x.astype(float), played.activity)
         return Scored(played.rewards, played.metrics, costs.tally(activity)), False
 
@@ -321,7 +334,7 @@ class ByWorkers(Evaluator):
         simulator, words = _simulator(self.task), np.asarray(jax.random.key_data(key))
         if limit is not None:
             simulator = dataclasses.replace(simulator, steps=min(simulator.steps, limit))
-        return Episode(*simulator.rollout(self.network, self.backend, *self._unpacked(operands), words))
+        return Episode(*simulator.rollout(*self._unpacked(operands), words))
 
     def describe(self) -> str | None:
         steps, workers = _simulator(self.task).steps, _simulator(self.task).workers.size
@@ -331,10 +344,11 @@ class ByWorkers(Evaluator):
     def kept_ready(task: Task) -> contextlib.AbstractContextManager[object]:
         return _simulator(task).workers
 
-    def _unpacked(self, operands: Operands) -> tuple[Decoding, Any]:
-        """A policy's decoding, and its parameters, shift and scale."""
-        params, shift, scale, _, *decoding = operands
-        return decoding[0] if decoding else self.task.decoding, (dict(params), shift, scale)
+    def _unpacked(self, operands: Operands) -> tuple[Setup, networks.Weights]:
+        """What a worker compiles for a policy, and the policy's parameters, shift and scale."""
+        params, shift, scale, _, *own = operands
+        weights, decoding = (dict(params), shift, scale), own[0] if own else self.task.decoding
+        return Setup(self.network, self.backend, self.faults, decoding, Form.of(weights)), weights
 
 
 def _simulator(task: Task) -> simulators.Simulator:
@@ -428,8 +442,9 @@ class _AroundWorkers:
             # With an offset it is like a policy, and a worker compiles one program for both.
             params = {"readout.offset": jnp.zeros(generation.task.outputs, np.float32)} | weights.params
             whole = params, weights.shift, weights.scale
-            self._setup = Setup(generation.network, generation.backend, generation.task.decoding, Form.of(whole))
-            return networks.vector(generation.network, generation.backend, whole)
+            decoding = generation.task.decoding
+            self._setup = Setup(generation.network, generation.backend, generation.faults, decoding, Form.of(whole))
+            return networks.vector(self._setup, whole)
 
         return jax.vmap(lambda member: generation.candidates(vector, progress, member))(chosen)
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count, check_number
+from neuroevo.model.faults import Faults
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
@@ -39,6 +40,8 @@ class Options:
         fan_in: prune until no neuron or output has more incoming synapses than this.
         fan_out: prune until no neuron or input has more outgoing synapses than this.
         prune_until: the generation of the last cut (at 60% of the run).
+        mismatch: in each episode or example, multiply every weight and neuron parameter by exp(this * a normal number).
+        dead: in each episode or example, this share of the hidden neurons never fires, on average.
         init: start from the policy of this run folder, policy.npz or .nir file. FILE.nir:TOOL names what wrote it.
         minutes: stop after this long.
         target: stop when the validation score reaches this.
@@ -66,6 +69,8 @@ class Options:
     fan_in: int | None = None
     fan_out: int | None = None
     prune_until: int | None = None
+    mismatch: float = 0.0
+    dead: float = 0.0
     init: Path | None = None
     minutes: float | None = None
     target: float | None = None
@@ -98,7 +103,12 @@ class Options:
             if getattr(self, name) is not None:
                 check_count(name, getattr(self, name))
         check_number("prune", self.prune, high=1)
+        Faults(self.mismatch, self.dead)  # checks them
         object.__setattr__(self, "prune_until", self._last_cut())
+
+    @property
+    def faults(self) -> Faults:
+        return Faults(self.mismatch, self.dead)
 
     def validates(self, generation: int) -> bool:
         return generation % self.validate_every == 0

@@ -20,8 +20,9 @@ from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
 from neuroevo.engine.summary import Summary
 from neuroevo.model import inputs
+from neuroevo.model.faults import NO_FAULTS, Faults, build
 from neuroevo.model.genome import Coding, Frame
-from neuroevo.model.net import Activity, Net, build
+from neuroevo.model.net import Activity, Net
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
@@ -112,10 +113,11 @@ class Generation(abc.ABC):
         chunk: int | None = None,
         start: Policy | None = None,
         prunable: bool = False,
+        faults: Faults = NO_FAULTS,
     ) -> None:
         self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
         self.spike_cost, self.firing_target, self.strict_firing = spike_cost, firing_target, strict_firing
-        self.chunk, self.starting_policy, self.prunable = chunk, start, prunable
+        self.chunk, self.starting_policy, self.prunable, self.faults = chunk, start, prunable, faults
         self.coding = Coding(network, task.inputs, task.outputs)
         self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
@@ -158,7 +160,7 @@ class Generation(abc.ABC):
             return weights
 
         def calibrated(weights: Weights, data: Data) -> Any:
-            return calibrate(build(self.network, *weights, backend=self.backend), data)
+            return calibrate(self.net(weights, None, self.backend), data)
 
         factor, offset = hardware.alike(calibrated, self.mesh)(weights, data)
         readout = {name: factor * params[name] for name in ("readout.weight", "readout.bias", "readout.offset")}
@@ -185,7 +187,7 @@ class Generation(abc.ABC):
         return Weights(params, *self._normalisation(progress))
 
     def net(self, weights: Weights, level: Array | None, backend: str) -> Net:
-        return levels.at(build(self.network, *weights, backend=backend), level)
+        return levels.at(build(self.network, *weights, backend=backend, faults=self.faults), level)
 
     def _normalisation(self, progress: Progress) -> tuple[Array, Array]:
         if self.starting_policy is not None:  # its weights were made for its own normalisation

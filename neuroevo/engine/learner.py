@@ -41,6 +41,7 @@ def generation_of(experiment: Experiment, over: Sequence[jax.Device] | None = No
         chunk=options.chunk,
         start=experiment.start,
         prunable=options.prune_until is not None,
+        faults=options.faults,
     )
 
 

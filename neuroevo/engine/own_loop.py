@@ -79,7 +79,10 @@ def evolution(
     *,
     backend: str = "auto",
     spike_cost: float = 0.0,
+    mismatch: float = 0.0,
+    dead: float = 0.0,
 ) -> OwnLoop:
     """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
     given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
+    given |= {"mismatch": mismatch, "dead": dead}
     return OwnLoop(generation_of(resolve(given, {"firing_target": None, "curriculum": None, "fit_readout": False})))

@@ -15,8 +15,9 @@ from jax import Array
 from neuroevo.base import devices
 from neuroevo.engine.programs import Program
 from neuroevo.model import precision
-from neuroevo.model.batches import Split, map_examples, respond
-from neuroevo.model.net import build
+from neuroevo.model.batches import Split, respond
+from neuroevo.model.faults import NO_FAULTS, Faults, build, map_examples
+from neuroevo.model.net import Net
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import linear
@@ -43,8 +44,8 @@ def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool) -> str | No
 class ReadoutFit:
     """Called with a policy, it gives one with the same hidden layers and a fitted readout."""
 
-    def __init__(self, task: Task, network: Network, backend: str) -> None:
-        self.task, self.network, self.backend = task, network, backend
+    def __init__(self, task: Task, network: Network, backend: str, faults: Faults = NO_FAULTS) -> None:
+        self.task, self.network, self.backend, self.faults = task, network, backend, faults
         train, most_rows = task.data["train"], MOST_VALUES // network.hidden[-1]
         count, steps = train.x.shape[:2]
         chosen = _spread(count, min(most_rows, max(MOST_STEPS // steps, 256)))
@@ -72,12 +73,12 @@ class ReadoutFit:
         return replace(policy, params=params | {f"readout.{part}": x for part, x in fitted.items()})
 
     def _features(self, operands: tuple[dict[str, Array], Array, Array], examples: Split) -> Array:
-        net = build(self.network, *operands, backend=self.backend)
+        net = build(self.network, *operands, backend=self.backend, faults=self.faults)
 
-        def one(example: Split) -> Array:
+        def one(net: Net, example: Split) -> Array:
             return jnp.asarray(respond(net, self.task.decoding, self.task.inputs, example)[0])[:: self.stride]
 
-        return map_examples(one, examples)
+        return map_examples(one, net, examples)
 
 
 def first_directions(task: Task, scale: np.ndarray, neurons: int, seed: int) -> np.ndarray:

@@ -126,7 +126,7 @@ def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
     start = draft.start and warm_start.fit(draft.start, task, network)
     if isinstance(strategy, Descent):
         _require_gradient(task, network)
-    backend = backend_choice.for_run(options.backend, task, network, strategy, start)
+    backend = backend_choice.for_run(options.backend, task, network, strategy, start, options.faults)
     return Experiment(task, network, strategy, dataclasses.replace(options, backend=backend), start)
 
 

@@ -12,6 +12,7 @@ from neuroevo.engine import evaluators
 from neuroevo.engine.evaluators import Evaluator, KeyWords, Operands
 from neuroevo.model import costs, matching
 from neuroevo.model.costs import Tally
+from neuroevo.model.faults import NO_FAULTS, Faults
 from neuroevo.model.policy import Policy
 from neuroevo.problems import baselines, supervised
 from neuroevo.problems.levels import FULL
@@ -102,9 +103,9 @@ def _operands(policy: Policy, task: Task, level: float = FULL) -> Operands:
     return policy.params, shift, policy.scale, _level(task, level), decoding
 
 
-def _evaluator(policy: Policy, task: Task, backend: str) -> Evaluator:
+def _evaluator(policy: Policy, task: Task, backend: str, faults: Faults) -> Evaluator:
     kind = evaluators.for_task(task)
-    return kind(task, policy.network, kind.choose_backend(backend, task, policy.network))
+    return kind(task, policy.network, kind.choose_backend(backend, task, policy.network), faults)
 
 
 def _fitted(policy: Policy, task: Task, *, to_score: bool) -> Task:
@@ -136,12 +137,15 @@ def evaluate(
     split: str = "test",
     backend: str = "auto",
     level: float = FULL,
+    mismatch: float = 0.0,
+    dead: float = 0.0,
 ) -> Score:
     """The task's score over `episodes` keys, or over the split's examples.
 
     What is scored is what `policy.step` or `policy.predict` gives: the policy's own bounds, pooling, labels and units.
     Examples that it was trained on, or in a test chosen on, do not count.
-    A task with a curriculum is scored at `level`.
+    A task with a curriculum is scored at `level`. With `mismatch` or `dead`, each episode or example runs on a faulty
+    device of its own, as in a run with those settings.
 
     Returns:
         A float that also has `name`, `stderr`, `count`, `firing_rate`, `synaptic_operations`, `costs`, `steps`,
@@ -152,23 +156,39 @@ def evaluate(
     check_count("seed", seed, low=0, high=2**32 - 1)
     check_choice("split", split, SPLITS)
     require_new_examples(task, split)
-    return Scorer(_evaluator(policy, task, backend))(policy, split, seed, episodes, level)
+    return Scorer(_evaluator(policy, task, backend, Faults(mismatch, dead)))(policy, split, seed, episodes, level)
 
 
-def rollout(policy: Policy, task: Task, key: Array | int = 0, *, backend: str = "auto", level: float = FULL) -> Episode:
+def rollout(
+    policy: Policy,
+    task: Task,
+    key: Array | int = 0,
+    *,
+    backend: str = "auto",
+    level: float = FULL,
+    mismatch: float = 0.0,
+    dead: float = 0.0,
+) -> Episode:
     """One episode: `length`, `states`, `observations`, `actions`, `rewards`, and each layer's `spikes` and `voltage`.
 
     On a data set it is one validation example, with spikes and voltage alone.
     """
-    return recorded(policy, task, key, backend, level=level)
+    return recorded(policy, task, key, backend, level=level, faults=Faults(mismatch, dead))
 
 
 def recorded(
-    policy: Policy, task: Task, key: Array | int, backend: str, *, level: float = FULL, limit: int | None = None
+    policy: Policy,
+    task: Task,
+    key: Array | int,
+    backend: str,
+    *,
+    level: float = FULL,
+    limit: int | None = None,
+    faults: Faults = NO_FAULTS,
 ) -> Episode:
     """`rollout`, cut at `limit` steps. A task that cannot be cut short is refused if its episodes are very large."""
     task = _fitted(policy, task, to_score=False)
     if not evaluators.has_episodes(task):
         raise UsageError("this task has no episodes to record. Call policy.net()(x, record=True) on an input instead.")
     key = jax.random.key(key) if isinstance(key, int | np.integer) else key
-    return _evaluator(policy, task, backend).record(_operands(policy, task, level), key, limit)
+    return _evaluator(policy, task, backend, faults).record(_operands(policy, task, level), key, limit)

@@ -60,10 +60,10 @@ def _key_of(x: Array, length: Array) -> Array:
     return jax.random.wrap_key_data(words.sum((0, 1), jnp.uint32, where=valid[:, None, None]))
 
 
-def map_examples(function: Callable[[Split], Result], split: Split) -> Result:
-    """`jax.vmap(function)(split)`, a few examples at a time."""
+def map_examples(function: Callable[[Split], Result], split: Split, most: int = SCORED_AT_ONCE) -> Result:
+    """`jax.vmap(function)(split)`, a few examples at a time, and never more than `most`."""
     count, steps = split.x.shape[:2]
-    rounds = -(-count * steps // SCORED_AT_ONCE)
+    rounds = max(-(-count * steps // SCORED_AT_ONCE), -(-count // most))
     size = -(-count // rounds)
     # Whole batches only: a smaller last one would be compiled separately.
     rows = jnp.minimum(jnp.arange(-(-count // size) * size), count - 1).reshape(-1, size)

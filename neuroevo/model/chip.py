@@ -109,8 +109,8 @@ def traced(chip: Chip, dt: float) -> cell.Cell:
     return replace(found, accumulator=(index, -1.0 - largest(chip), float(largest(chip))))
 
 
-def coefficients(chip: Chip, circuit: Circuit, dt: float) -> tuple[Array, ...]:
-    size = len(circuit.recurrent)
-    params = {f"chip_{name}": values for name, values in circuit.registers.items()}
-    params["is_output"] = (jnp.arange(size) >= size - len(circuit.output_scale)).astype(jnp.float32)
+def coefficients(chip: Chip, registers: Values, outputs: int, dt: float) -> tuple[Array, ...]:
+    size = len(registers["threshold"])
+    params = {f"chip_{name}": values for name, values in registers.items()}
+    params["is_output"] = (jnp.arange(size) >= size - outputs).astype(jnp.float32)
     return traced(chip, dt).coefficients(params, size)

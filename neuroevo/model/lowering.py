@@ -110,7 +110,7 @@ def as_layer(chip: Chip, circuit: Circuit, dt: float) -> Layer:
         circuit.input * (1 << circuit.shift),
         circuit.recurrent * (1 << circuit.shift),
         jnp.zeros(size, jnp.float32),
-        chips.coefficients(chip, circuit, dt),
+        chips.coefficients(chip, circuit.registers, outputs, dt),
         Readout(jnp.multiply(pick, circuit.output_scale), zeros, zeros),
     )
 

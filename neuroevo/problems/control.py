@@ -12,6 +12,7 @@ from jax import Array
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError, check_count
 from neuroevo.model.actions import Continuous, Discrete
+from neuroevo.model.faults import draw_faults
 from neuroevo.model.net import Net, cells_of, sizes_of
 from neuroevo.model.network import Network, max_delays
 from neuroevo.problems import environment, stepwise, whole
@@ -57,6 +58,7 @@ def control(
 
     @jax.custom_jvp
     def episode(net: Net, key: Array, index: Array | None) -> Report:
+        net = draw_faults(net, own_key(key, index))
         found = plan(whole.Kind.of(net))
         if isinstance(found, str) or key.dtype != env.key.dtype:
             return stepwise.run(env, net, own_key(key, index))
@@ -65,7 +67,7 @@ def control(
     @episode.defjvp
     def _(primals: tuple[Net, Array, Array | None], tangents: tuple[Net, ...]) -> tuple[Report, Report]:
         key = own_key(*primals[1:])
-        return jax.jvp(lambda net: stepwise.differentiable(env, net, key), primals[:1], tangents[:1])
+        return jax.jvp(lambda net: stepwise.differentiable(env, draw_faults(net, key), key), primals[:1], tangents[:1])
 
     def fitness(net: Net, key: Array) -> Report:
         returns, metrics = jax.vmap(episode, (None, None, 0))(net, _typed(key), jnp.arange(episodes, dtype=np.int32))

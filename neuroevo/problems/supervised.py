@@ -19,8 +19,9 @@ from neuroevo.data.labels import Label, listing
 from neuroevo.data.matching import channel_means
 from neuroevo.data.splits import Division, Pool
 from neuroevo.model import matching
-from neuroevo.model.batches import Split, as_split, map_examples, respond
+from neuroevo.model.batches import Split, as_split, respond
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.faults import draw_faults, map_examples
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
 from neuroevo.problems import baselines, objectives
@@ -286,7 +287,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
     draws_classes = decoding.balanced and decoding.readout != "steps"
 
     def one(net: Net, example: Split, key: Array | None = None) -> tuple[Array, Activity]:
-        pooled, output = respond(net, decoding, channels, example, key)
+        pooled, output = respond(net if key is None else draw_faults(net, key), decoding, channels, example, key)
         return pooled, output.activity
 
     def fitness(net: Net, key: Array, split: Split) -> Result:
@@ -307,7 +308,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         return -losses.mean(), {objective.name: scores.mean(), "activity": activity}
 
     def score(net: Net, key: Array, split: Split) -> Result:
-        pooled, activity = map_examples(lambda example: one(net, example), split)
+        pooled, activity = map_examples(one, net, split, key)
         losses, scores, metrics = objective.of_split(pooled, split)
         return scores, {**metrics, "loss": losses, "activity": activity}
 
@@ -318,7 +319,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
             count = min(2 * len(split.x), CALIBRATION_EXAMPLES)
             rows = objectives.evenly_by_weight(objectives.class_weights(split.y, outputs), count)
         some = jax.tree.map(lambda x: x[rows], split)
-        return fit(map_examples(lambda example: one(net, example)[0], some), some.y)
+        return fit(map_examples(lambda net, example: one(net, example)[0], net, some), some.y)
 
     def record(net: Net, key: Array, split: Split) -> Episode:
         row = jax.random.randint(key, (), 0, len(split.x), jnp.int32)

@@ -14,6 +14,7 @@ from neuroevo.base.settings import Origin
 from neuroevo.data.seen import Seen
 from neuroevo.model.batches import Split
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.faults import draw_faults
 from neuroevo.model.net import Activity, Net, Output
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
@@ -150,6 +151,7 @@ class Outcome(NamedTuple):
 def judge(task: Task, net: Net, key: Array, data: Data, *, final: bool = False) -> Outcome:
     """Calls the task's fitness, or if `final` its score, and checks what comes back."""
     name, function = ("score", task.score) if final and task.score else ("fitness", task.fitness)
+    net = draw_faults(net, key)  # a task that knows of episodes or examples draws again for each of them
     arguments = (net, key) if task.data is None else (net, key, data)
     result = levels.call(function, *arguments, level=net._level)
     score, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})

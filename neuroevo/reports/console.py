@@ -16,6 +16,7 @@ from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.model.actions import Continuous
+from neuroevo.model.faults import Faults
 from neuroevo.model.network import CHIPS, Network, layers, max_delays
 from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import live, printable, quoted, say
@@ -176,6 +177,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
         f"search: {search}, {length}, on {options.backend}",
     ]
+    if options.faults:
+        lines.append(f"faults: training, validation and test are{under(options.faults)}")
     if options.curriculum == "schedule":
         lines.append(
             f"curriculum: the level rises to 1 over {_count(options.curriculum_generations or 0, 'generation')}"
@@ -186,6 +189,12 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     if episodes := learner.evaluator.describe():
         lines.append(f"episodes: {episodes}")
     return "\n".join(map(printable, lines))
+
+
+def under(faults: Faults) -> str:
+    """Words to append, if there are any faults."""
+    shares = {"mismatch": faults.mismatch, "dead neurons": faults.dead}
+    return " under " * bool(faults) + " and ".join(f"{100 * x:.3g}% {name}" for name, x in shares.items() if x)
 
 
 def _count(number: int, noun: str, plural: str = "") -> str:

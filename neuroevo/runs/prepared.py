@@ -1,5 +1,6 @@
 """An experiment made ready to run: checked, announced and compiled."""
 
+import functools
 from typing import NamedTuple
 
 from neuroevo.cluster import collectives
@@ -32,7 +33,7 @@ def checked(experiment: Experiment) -> Prepared:
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
     fit = (
-        ReadoutFit(experiment.task, experiment.network, scorer.evaluator.backend)
+        ReadoutFit(experiment.task, experiment.network, scorer.evaluator.backend, experiment.options.faults)
         if experiment.options.fit_readout
         else None
     )
@@ -59,11 +60,11 @@ def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
     task, network, options = experiment.task, experiment.network, experiment.options
     for split in ("test", "validation"):
         require_new_examples(task, split)
-    kind = evaluators.for_task(task)
-    scorer = Scorer(kind(task, network, "xla" if backends.is_ordered(network) else options.backend))
+    evaluator = functools.partial(evaluators.for_task(task), task, network, faults=options.faults)
+    scorer = Scorer(evaluator("xla" if backends.is_ordered(network) else options.backend))
     if options.prune_until is None:
-        learner = Learner(experiment, kind(task, network, options.backend))
+        learner = Learner(experiment, evaluator(options.backend))
     else:
-        learner = PruningLearner(experiment, kind(task, network, options.backend), scorer)
+        learner = PruningLearner(experiment, evaluator(options.backend), scorer)
     scorer.evaluator.check()
     return learner, scorer

@@ -33,6 +33,7 @@ from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG
 
 CODE = ("neuron", "chip")  # the settings of a network that may be a user's code
+FAULTS = ("mismatch", "dead")
 ROUNDING = 1e-3  # the share by which a score may differ on another processor
 
 
@@ -222,8 +223,8 @@ def scores_as_before(place: Path, task: Task, network: Network) -> bool | None:
     backend = stated["backend"] if jax.default_backend() == "cpu" and "pallas" not in stated["backend"] else "auto"
 
     def figures() -> dict[str, float | None]:
-        episodes = stated[f"{split}_episodes"]
-        score = evaluate(policy, task, split=split, episodes=episodes, seed=stated["seed"], backend=backend)
+        episodes, faults = stated[f"{split}_episodes"], {name: stated.get(name, 0.0) for name in FAULTS}
+        score = evaluate(policy, task, split=split, episodes=episodes, seed=stated["seed"], backend=backend, **faults)
         cost = stated["spike_cost"] * (score.firing_rate or 0.0) * (split == "validation")
         found = {"count": score.count, "firing_rate": score.firing_rate, "score": score - cost}
         return {f"{split}_{name}": x for name, x in found.items()} | {"synaptic_operations": score.synaptic_operations}
@@ -258,13 +259,14 @@ class Retest(NamedTuple):
     episodes: int
     seed: int
     changed: list[str]  # the files or the data that are not what the run was made with
+    faults: dict[str, Any]  # the arguments of that kind for `evaluate`
 
     def score(self, backend: str) -> Score:
-        return evaluate(self.policy, self.task, episodes=self.episodes, seed=self.seed, backend=backend)
+        return evaluate(self.policy, self.task, episodes=self.episodes, seed=self.seed, backend=backend, **self.faults)
 
 
 def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
-    """`changes` has the user's settings of the task, and the file of a neuron or chip that has moved."""
+    """`changes` has the user's settings of the task and of faults, and the file of a neuron or chip that has moved."""
     settings = config(place, changes)
     section, asked = settings["task"], changes["task"]
     if built := [configs.flag("task", name) for name, value in section.items() if configs.made_in_python(value)]:
@@ -295,4 +297,5 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
         what = " and ".join(changed)
         warnings.warn(f"{what} changed after the run began. This is not the test that the run reported.", stacklevel=1)
     episodes = settings.get("test_episodes", 1000) if episodes is None else episodes
-    return Retest(policy, made, episodes, settings.get("seed", 0) if seed is None else seed, changed)
+    faults = {name: settings.get(name, 0.0) for name in FAULTS}
+    return Retest(policy, made, episodes, settings.get("seed", 0) if seed is None else seed, changed, faults)

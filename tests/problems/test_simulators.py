@@ -25,6 +25,7 @@ import neuroevo as ne
 from neuroevo.base.errors import SimulatorError
 from neuroevo.engine.scoring import STREAMS, stream
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.faults import NO_FAULTS
 from neuroevo.model.genome import Coding
 from neuroevo.problems.simulators import networks, playing, pool
 from neuroevo.problems.simulators.driver import Driver, make, seed_globals
@@ -342,11 +343,10 @@ def test_steps_stay_in_the_simulators_thread_where_xla_leaves_it():
     decoding = Decoding.for_spaces(reach.observations, reach.actions)
     policy = random_policy(ne.Network(hidden=(8, 4), encoder="delta"), 2, 2, decoding)
     weights = policy.params, policy.shift, policy.scale
+    setup = networks.Setup(policy.network, "xla", NO_FAULTS, decoding, networks.Form.of(weights))
     with mock.patch.object(playing.Player, "_strays", return_value=True):
-        player = playing.Player(
-            reach, networks.Setup(policy.network, "xla", decoding, networks.Form.of(weights)), False
-        )
-    played = player.play(_vector(policy.network, "xla", weights), np.uint32([5, 0, 0]), 7)
+        player = playing.Player(reach, setup, False)
+    played = player.play(_vector(setup, weights), np.uint32([5, 0, 0]), 7)
     assert played.cut and played.reward == pytest.approx(sum(by_hand(policy, CLASSES["Reach"](7), 5)), rel=1e-5)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 BEATS, PHASE, HEARTBEAT_BYTES = 0, 1, 16
 OURS, MAKING, STEPPING = range(3)  # the phases: in our own code, making the simulator, and in its reset or step
 
-Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder
+Seeds = np.ndarray  # uint32[3]: the simulator's seed, and the words of the key for the net's encoder and device
 MOST_METRICS = 32  # numbers of a step's `info` that are kept
 
 

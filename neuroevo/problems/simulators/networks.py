@@ -11,7 +11,8 @@ from jax.tree_util import PyTreeDef
 
 from neuroevo.kernels import layer
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.net import Net, NetState, build
+from neuroevo.model.faults import Faults, build
+from neuroevo.model.net import Net, NetState
 from neuroevo.model.network import Network
 
 Tree = Any  # a pytree of arrays, or of their shapes and types
@@ -50,6 +51,7 @@ class Setup(NamedTuple):
 
     network: Network
     backend: str
+    faults: Faults
     decoding: Decoding
     weights: Form  # of `Weights`
 
@@ -62,15 +64,15 @@ class Start(NamedTuple):
     counters: Array  # the rest of its state as one vector, so that XLA updates it in one small kernel and not in ten
 
 
-def start(network: Network, backend: str, weights: Weights) -> Start:
-    net = build(network, *weights, backend=backend)
+def start(setup: Setup, weights: Weights) -> Start:
+    net = build(setup.network, *weights, backend=setup.backend, faults=setup.faults)
     rest = net.reset()
     return Start(net, rest.layers, ravel_pytree(counters(rest))[0])
 
 
-def vector(network: Network, backend: str, weights: Weights) -> Array:
+def vector(setup: Setup, weights: Weights) -> Array:
     """All of `start`, as float32."""
-    return pack(start(network, backend, weights))
+    return pack(start(setup, weights))
 
 
 def pack(tree: Tree) -> Array:

@@ -19,6 +19,7 @@ from jax.flatten_util import ravel_pytree
 
 from neuroevo.kernels import layer
 from neuroevo.model import net as nets
+from neuroevo.model.faults import draw_faults
 from neuroevo.model.inputs import EncoderState
 from neuroevo.model.net import NetState
 from neuroevo.problems.simulators import networks
@@ -65,7 +66,7 @@ class Player:
         self._on_call = self._step
         self._call = _host_call(setup.backend, lambda: self._on_call(), self._sent, driver.latest)
 
-        start = functools.partial(networks.start, setup.network, setup.backend)
+        start = functools.partial(networks.start, setup)
         self._shapes = jax.eval_shape(start, setup.weights.shapes())
         floats = Form.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), self._shapes))
         self._vector = np.zeros(floats.size, np.float32)
@@ -136,7 +137,8 @@ class Player:
         unread = key.astype(jnp.float32)  # so that the call is no constant
         start, latest = self._load(unread, unread)
         net, layers, counters = jax.tree.map(lambda x, like: x.astype(like.dtype), start, self._shapes)
-        decoding, rest = self.setup.decoding, net.reset(jax.random.wrap_key_data(key))
+        key = jax.random.wrap_key_data(key)
+        decoding, rest, net = self.setup.decoding, net.reset(key), draw_faults(net, key)
         unravel = ravel_pytree(networks.counters(rest))[1]
 
         def state_of(carry: Carry) -> NetState:

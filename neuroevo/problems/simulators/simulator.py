@@ -11,7 +11,6 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, require, warn
 from neuroevo.model import backends, parameters
-from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, build
 from neuroevo.model.network import Network
 from neuroevo.model.spaces import Space, Value
@@ -62,25 +61,23 @@ class Simulator:
             )
         return played
 
-    def sample(
-        self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray, episodes: int
-    ) -> Episodes:
+    def sample(self, setup: Setup, weights: Weights, key: np.ndarray, episodes: int) -> Episodes:
         """One network on the first `episodes` of a key, which is uint32[2]."""
-        vector = _vector(network, backend, weights)
-        form = activity_form(network, len(weights[1]), self.survey.actions.outputs)
+        vector = _vector(setup, weights)
+        form = activity_form(setup.network, len(weights[1]), self.survey.actions.outputs)
         wanted = ((vector, seeds(key, index)) for index in range(episodes))
-        played = self.play(Setup(network, backend, decoding, Form.of(weights)), wanted)
+        played = self.play(setup, wanted)
         activity = form.tree(np.array([episode.activity for episode in played]))
         return Episodes(np.array([episode.reward for episode in played]), metrics_of(played), activity)
 
-    def rollout(self, network: Network, backend: str, decoding: Decoding, weights: Weights, key: np.ndarray) -> tuple:
+    def rollout(self, setup: Setup, weights: Weights, key: np.ndarray) -> tuple:
         """The first episode of a key, as the fields of an `Episode`."""
-        setup, own = _pickled_once(Setup(network, backend, decoding, Form.of(weights))), seeds(key, 0)
-        request = Request("record", (setup, _vector(network, backend, weights), own, self.steps))
+        own = seeds(key, 0)
+        request = Request("record", (_pickled_once(setup), _vector(setup, weights), own, self.steps))
         spikes, voltage, observations, actions, rewards = self.workers.map([request])[0]
         film, length = Film(self, own, actions), rewards.size
         states = np.array([Moment(film, step) for step in range(length)], object)
-        if (space := decoding.observation_space) is not None and space.origins is not None:
+        if (space := setup.decoding.observation_space) is not None and space.origins is not None:
             observations = observations + space.origins
         seen, done = _unpacked(self.survey.observations, observations), _unpacked(self.survey.actions, actions)
         return length, spikes, voltage, states, seen, done, rewards
@@ -153,8 +150,8 @@ def _unpacked(space: Space, rows: np.ndarray) -> Value:
     return space.cut(rows, lambda leaf: leaf.size, lambda leaf, x: x.reshape(-1, *leaf.shape).astype(leaf.dtype))
 
 
-def _vector(network: Network, backend: str, weights: Weights) -> np.ndarray:
-    return np.asarray(jax.jit(networks.vector, static_argnums=(0, 1))(network, backend, weights))
+def _vector(setup: Setup, weights: Weights) -> np.ndarray:
+    return np.asarray(jax.jit(networks.vector, static_argnums=0)(setup, weights))
 
 
 @functools.lru_cache(maxsize=8)
