@@ -21,6 +21,8 @@ def dataset(
     keep: Sequence[str | int] | None = None,
     decimal: Literal["point", "comma"] | None = None,
     missing: Sequence[str | float] | None = None,
+    window: int | None = None,
+    stride: int | None = None,
     layout: Literal["channels_last", "channels_first", "series", "flat", "frames"] | None = None,
     batch: int | None = None,
     readout: Literal["mean", "max", "last"] = "mean",
@@ -34,10 +36,10 @@ def dataset(
     """Learn the classes or targets in your own .csv, .xlsx, .parquet, .npz, .mat, .ts or Spiking Heidelberg .h5 files.
 
     Args:
-        train: the file to train on.
-        test: the file for the final score. By default, the test arrays of `train`, or 20% of it.
+        train: the file to train on, or a folder with a table for each recording.
+        test: the file or folder for the final score. By default, the test arrays of `train`, or 20% of it.
         validation: the file that picks the champion. By default, the validation arrays of `train`, or 15% of it.
-        label: the column of labels or targets: its name, its number from 0, first or last.
+        label: the column of labels or targets: its name, its number from 0, first or last. Or file, or folder.
         regression: the labels are numbers to predict, not classes. By default, only if the file says so.
         example: in a table with a row for each step, the column that names the example.
         time: the column that orders such steps. In another table it orders the examples, and the latest are held out.
@@ -46,6 +48,8 @@ def dataset(
         keep: columns that are inputs although they look like ids, subjects, times or the label again, or all.
         decimal: the decimal mark of a table whose numbers do not show it.
         missing: what a table writes for a missing cell, such as -999. NA and the like are then categories or labels.
+        window: cut recordings into examples of so many steps. By default a folder's are cut, unless they are trials.
+        stride: the steps from one window's start to the next. By default, as many as a window has.
         layout: what an example's numbers are. A series has one channel, flat is one step, and frames are a step each.
         batch: examples that each candidate sees in a generation. By default 32, or 8 to 64 where that suits.
         readout: how an output is reduced over time.
@@ -66,6 +70,8 @@ def dataset(
         keep=keep or (),
         decimal=decimal,
         missing=missing,
+        window=window,
+        stride=stride,
         layout=layout,
         steps=steps,
         bin_width=bin_width,

@@ -20,6 +20,7 @@ COMMANDS = {
     "sweep": ("run", "make a run for each point of a grid of settings, and rank them"),
     "resume": ("run", "go on with a run or a sweep where it stopped"),
     "eval": ("eval", "test a run's champion"),
+    "predict": ("predict", "write a champion's answers to a file or folder of data"),
     "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
     "compare": ("compare", "tabulate and plot runs side by side"),
     "bench": ("bench", "measure speed on this machine"),

@@ -1,20 +1,24 @@
 """`neuroevo export`."""
 
+import functools
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.engine import evaluators
-from neuroevo.engine.scoring import rollout
+from neuroevo.engine.scoring import evaluate, require_new_examples, rollout
 from neuroevo.formats import c, nir, policy_file
-from neuroevo.formats.c.selftest import Recording
+from neuroevo.formats.c.selftest import Recording, joined
 from neuroevo.formats.chip_arrays import to_chip
-from neuroevo.model.batches import Split
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task, is_data_set
+from neuroevo.model.precision import PRECISIONS
+from neuroevo.problems import supervised
+from neuroevo.problems.task import Task, data_set, is_data_set
+from neuroevo.reports.console import number
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder, stored
 
@@ -29,10 +33,12 @@ def export_command(
     file: str,
     /,
     *,
+    precision: str | None = None,
     readout: bool = True,
     dt: float | None = None,
     tool: str | None = None,
     self_test: bool = False,
+    test_set: bool = False,
     board: bool = False,
     neuron: str | None = None,
     chip: str | None = None,
@@ -40,10 +46,12 @@ def export_command(
     """Writes a run's champion or a policy.npz as FILE.c, as the NIR graph FILE.nir, or as a chip's arrays in FILE.npz.
 
     Args:
+        precision: round the weights to int8, int7, ... int2 or bfloat16, and test the network before and after.
         readout: NIR: end in the last layer's spikes.
         dt: NIR: the time step in ms of the tool that will run it (the run's).
         tool: NIR: write it for norse, rockpool, sinabs, snntorch or spyx.
         self_test: C: also write a program that replays an episode, and compares each step with the policy's.
+        test_set: C: also write the self-test, over every example of the test set.
         board: C: also write the self-test, and the files that run it on QEMU's Cortex-M3.
         neuron: C: your own neuron as file.py:name, for a policy.npz or if its file has moved.
         chip: your own chip, likewise.
@@ -53,18 +61,23 @@ def export_command(
         raise UsageError(f"the file to write must end in .nir, .c or .npz, but is {file}.")
     given = {
         ".nir": {"--no-readout": not readout, "--dt": dt is not None, "--tool": tool is not None},
-        ".c": {"--self-test": self_test, "--board": board, "--neuron": neuron is not None},
+        ".c": {"--self-test": self_test, "--test-set": test_set, "--board": board, "--neuron": neuron is not None},
     }
     for kind, flags in given.items():
         for flag, used in flags.items():
             if used and kind != suffix:
                 raise UsageError(f"{flag} is for a file that ends in {kind}. Leave it out.")
+    if precision is not None:
+        check_choice("--precision", precision, PRECISIONS)
     _check_target(place, target)
 
     code = {name: reference for name, reference in {"neuron": neuron, "chip": chip}.items() if reference}
     policy = policy_file.load_policy(place, **code) if place.is_file() else stored.champion(place, code)
+    test = functools.cache(lambda: _stored_test(place, code))
+    if precision is not None:
+        policy = _rounded(policy, precision, test)
     if suffix == ".c":
-        _write_c(policy, place, target, self_test, board)
+        _write_c(policy, place, target, _test_set(test()) if test_set else None, self_test, board)
     elif suffix == ".nir":
         _write_nir(policy, target, readout, dt, tool)
     else:
@@ -87,6 +100,34 @@ def _check_target(place: Path, target: Path) -> None:
         nir.check_model(network.get("neuron", "lif"), on_chip=network.get("chip", "none") != "none")
 
 
+def _stored_test(place: Path, code: dict[str, str]) -> stored.Retest:
+    if place.is_file():
+        raise UsageError("a policy's file holds no task. Export the run's folder to test on that.")
+    return stored.retest(place, {"task": {}, "network": code, "strategy": {}}, episodes=None, seed=None)
+
+
+def _rounded(policy: Policy, precision: str, test: Callable[[], stored.Retest]) -> Policy:
+    rounded = policy.rounded(precision)
+    try:
+        task, options = test().task, {"episodes": test().episodes, "seed": test().seed}
+        before, after = (evaluate(each, task, **options) for each in (policy, rounded))  # type: ignore[arg-type]
+    except UsageError as reason:
+        warnings.warn(f"the rounded network is not tested, since {reason}", stacklevel=1)
+    else:
+        print(f"test score before rounding: {number(before, before.stderr)} ({policy.network.precision})")
+        print(f"test score after rounding:  {number(after, after.stderr)} ({precision})")
+    return rounded
+
+
+def _test_set(test: stored.Retest) -> Task:
+    """The task, with the examples that count in a test of this policy."""
+    if data_set(test.task) is None:
+        raise UsageError("--test-set is for a classification or a regression. For this task, give --self-test.")
+    task = supervised.adapted(test.task, test.policy, "score")
+    require_new_examples(task, "test")
+    return task
+
+
 def _write_nir(policy: Policy, target: Path, readout: bool, dt: float | None, tool: str | None) -> None:
     graph = nir.to_nir(policy, target, readout=readout, dt=dt, tool=tool)
     step, ticks = 1000 * graph.metadata["dt"], policy.network.ticks
@@ -96,9 +137,9 @@ def _write_nir(policy: Policy, target: Path, readout: bool, dt: float | None, to
         print("Norse, Rockpool, Sinabs, snnTorch and Spyx each depart from NIR's equations. Name yours with --tool.")
 
 
-def _write_c(policy: Policy, place: Path, target: Path, self_test: bool, board: bool) -> None:
+def _write_c(policy: Policy, place: Path, target: Path, task: Task | None, self_test: bool, board: bool) -> None:
     spikes = policy_file.scaled_for_spikes(policy) if policy.decoding.spikes is None else policy.decoding.spikes
-    recording = _recording(place, policy, spikes) if self_test or board else None
+    recording = task or (_recording(place, policy, spikes) if self_test or board else None)
     size = c.to_c(policy, target, self_test=recording, board=board, spikes=spikes)
     print(f"wrote {', '.join(map(str, size.files))}")
     if size.flash is None:
@@ -129,7 +170,10 @@ def _from_task(place: Path, policy: Policy) -> Recording:
         raise UsageError("the task was built in Python. ne.to_c takes an episode of it.")
     task = stored.task(place, section)
     if is_data_set(task):
-        return np.add(task.decoding.origin or 0.0, _examples(task.data["validation"], policy.inputs))
+        split, steps = task.data["validation"], max(DATA_STEPS, 2 * (policy.window or 0))
+        count = np.searchsorted(np.cumsum(split.lengths), steps) + 1
+        x = joined(jax.tree.map(lambda array: array[:count], split), policy.inputs)
+        return np.add(task.decoding.origin or 0.0, x[: max(LONGEST_EPISODE, steps)])
     with evaluators.for_task(task).kept_ready(task):
         return _episodes(policy, task)
 
@@ -146,12 +190,3 @@ def _episodes(policy: Policy, task: Task) -> Recording:
         if steps >= DATA_STEPS:
             break
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:LONGEST_EPISODE], *episodes)
-
-
-def _examples(split: Split, channels: int) -> np.ndarray:
-    """The first examples, one after the other, as `[T, channels]`."""
-    count = np.searchsorted(np.cumsum(split.lengths), DATA_STEPS) + 1
-    x = np.concatenate([x[:length] for x, length in zip(split.x[:count], split.lengths, strict=False)])
-    if x.dtype == np.uint8:
-        x = np.unpackbits(x, axis=1, count=channels, bitorder="little")
-    return x[:LONGEST_EPISODE]

@@ -23,6 +23,7 @@ from neuroevo.data.recipe import Recipe
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "latin_1"]
 COPIES = 3  # as read, as split, and on the device
+BLOCKS = 20  # of time, into which recordings are divided if they are too few to be held out whole
 BLOCK = 2**16  # numbers that are worked on at once, so that no temporary array is large
 
 
@@ -41,6 +42,10 @@ class Examples:
         times: float64 [N], if the examples are ordered in time. The latest are then held out.
         regression: whether the file says that y holds targets, not classes.
         held_out: the "test" and "validation" examples that the same file has.
+        where: records [N] that say where a series or a window is from, with those that apply of the fields "file",
+            "group", "example" and "start". The start is a row of its file, counted from 0.
+        mixed: bool [N], for windows: whether y is not the same in all steps. Such a window has no class.
+        blocks: [N, 2], for windows whose classes are in too few groups: the first and last of the `BLOCKS` in each.
     """
 
     x: np.ndarray = dataclasses.field(repr=False)
@@ -54,6 +59,9 @@ class Examples:
     regression: bool = dataclasses.field(default=False, repr=False)
     held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
     times: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    where: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    mixed: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    blocks: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -66,8 +74,8 @@ class Examples:
     def take(self, indices: ArrayLike | slice) -> "Examples":
         """The chosen rows, in the order given."""
         rows = np.atleast_1d(np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)])
-        arrays = {name: getattr(self, name) for name in ("x", "lengths", "y", "groups", "times")}
-        return dataclasses.replace(self, **{name: array[rows] for name, array in arrays.items() if array is not None})
+        arrays = {name: array[rows] for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+        return dataclasses.replace(self, **arrays)  # type: ignore[arg-type]
 
 
 def warn(source: str, message: str) -> None:

@@ -58,9 +58,9 @@ def names_subjects(cells: Cells, examples: np.ndarray | None, y: np.ndarray | No
     answers = {word.casefold() for word in cells.words} or set(np.unique(cells.numbers).tolist())
     if answers <= {"yes", "no", "y", "n", *TRUTH.values()}:  # "student" may ask whether somebody is one
         return False
-    if rank == 1 and y is not None and y.ndim == 1 and count == _count(y) and _settles(cells.keys, pd.factorize(y)[0]):
+    if rank == 1 and y is not None and y.ndim == 1 and count == _count(y) and settles(cells.keys, pd.factorize(y)[0]):
         return False  # such as activity_id beside the label activity
-    if rank < 3 and examples is not None and not _settles(examples, cells.keys):
+    if rank < 3 and examples is not None and not settles(examples, cells.keys):
         return False
     return (2 if rank > 1 else 5) <= count <= len(cells.values) / (1 if rank > 1 else 2)
 
@@ -72,8 +72,7 @@ def is_index(cells: Cells) -> bool:
 
 def is_time(cells: Cells, groups: np.ndarray | None) -> bool:
     """Whether a column says when its rows were recorded. A sorted measurement does not."""
-    parts = name_parts(cells.name)
-    named = bool(parts & TIMES) and parts <= TIMES | TIME_UNITS
+    named = is_named_as_time(cells.name)
     if len(cells.values) < FEWEST or not (cells.words or named or _is_clock(cells.values[:SAMPLE])):
         return False
     for times in read_times(cells):
@@ -84,6 +83,21 @@ def is_time(cells: Cells, groups: np.ndarray | None) -> bool:
         if is_sorted(times) or (groups is not None and _count(times) >= FEWEST and is_sorted(times, groups)):
             return True
     return False
+
+
+def is_named_as_time(name: str) -> bool:
+    parts = name_parts(name)
+    return bool(parts & TIMES) and parts <= TIMES | TIME_UNITS
+
+
+def counts_steps(cells: Cells, recordings: np.ndarray) -> bool:
+    """Whether a column rises through its recordings, as a counter or a clock does that may start again."""
+    if cells.words or len(cells.values) < FEWEST:
+        return False
+    steps = np.sign(np.nan_to_num(np.diff(cells.values))) * (np.diff(recordings) == 0)
+    if is_named_as_time(cells.name) or name_parts(cells.name) <= COUNTERS | {"sample", "packet", "counter", "seq"}:
+        return bool(np.abs(np.bincount(recordings[1:], steps)).sum() > max(FEWEST, 0.8 * np.abs(steps).sum()))
+    return bool((steps > 0).sum() > 0.99 * (np.diff(recordings) == 0).sum())
 
 
 def _is_clock(values: np.ndarray) -> bool:
@@ -180,7 +194,7 @@ def _is_copy(
     elif _count(own) > len(own) / 4:
         return False
     elif cells.words:
-        return _settles(values, own) and _settles(own, values) and _settles(keys, classes)
+        return settles(values, own) and settles(own, values) and settles(keys, classes)
     else:
         explained = (np.bincount(own, values)[own] / np.bincount(own)[own]).var() / values.var()
     if explained <= CLOSE:
@@ -212,7 +226,7 @@ def _doubt(
         prefixes = {word.rstrip("0123456789").strip(" _-").casefold() for word in cells.words}
         if _in_blocks(keys) or prefixes <= PERSONS | IDS | {"s", "p", "sub"}:
             return f"has codes such as {cells.words[0]!r}, each in several rows"
-    if _all_differ(keys[some]) or not _settles(keys[some], classes[some]) or not _settles(keys, classes):
+    if _all_differ(keys[some]) or not settles(keys[some], classes[some]) or not settles(keys, classes):
         return None
     known = ~np.isnan(keys) & (classes >= 0)
     # Rows that repeat, and the rows of one group, are no further evidence.
@@ -255,7 +269,7 @@ def _in_blocks(values: np.ndarray) -> bool:
     return int(np.count_nonzero(np.diff(values))) < _count(values)
 
 
-def _settles(keys: np.ndarray, values: np.ndarray) -> bool:
+def settles(keys: np.ndarray, values: np.ndarray) -> bool:
     """Whether rows with the same key always have the same value. A value of -1 is a missing label."""
     known = ~np.isnan(keys) & (values != -1)
     index, different = pd.factorize(keys[known])

@@ -25,12 +25,20 @@ def prepare_inputs(x: object, recipe: Recipe, channels: int) -> Examples:
         raise UsageError(f"x is the name of a file. Give ne.read_examples({os.fspath(x)!r}, like=policy).")
     if isinstance(x, Mapping):
         raise UsageError("x is a dict. Give an array with a row for each example, or read a table with like=policy.")
+    if hasattr(x, "to_frame") and recipe.columns and not is_rows(x):  # a Series of pandas is one row, or one column
+        names = {column.name.casefold() for column in recipe.columns}
+        x = x.to_frame().T if names & {str(name).casefold() for name in getattr(x, "index", ())} else x.to_frame()
     like = recipe
     if isinstance(x, list | tuple) or hasattr(x, "__array__"):
         if recipe.layout is not None and _ends_in_channels(x, channels):
             like = dataclasses.replace(recipe, layout=None)
         x = (x, None)
     examples = conform(as_examples(x, "x", like), recipe, channels, "the policy")
+    if recipe.window and not examples.recipe.window and (examples.lengths != recipe.window).any():
+        raise UsageError(
+            f"{examples.source}: the policy takes windows, as an array [examples, {recipe.window}, {channels}]. "
+            "To have a recording cut into windows, give it as a DataFrame, or read it with like=policy."
+        )
     if has_gaps(examples):
         if recipe.fill is None:
             example, _, channel = np.argwhere(np.isnan(examples.x))[0]

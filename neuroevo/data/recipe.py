@@ -27,6 +27,7 @@ class Recipe:
     """The options of `read_examples`, with what the data settled among them, and three things that it learned.
 
     Attributes:
+        recordings: whether a table's rows are the steps of recordings. Without a `window`, each of those is an example.
         columns: a table's inputs, in the order of the channels.
         origin: for each channel, what was subtracted in float64, if float32 could not tell its values apart.
         fill: for each channel, the training mean that stands in for a missing value.
@@ -46,6 +47,9 @@ class Recipe:
     keep: tuple[str, ...] = ()
     decimal: Decimal | None = None
     missing: tuple[str, ...] | None = None
+    recordings: bool = False
+    window: int | None = None
+    stride: int | None = None
     columns: tuple[Column, ...] | None = None
     origin: tuple[float, ...] | None = None
     fill: tuple[float, ...] | None = None

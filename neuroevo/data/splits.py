@@ -17,7 +17,7 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_count, check_number
 from neuroevo.data import seen as fingerprints
-from neuroevo.data.examples import Examples, number_as_they_appear, row_blocks, warn
+from neuroevo.data.examples import BLOCKS, Examples, number_as_they_appear, row_blocks, warn
 from neuroevo.data.labels import Label, listing
 from neuroevo.data.matching import channel_means, conform, fill_gaps, has_gaps, match_splits, prepare_inputs
 from neuroevo.data.recipe import Recipe
@@ -126,6 +126,9 @@ def collect(train: object, validation: object, test: object, *, classes: bool, s
     files, labels = encode_labels(files) if classes else (encode_targets(files), None)
     pool = _pooled(files, labels, shares, seed)
     pool = dataclasses.replace(pool, drawn=_draw(pool))
+    if pool.train.blocks is not None and "test" in shares:
+        why = "there are too few recordings to hold out whole ones, so the last part of each is the test set"
+        warn(pool.train.source, f"{why}. A new subject or session may score lower.")
     if shares.get("validation") and validation is not None and VALIDATION not in pool.drawn:
         raise _too_few(pool, "validation")
     return pool
@@ -151,6 +154,7 @@ def collect_test(examples: Examples, labels: tuple[Label, ...] | None) -> Pool:
 
 def _pooled(files: Splits, labels: tuple[Label, ...] | None, shares: dict[str, float], seed: int) -> Pool:
     """With each example still in the place of its file."""
+    files = {name: _grouped_by_blocks(examples, labels is not None) for name, examples in files.items()}
     rows, parts = {}, []
     for name, examples in files.items():
         hashes, y = fingerprints.hashes(examples), np.ascontiguousarray(examples.y).reshape(len(examples), -1)
@@ -169,22 +173,57 @@ def _pooled(files: Splits, labels: tuple[Label, ...] | None, shares: dict[str, f
     return dataclasses.replace(pool, drawn=pool.file)
 
 
+def _grouped_by_blocks(examples: Examples, classes: bool) -> Examples:
+    """Where recordings are too few to be held out whole, stretches of time take their place as groups."""
+    if examples.blocks is None or examples.groups is None:
+        return examples
+    groups = fingerprints.of_names(examples.groups)
+    if not classes and count_distinct(groups) >= len(NAMES):  # no class has to be in each split
+        return dataclasses.replace(examples, blocks=None)
+    return dataclasses.replace(examples, groups=groups + examples.blocks[:, 0].astype(np.uint64))
+
+
 def _draw(pool: Pool, *, by_rows: bool = False) -> np.ndarray:
     """The place of each example. With `by_rows`, repeats and times play no part, as in the runs of formats 1 and 2."""
     rows, places = pool.rows["train"], pool.file.copy()
+    if pool.train.blocks is not None:
+        places[: len(rows)] = _latest_blocks(pool, pool.train.blocks[rows])
+        return places
     classes = np.asarray(pool.train.y)[rows] if pool.labels else np.zeros(len(rows), np.int32)
     times = None if by_rows or pool.train.times is None else pool.train.times[rows]
     units, _ = _units(pool, by_rows)
     total, left = count_distinct(units), np.arange(len(rows))
+    # Where each recording has one class, a split needs several of them to have all classes.
+    fewest = round(total / np.median(_units_with_each_class(classes, units))) if pool.train.recipe.recordings else 1
     rng = np.random.RandomState([pool.seed % 2**32, pool.seed >> 32])  # NumPy never changes this generator's stream
     for name, share in pool.shares.items():
-        count = max(1, round(share * total)) if share else 0
+        count = max(fewest, round(share * total)) if share else 0
         held = None if times is None or not count else _latest(pool, times[left], classes[left], units[left], count)
         if held is None:
             held = _at_random(classes[left], units[left], count, rng)
         if name == "test" and count and not held.any():
             raise _too_few(pool, name)
         places[left[held]], left = NAMES.index(name), left[~held]
+    return places
+
+
+def _units_with_each_class(classes: np.ndarray, units: np.ndarray) -> list[int]:
+    return [count_distinct(units[classes == each]) for each in np.unique(classes)]
+
+
+def _latest_blocks(pool: Pool, blocks: np.ndarray) -> np.ndarray:
+    """The places of the windows of few recordings. One that has steps on both sides of a border has none."""
+    places, end = np.full(len(blocks), NOWHERE, np.uint8), BLOCKS
+    for name, share in {**pool.shares, "train": 1.0}.items():
+        begin = max(0, end - max(1, round(share * BLOCKS))) if share else end
+        inside = (blocks[:, 0] >= begin) & (blocks[:, 1] < end)
+        if share and not inside.any():
+            hint = "" if name == "train" else f", or --task.{name} FILE"
+            raise UsageError(
+                f"{pool.train.source}: the recordings are too short to split off a whole window of "
+                f"{pool.train.recipe.window:,} steps for the {name} set. Give a shorter --task.window{hint}."
+            )
+        places[inside], end = NAMES.index(name), begin
     return places
 
 
@@ -209,6 +248,8 @@ def _too_few(pool: Pool, name: str) -> UsageError:
 
 def _without_groups(pool: Pool) -> str:
     name = pool.train.recipe.group
+    if pool.train.recipe.recordings and name is None:
+        return "The groups are its recordings."
     how = f"leave them out with --task.ignore {name}" if pool.train.recipe.columns else "leave them out"
     return f"If the network is only meant for these same groups, {how}."
 
@@ -354,8 +395,8 @@ def divide_after(pool: Pool, view: Pool, seen: Seen | None, *, trains: bool) -> 
 def _put_back(pool: Pool, former: np.ndarray, by_group: np.ndarray) -> np.ndarray:
     """The drawn places, but for the examples of the training file that had a `former` one."""
     count, places = len(pool.rows["train"]), pool.drawn.copy()
-    if pool.train.times is not None and pool.train.groups is None:  # the latest rows of once are the past now
-        return places
+    if pool.train.blocks is not None or (pool.train.times is not None and pool.train.groups is None):
+        return places  # the latest rows of once are the past now
     _, index = np.unique(_units(pool)[0], return_inverse=True)
     first = np.full(index.max() + 1, NOWHERE, np.uint8)
     np.minimum.at(first, index, np.where(by_group < NOWHERE, by_group, former)[:count])
@@ -444,8 +485,8 @@ def _gather(examples: Examples, rows: np.ndarray) -> Examples:
         x[block] = examples.x[rows[block], :steps]
     stepwise = y.ndim == (2 if y.dtype.kind == "i" else 3)
     y = y[rows, :steps] if stepwise else y[rows]
-    groups, times = (None if array is None else array[rows] for array in (examples.groups, examples.times))
-    return dataclasses.replace(examples, x=x, lengths=lengths, y=y, groups=groups, times=times, held_out={})
+    rest = dataclasses.replace(examples, x=examples.x[:, :0], y=None, held_out={}).take(rows)
+    return dataclasses.replace(rest, x=x, y=y)
 
 
 def _filled(sets: Splits, recipe: Recipe) -> Splits:

@@ -4,17 +4,19 @@ Text files, spreadsheets, Parquet files and DataFrames all come here as a `Table
 """
 
 import dataclasses
+import functools
 import itertools
 import re
 import shlex
 from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from neuroevo.base.errors import UsageError, unknown
-from neuroevo.data import leaks
+from neuroevo.data import leaks, series
 from neuroevo.data.cells import (
     Cells,
     is_date,
@@ -41,6 +43,7 @@ from neuroevo.data.recipe import Column, Decimal, Recipe
 
 LABEL_NAMES = ("label", "labels", "class", "target", "y")
 TIME_NAMES = ("time", "t", "step", "timestep", "time_step", "timestamp", "frame", "date", "datetime")
+PATH_PARTS = ("file", "folder")  # whose names may be the labels
 MAX_CATEGORIES = 100
 FEW = 10  # values that may be categories however few the rows are
 
@@ -54,7 +57,7 @@ class Table(NamedTuple):
         marks: each column's decimal mark.
         top: each column's first cells, as text.
         read: gives all rows. It takes the columns to leave as text, and whether a row may end early. The name of its
-            index is "line" or "row", for messages.
+            index is "line" or "row", for messages. The index of a folder has the level "file" before that.
         marks_gaps: whether missing cells have a mark of their own, as in a DataFrame. The label NA is then a class.
     """
 
@@ -105,9 +108,18 @@ class Rows:
     table: Table
     names: list[str]
     frame: pd.DataFrame
+    later: bool  # whether the training table has settled which columns are inputs
 
     def place(self, row: int | np.integer) -> str:
-        return f"{self.table.source}, {self.frame.index.name} {self.frame.index[row]}"
+        index = self.frame.index
+        if self.files is None:
+            return f"{self.table.source}, {index.name} {index[row]}"
+        return f"{Path(self.table.source, self.files[row])}, {index.names[1] or 'row'} {index[row][1]}"
+
+    @functools.cached_property
+    def files(self) -> np.ndarray | None:
+        """[rows]: for a folder, the file of each row."""
+        return self.frame.index.get_level_values("file").to_numpy(object) if self.frame.index.nlevels > 1 else None
 
     def names_in(self, i: int, *, complete: bool = True) -> np.ndarray:
         """[rows]: the cells of a column of examples or groups."""
@@ -123,8 +135,8 @@ class Rows:
             row = next(row for row, code in enumerate(cells.codes) if code >= 0 and self._is_fault(i, cells, code))
             raise UsageError(
                 f"{self.place(row)}: {cells.words[cells.codes[row]]!r:.40} in the column {cells.name!r} is not a "
-                f"finite number with a decimal {self.table.marks[i]}. Correct the cell or leave it empty, or leave "
-                "the column out with --task.ignore."
+                f"finite number with a decimal {self.table.marks[i]}. Correct the cell or leave it empty"
+                + ("." if self.later else ", or leave the column out with --task.ignore.")
             )
 
     def _is_fault(self, i: int, cells: Cells, code: int) -> bool:
@@ -142,24 +154,31 @@ def from_table(
         classes: the training set's labels that are words, as `read_labels` takes them.
         y: a label for each row, which is then not looked for among the columns.
     """
-    names, index = _column_names(table)
-    roles = _assign_roles(table, names, index, like, later=later, has_label=y is None)
+    names, index = column_names(table)
+    by_path = like.label in PATH_PARTS and like.label not in index
+    roles = _assign_roles(table, names, index, like, later=later, has_label=y is None and not by_path)
     known = dict(zip(roles.inputs, like.columns or (), strict=False))
     text = {i for i in roles.inputs if (known[i].categories if known else leaks.subject_rank(names[i]))}
     text |= {i for i in (roles.example, roles.group) if i is not None}
     if roles.label is not None and not _has_targets(table.top[roles.label]):
         text.add(roles.label)
-    rows = Rows(table, names, table.read(text, roles.series))
+    rows = Rows(table, names, table.read(text, roles.series), later)
     if roles.label is not None:
         missing = like.missing or () if table.marks_gaps else like.missing
         y = read_labels(rows.frame[roles.label], table.marks[roles.label], missing, classes, table.source)
+    elif y is None and by_path:
+        paths = np.full(len(rows.frame), str(Path(table.source).absolute()), object)
+        y = series.labels_of_files(paths if rows.files is None else rows.files, str(like.label))
+    elif like.label is None and not later and rows.files is not None and all("/" in f for f in pd.unique(rows.files)):
+        y, like = series.labels_of_files(rows.files, "folder"), dataclasses.replace(like, label="folder")
+        warn(table.source, "the classes are the names of the subfolders. If a column has them, give --task.label.")
     inputs = {}
     for i in roles.inputs:
         name, categories = (known[i].name, i in text) if known else (names[i], False)
         inputs[i] = read_cells(rows.frame[i], name, table.marks[i], like.missing, categories=categories)
     if not known:
         trusted = later or ("all" in like.keep and "all" not in index)
-        inputs, roles = _choose_inputs(rows, inputs, roles, y, trusted=trusted)
+        inputs, roles = _choose_inputs(rows, inputs, roles, y, trusted=trusted, recorded=like.recordings)
 
     long = roles.example is not None
     groups = None if roles.group is None else rows.names_in(roles.group, complete=long or not later)
@@ -167,14 +186,21 @@ def from_table(
     if not roles.series:
         columns = tuple(_settle(rows, i, cells, known.get(i)) for i, cells in inputs.items())
         recipe = dataclasses.replace(recipe, columns=columns)
-    if long:
-        return _long_examples(rows, list(inputs.values()), roles, recipe, like, y, groups)
-    if roles.series:
-        examples = _series_examples(rows, inputs, recipe, like)
-    else:
-        lengths = np.ones(len(rows.frame), np.int32)
-        examples = _assemble(list(inputs.values()), lengths, np.arange(len(lengths)), table.source, recipe, like)
-    return dataclasses.replace(examples, y=y, groups=groups, times=_times(rows, roles, like, None, optional=later))
+    examples = _series_examples(rows, inputs, recipe, like) if roles.series else _assemble(rows, inputs, recipe, like)
+    examples = dataclasses.replace(examples, y=y, groups=groups)
+    if not (long or like.recordings):
+        return dataclasses.replace(examples, times=_times(rows, roles, like, None, optional=later))
+
+    named = {
+        "file": rows.files,
+        "group": groups,
+        "example": None if roles.example is None else rows.names_in(roles.example),
+    }
+    whose = {key: values for key, values in named.items() if values is not None}
+    times = _times(rows, roles, like, series.numbered(len(examples), *whose.values()), optional=False)
+    if like.recordings:
+        return series.from_recordings(examples, whose, times, later=later, grouped=like.group is not None)
+    return series.from_long_table(examples, whose, times)
 
 
 def _has_targets(labels: list[str]) -> bool:
@@ -199,6 +225,9 @@ def _recipe(rows: Rows, roles: Roles, like: Recipe) -> Recipe:
         keep=like.keep,
         decimal=like.decimal,
         missing=like.missing,
+        recordings=like.recordings,
+        window=like.window,
+        stride=like.stride,
         layout="series" if roles.series else "flat" if like.layout == "flat" else None,
     )
 
@@ -206,7 +235,7 @@ def _recipe(rows: Rows, roles: Roles, like: Recipe) -> Recipe:
 # The columns' names and roles
 
 
-def _column_names(table: Table) -> tuple[list[str], dict[str, int]]:
+def column_names(table: Table) -> tuple[list[str], dict[str, int]]:
     """A different name for each column, and the column for each name that may be asked for, in lower case.
 
     Where the header's main row repeats a name, its other rows tell those columns apart, as in wrist_x and wrist_y.
@@ -271,7 +300,7 @@ def _assign_roles(
         raise UsageError(f"{source}: {role}: {unknown('column', wanted, names[:40])}")
 
     label, group = find("label", like.label if has_label else None), find("group", like.group)
-    example = find("example", like.example, optional=False)
+    example = find("example", like.example, optional=later and like.window is not None)
     time = find("time", like.time, optional=later and example is None)
     if like.columns is not None:
         if lacking := [column.name for column in like.columns if tidy(column.name).casefold() not in index]:
@@ -283,18 +312,21 @@ def _assign_roles(
     taken = {label, example, time, group, *(find("ignore", name) for name in like.ignore)}
     free = {name.casefold(): i for i, name in enumerate(names) if i not in taken}
     kept = {find("keep", name, optional=later or name == "all") for name in like.keep}
-    archive = _is_ucr(table) and example is None
+    archive = _is_ucr(table) and example is None and not like.recordings
     if like.label is None and has_label:
         label = 0 if archive and 0 not in taken else _usual_label(table, free)
-    if example is not None and time is None:
+    if time is None and example is not None:
         time = next((free[name] for name in TIME_NAMES if name in free and free[name] not in {label, *kept}), None)
+    if time is None and like.recordings:  # t may be a temperature, so `_choose_inputs` judges that by its values
+        usual = (i for name, i in free.items() if "time" in name and leaks.is_named_as_time(names[i]))
+        time = next((i for i in usual if i not in {label, *kept}), None)
     if label is not None and label in (example, time, group):
         raise UsageError(f"{source}: the column {names[label]!r} cannot be the label and have another role too.")
-    series = like.layout == "series" or (like.layout is None and archive and label == 0)
-    if series and example is not None:
+    by_rows = like.layout == "series" or (like.layout is None and archive and label == 0)
+    if by_rows and example is not None:
         raise UsageError(f"{source}: in the layout series a row is a whole example, so no column names one.")
     inputs = [i for i in free.values() if i not in (label, time)]
-    return Roles(inputs, label, example, time, group, [i for i in inputs if i in kept], series)
+    return Roles(inputs, label, example, time, group, [i for i in inputs if i in kept], by_rows)
 
 
 def _is_ucr(table: Table) -> bool:
@@ -316,7 +348,7 @@ def _usual_label(table: Table, free: dict[str, int]) -> int | None:
 
 
 def _choose_inputs(
-    rows: Rows, inputs: dict[int, Cells], roles: Roles, y: np.ndarray | None, *, trusted: bool
+    rows: Rows, inputs: dict[int, Cells], roles: Roles, y: np.ndarray | None, *, trusted: bool, recorded: bool
 ) -> tuple[dict[int, Cells], Roles]:
     """Leaves out the columns that cannot be inputs and, unless the table is `trusted`, those that must not be."""
     table, inputs = rows.table, dict(inputs)
@@ -338,24 +370,34 @@ def _choose_inputs(
                 del inputs[i]
 
     units = None if roles.example is None else pd.factorize(rows.frame[roles.example])[0]
+    files = series.numbered(len(rows.frame), rows.files)
     suspects = {} if trusted else open_columns()
     for i in sorted(suspects, key=lambda i: -leaks.subject_rank(inputs[i].name)):
         if leaks.is_row_number(inputs[i], y, by_name_only=roles.series or len(inputs) == 1):
             leave_out(i, "it only tells the rows apart")
-        elif leaks.names_subjects(inputs[i], units, y):
-            if roles.group is None:
+        elif leaks.names_subjects(inputs[i], None if recorded else units, y):
+            # The files of a folder stay whole, so trials that are numbered within each make no groups.
+            if roles.group is None and not (recorded and files.any() and not leaks.settles(files, inputs[i].keys)):
                 roles = roles._replace(group=i)
                 leave_out(i, "it names the groups, whose rows stay in one split")
-            elif leaks.subject_rank(inputs[i].name) > 1:
+            elif recorded or leaks.subject_rank(inputs[i].name) > 1:
                 leave_out(i, "it is an id")
     if roles.group is not None:
         units = pd.factorize(rows.frame[roles.group])[0]
     suspects = {i: cells for i, cells in suspects.items() if i in inputs and (cells.words or not roles.series)}
-    times = [i for i, cells in suspects.items() if len(inputs) > 1 and leaks.is_time(cells, units)]
+    runs = series.numbered(len(files), files, units) if recorded else units
+    times = [i for i, cells in suspects.items() if len(inputs) > 1 and leaks.is_time(cells, runs)]
+    if runs is not None and recorded:  # a counter would tell a network where in the protocol it is
+        for i, cells in suspects.items():
+            if i not in times and len(inputs) > 1 and leaks.counts_steps(cells, runs):
+                if leaks.is_named_as_time(cells.name):
+                    times.append(i)
+                else:
+                    leave_out(i, "it rises through each recording, as a clock does")
     for i in sorted(times, key=lambda i: -len(pd.unique(inputs[i].keys))):  # the finest first
         if roles.time is None and roles.example is None:
             roles = roles._replace(time=i)
-            leave_out(i, "it orders the rows in time, and the latest are held out")
+            leave_out(i, "it orders the rows in time" + ", and the latest are held out" * (not recorded))
         elif len(inputs) > 1:
             leave_out(i, "it tells the time")
     suspects = {i: cells for i, cells in suspects.items() if i in inputs}
@@ -423,30 +465,25 @@ def _origin(columns: Sequence[Cells]) -> float:
     return float(origin_between(low, high))
 
 
-def _assemble(
-    inputs: list[Cells], lengths: np.ndarray, places: np.ndarray, source: str, recipe: Recipe, like: Recipe
-) -> Examples:
-    """`places` [rows] says where each row goes in x [N, T, C], as example * T + step."""
-    channels = len(recipe.channel_names)
+def _assemble(rows: Rows, inputs: dict[int, Cells], recipe: Recipe, like: Recipe) -> Examples:
+    """An example of one step for each row."""
+    channels, source, lengths = len(recipe.channel_names), rows.table.source, np.ones(len(rows.frame), np.int32)
     x = np.zeros(padded_shape(lengths, channels, 4, source), np.float32)
-    rows = slice(None) if recipe.example is None else places  # a slice is faster
-    steps, origin, first, gaps = x.reshape(-1, channels), np.zeros(channels), 0, {}
-    for cells, column in zip(inputs, recipe.columns or (), strict=True):
+    origin, first, gaps = np.zeros(channels), 0, {}
+    for cells, column in zip(inputs.values(), recipe.columns or (), strict=True):
         if column.categories is None:
             origin[first] = _origin([cells]) if like.columns is None else like.origin[first] if like.origin else 0.0
-            steps[rows, first] = as_float32(cells.values - origin[first])
+            x[:, 0, first] = as_float32(cells.values - origin[first])
             if count := int(np.isnan(cells.values).sum()):
                 gaps[column.name] = count
         else:
             index = _category_indices(cells, column.categories, source)
-            steps[places[index >= 0], first + index[index >= 0]] = 1
+            x[index >= 0, 0, first + index[index >= 0]] = 1
         first += len(column.channels)
     if gaps:
-        how = "the mean of the training rows" if recipe.example is None else "interpolation within their example"
+        are_steps = recipe.example is not None or recipe.recordings
+        how = "interpolation within their series" if are_steps else "the mean of the training rows"
         warn(source, f"missing cells ({sum(gaps.values()):,}, in {listing(gaps)}) are filled by {how}.")
-        if recipe.example is not None:
-            for series, length in zip(x, lengths, strict=True):
-                interpolate(series[:length])
     return Examples(
         x, lengths, channels, False, None, source, dataclasses.replace(recipe, origin=stored_origin(origin))
     )
@@ -479,49 +516,6 @@ def _series_examples(rows: Rows, inputs: dict[int, Cells], recipe: Recipe, like:
     return Examples(x[:, : lengths.max()], lengths, 1, False, None, source, recipe)
 
 
-def _long_examples(
-    rows: Rows,
-    inputs: list[Cells],
-    roles: Roles,
-    recipe: Recipe,
-    like: Recipe,
-    y: np.ndarray | None,
-    groups: np.ndarray | None,
-) -> Examples:
-    """Each row is a step. Examples come in the order of their first rows, and a name may recur in another group."""
-    assert roles.example is not None
-    names, source = rows.names_in(roles.example), rows.table.source
-    example = pd.factorize(names)[0]
-    if groups is not None:
-        example = pd.factorize(example * len(example) + pd.factorize(groups)[0])[0]
-    times = _times(rows, roles, like, example, optional=False)
-    order = np.argsort(example, kind="stable") if times is None else np.lexsort((times, example))
-    if times is not None and (twice := (np.diff(times[order]) == 0) & (np.diff(example[order]) == 0)).any():
-        raise UsageError(
-            f"{source}: the example {names[order[twice.argmax()]]!r} has two rows with one time. If names repeat "
-            "between subjects, give --task.group. To keep the rows' order, leave the time out with --task.ignore."
-        )
-    lengths = np.bincount(example).astype(np.int32)
-    places = np.empty(len(example), np.int64)
-    # Sorted rows fill each example's steps in turn, and then skip its padding.
-    padding = lengths.max() - lengths.astype(np.int64)
-    places[order] = np.arange(len(example)) + np.repeat(np.cumsum(padding) - padding, lengths)
-    return dataclasses.replace(
-        _assemble(inputs, lengths, places, source, recipe, like),
-        y=None if y is None else _labels_of_steps(y, lengths, places),
-        groups=None if groups is None else groups[order[np.cumsum(lengths) - lengths]],
-    )
-
-
-def _labels_of_steps(labels: np.ndarray, lengths: np.ndarray, places: np.ndarray) -> np.ndarray:
-    """[N] if no example's rows have two different labels, and otherwise [N, T, 1]."""
-    y = np.full((len(lengths), lengths.max()), None if labels.dtype == object else np.nan, labels.dtype)
-    y.reshape(-1)[places] = labels
-    known = pd.notna(y)
-    first = y[np.arange(len(y)), known.argmax(1)]
-    return y[..., None] if (known & (y != first[:, None])).any() else first
-
-
 def _times(rows: Rows, roles: Roles, like: Recipe, example: np.ndarray | None, *, optional: bool) -> np.ndarray | None:
     """[rows]: the times that order a long table's steps, or else the examples. None if there are none."""
     if roles.time is None:
@@ -531,7 +525,10 @@ def _times(rows: Rows, roles: Roles, like: Recipe, example: np.ndarray | None, *
     readings = read_times(cells)
     if optional and (len(readings) != 1 or np.isnan(readings[0]).any()):
         return None
-    fix = f"Write the times as numbers or as 2024-01-31 23:59:59, or give --task.ignore {shlex.quote(name)}."
+    fix = "Write the times as numbers or as 2024-01-31 23:59:59"
+    fix += "." if rows.later else f", or give --task.ignore {shlex.quote(name)}."
+    if like.recordings:  # a row without a time follows the one before it
+        readings = [pd.Series(times).ffill().bfill().to_numpy() for times in readings]
     if not readings:
         row = next((row for row, code in enumerate(cells.codes) if code >= 0 and not is_time(cells.words[code])), 0)
         raise UsageError(f"{rows.place(row)}: {column.iloc[row]!r:.40} is no time of one kind with the others. {fix}")

@@ -41,7 +41,10 @@ def require_y(examples: Examples, classes: bool) -> None:
     if examples.recipe.label is not None:  # it was read like a file that has them
         raise UsageError(f"{lacking}: it needs the column {examples.recipe.label!r}, as in the training file.")
     names = listing(column.name for column in examples.recipe.columns)
-    raise UsageError(f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.")
+    hint = " If the files are named after their classes, give --task.label file." * examples.recipe.recordings
+    raise UsageError(
+        f"{lacking}. Name their column with --task.label (label= in Python): {names}, first or last.{hint}"
+    )
 
 
 def encode_labels(splits: Mapping[str, Examples]) -> tuple[dict[str, Examples], tuple[Label, ...]]:
@@ -97,8 +100,12 @@ def labelled_rows(examples: Examples, rows: np.ndarray) -> np.ndarray:
     if not known.any():
         raise UsageError(f"{examples.source}: no example has a label.")
     may_be_class = y.dtype.kind == "i" and examples.recipe.columns is not None and examples.recipe.missing is None
-    hint = " If NA or the like is a class, give --task.missing ''." if may_be_class else ""
-    warn(examples.source, f"{(~known).sum():,} of {len(known):,} examples have no label, and are left out.{hint}")
+    fault = "examples have no label, and are left out."
+    if examples.mixed is not None and y.dtype.kind == "i":
+        fault = "windows span a change of label or have none, and are left out."
+    elif may_be_class:
+        fault += " If NA or the like is a class, give --task.missing ''."
+    warn(examples.source, f"{(~known).sum():,} of {len(known):,} {fault}")
     return rows[known[rows]]
 
 
@@ -125,6 +132,8 @@ def read_labels(examples: Examples) -> Named:
             f"{source}: y must hold a label or a one-hot row for each example, or for each of the {steps:,} steps, "
             f"but has shape {y.shape}. {USE_REGRESSION}"
         )
+    if examples.mixed is not None:
+        return _name_windows(y, examples.mixed, examples)
     if y.ndim == 1:
         named = _name(y, source)
         if named.codes.min() == UNLABELLED and examples.recipe.columns is None:
@@ -133,6 +142,21 @@ def read_labels(examples: Examples) -> Named:
     codes, valid = np.full((len(y), steps), UNLABELLED, np.int32), within(examples.lengths, steps)
     codes[valid], words = _name(y[:, :steps][valid], source, unlabelled=str(UNLABELLED))
     return Named(codes, words)
+
+
+def _name_windows(y: np.ndarray, mixed: np.ndarray, examples: Examples) -> Named:
+    """A window has a class only if all of its steps have that one."""
+    named, window = _name(np.where(mixed, None, y), examples.source), examples.recipe.window  # type: ignore[call-overload]
+    if not named.words:
+        raise UsageError(
+            f"{examples.source}: no label lasts through a window of {window:,} steps. Give a shorter --task.window. "
+            + USE_REGRESSION
+        )
+    if brief := set(_name(y, examples.source).words) - set(named.words):
+        warn(
+            examples.source, f"labels that never last through a window of {window:,} steps are lost: {listing(brief)}."
+        )
+    return named
 
 
 def _has_steps(y: np.ndarray, examples: Examples) -> bool:

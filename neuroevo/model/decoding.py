@@ -105,6 +105,11 @@ class Decoding:
             return tuple(number for part in parts for number in part)
         return self.recipe.origin if self.recipe else None
 
+    @property
+    def window(self) -> int | None:
+        """The steps of an example, if the examples were cut from recordings."""
+        return self.recipe.window if self.recipe and self.readout != "steps" else None
+
     @functools.cached_property
     def needs_float64(self) -> bool:
         """Whether a regression's targets lie too far from zero for float32."""

@@ -3,7 +3,7 @@
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 import jax
@@ -15,14 +15,15 @@ from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.data import Examples, Recipe, prepare_inputs
 from neuroevo.data.labels import Label
 from neuroevo.data.seen import Seen
-from neuroevo.model import backends, fit, lowering, observations, parameters, precision, space_coding
+from neuroevo.model import backends, fit, lowering, observations, parameters, precision, space_coding, windows
 from neuroevo.model.batches import Split, as_split, map_examples, respond
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.inputs import encoded_channels
-from neuroevo.model.net import Net, NetState, build, differentiable, is_exact
+from neuroevo.model.net import Net, build, differentiable, is_exact
 from neuroevo.model.network import Network
 from neuroevo.model.observations import Observation
 from neuroevo.model.parameters import Map, Parameter, Role
+from neuroevo.model.windows import State
 
 Inputs = ArrayLike | Sequence[ArrayLike] | Examples  # or anything else that `prepare_inputs` reads
 
@@ -99,6 +100,17 @@ class Policy:
         """A classifier's label for each output."""
         return self.decoding.labels
 
+    @property
+    def window(self) -> int | None:
+        """The steps of an example, if it learnt from windows of recordings."""
+        return self.decoding.window
+
+    def rounded(self, precision: str) -> "Policy":
+        """A copy whose weights have this precision, such as "int8"."""
+        if self.network.chip is not None:
+            raise UsageError("this policy's weights are rounded for its chip already. Leave out the precision.")
+        return replace(self, network=replace(self.network, precision=precision))
+
     def net(self, params: Mapping[str, ArrayLike] | None = None, *, backend: str = "auto") -> Net:
         """The net that a task sees. `params` replace some of the policy's own; `jax.grad` works through them."""
         for name in params or ():
@@ -107,12 +119,16 @@ class Policy:
         net = build(self.network, {**self.params, **(params or {})}, self.shift, self.scale, backend=backend)
         return net if params is None else differentiable(net)
 
-    def reset(self, key: Array | None = None) -> NetState:
+    def reset(self, key: Array | None = None) -> State:
         """The state at rest, for `step`. `key` seeds the rate encoder."""
-        return self._current_net().reset(key)
+        return windows.reset(self._current_net(), self.decoding, self.outputs, key)
 
-    def step(self, state: NetState, observation: Observation) -> tuple[NetState, Array]:
-        """The next state, and the action for this observation (or the readout, where the task has no actions)."""
+    def step(self, state: State, observation: Observation) -> tuple[State, Array]:
+        """The next state, and the action for this observation (or the readout, where the task has no actions).
+
+        A policy with a `window` starts anew after each one, and gives the answer to the last whole one. `state.ready`
+        says that this step ended it.
+        """
         decoding = self.decoding
         if decoding.origin is not None:  # what float32 cannot hold is computed on the host
             observation = _from_origin(observation, decoding)
@@ -137,8 +153,7 @@ class Policy:
         if self.labels is None:
             raise UsageError("predict_proba is for a classifier, and this policy has no classes. Use predict.")
         outputs, lengths = self._outputs(x)
-        odds = np.exp(outputs - outputs.max(-1, keepdims=True), dtype=float)
-        return self._unpadded(odds / odds.sum(-1, keepdims=True), lengths)
+        return self._unpadded(probabilities(outputs), lengths)
 
     def _outputs(self, x: Inputs) -> tuple[np.ndarray, np.ndarray]:
         """The pooled readouts, and the examples' lengths."""
@@ -169,11 +184,16 @@ class Policy:
 
 
 @functools.partial(jax.jit, static_argnums=1)
-def _step(net: Net, decoding: Decoding, state: NetState, observation: Observation) -> tuple[NetState, Array]:
+def _step(net: Net, decoding: Decoding, state: State, observation: Observation) -> tuple[State, Array]:
     x = decoding.flatten(observation)
     _check_size(net._shift.size, x.size)
-    state, readout = net.step(state, x)
+    state, readout = windows.step(net, decoding, state, x)
     return state, readout if decoding.needs_float64 else decoding.act(readout, exact=is_exact(net))
+
+
+def probabilities(outputs: np.ndarray) -> np.ndarray:
+    odds = np.exp(outputs - outputs.max(-1, keepdims=True), dtype=float)
+    return odds / odds.sum(-1, keepdims=True)
 
 
 def _check_size(size: int, given: int) -> None:

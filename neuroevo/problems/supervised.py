@@ -342,6 +342,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
             "batch": int(batch),
             "noise": float(noise),
             "class_weight": "balanced" if decoding.balanced else "none",
+            **{name: steps for name in ("window", "stride") if (steps := getattr(train.recipe, name))},
         },
     )
     fields = {name: value for name, value in vars(task).items() if not name.startswith("_")}

@@ -15,11 +15,12 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from neuroevo.base import plugins
 from neuroevo.base.settings import SECTIONS
+from neuroevo.data.sources import files_in
 from neuroevo.formats import files
 from neuroevo.model import parameters
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
-from neuroevo.problems.task import Task, data_set, judge
+from neuroevo.problems.task import SPLITS, Task, data_set, judge
 from neuroevo.runs import config as configs
 from neuroevo.search.strategy import Strategy
 
@@ -89,18 +90,22 @@ def _named_files(config: Mapping[str, Any], directory: Path) -> Iterator[tuple[s
     for section in SECTIONS:
         for key, values in config[section].items():
             may_be_data = (key == "mask" and values != configs.MASK) or (section == "task" and key != "name")
+            is_there = os.path.exists if key in SPLITS else os.path.isfile  # a split may be a folder of recordings
             for i, value in enumerate(values if isinstance(values, list | tuple) else [values]):
                 name = f"{section}.{key}" + (f".{i}" if i else "")
                 if plugins.is_file(value) and (path := plugins.locate(value)[0]).is_file():
                     yield name, path
                     for found in plugins.neighbours(path):
                         yield f"{name} imports {found.relative_to(path.parent).as_posix()}", found
-                elif may_be_data and isinstance(value, str | Path) and os.path.isfile(directory / value):
+                elif may_be_data and isinstance(value, str | Path) and is_there(directory / value):
                     yield name, directory / value
 
 
 def of_file(path: Path) -> str:
     """A file is read once, however many runs rest on it. Its times tell of a change, unless they are too recent."""
+    if path.is_dir():  # of recordings, whose names may be their labels
+        listed = [(file.relative_to(path).as_posix(), of_file(file)) for file in files_in(path)[0]]
+        return hashlib.sha256(ascii(listed).encode()).hexdigest()
     status = path.stat()
     if time.time() - status.st_ctime < COARSEST_CLOCK:
         return _read_digest.__wrapped__(path)

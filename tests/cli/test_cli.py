@@ -69,7 +69,7 @@ def refusal(capsys):
         ("run missing.py", "missing.py does not exist"),
         ("run missing.toml", "cannot read the config missing.toml"),
         ("run LunarLander-v3", "gymnasium, with --task.env LunarLander-v3"),
-        ("run dataset", "task.train is required: the file to train on. Give it"),
+        ("run dataset", "task.train is required: the file to train on, or a folder"),
         ("run TINY --network.prune 0.5", "Did you mean '--prune'?"),
         ("run dataset --task.train missing.npz", "missing.npz"),
         ("run TINY --generation 5", "Did you mean '--generations'?"),

@@ -315,7 +315,7 @@ def test_an_altered_heidelberg_file_keeps_its_events_or_gives_an_error(read, dat
 def test_paths_that_cannot_be_read(read, tmp_path):
     for attempt, message in (
         (lambda: read_examples(tmp_path / "absent.ts"), "absent.ts: there is no such file"),
-        (lambda: read_examples(tmp_path), "not a file"),
+        (lambda: read_examples(tmp_path), "a folder must hold recordings"),
         (lambda: read("a.xls", "1,2"), r"\.npz, \.ts or \.h5. Save the sheet"),
         (lambda: read("shd.h5.gz", ""), "Unpack it"),
         (lambda: read("a.npz", TS), "not an .npz file"),

@@ -46,6 +46,7 @@ def to_c(
     policy: Policy,
     path: str | Path,
     *,
+    precision: str | None = None,
     self_test: Recording | None = None,
     board: bool = False,
     spikes: bool | None = None,
@@ -55,8 +56,9 @@ def to_c(
     Args:
         policy: any policy. Spiking neurons that its output does not depend on are left out.
         path: NAME.c. The C names are `NAME_state`, `NAME_reset` and `NAME_step`.
-        self_test: an episode from `ne.rollout`, or inputs `[steps, inputs]`. NAME_test.c replays it, and compares
-            each step with the policy's.
+        precision: round the weights to this, such as "int8". `policy.rounded(precision)` is the policy to score.
+        self_test: an episode from `ne.rollout`, inputs `[steps, inputs]`, or a data task, for its whole test set.
+            NAME_test.c replays it, and compares each step with the policy's.
         board: also write NAME_board.c and NAME_board.ld, which run the self-test on QEMU's Cortex-M3.
         spikes: whether the inputs are boolean, for a policy that does not know: one from a free-form `ne.Task`.
 
@@ -70,7 +72,7 @@ def to_c(
     if board and self_test is None:
         raise UsageError("the board runs the self-test. Pass self_test=ne.rollout(policy, task) too.")
 
-    policy = _with_kind_of_input(policy, spikes)
+    policy = _with_kind_of_input(policy if precision is None else policy.rounded(precision), spikes)
     # A graded neuron that overflows reaches the output even through weights of zero, as NaN.
     only_spikes = policy.network.chip is not None or all(cell.binary for cell in cells_of(policy.network))
     small, source = trimmed(policy) if only_spikes else policy, Source(name)

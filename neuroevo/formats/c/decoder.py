@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.formats.c import expressions
-from neuroevo.formats.c.source import Lines, Source, comment, literal, loop, whole_type
-from neuroevo.model import space_coding
+from neuroevo.formats.c.source import Lines, Source, block, comment, literal, loop, whole_type
+from neuroevo.model import space_coding, windows
 from neuroevo.model.actions import Continuous, Discrete, squash, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
@@ -68,7 +68,7 @@ def decode(source: Source, policy: Policy, only_spikes: bool) -> Decoded:
         return _mixed(source, decoding.action_space, size, readout)
     if actions is None:
         value = _units(source, decoding, size, floored=is_integer(policy.network.precision) and not only_spikes)
-        return _values(source, decoding, size, readout, value)
+        return (_windows if decoding.window else _values)(source, decoding, size, readout, value)
     if isinstance(actions, Continuous):
         expressions.define(source, "squash", "An action: the readout's tanh, between its bounds.", squash)
         limits = _limits(source, "action", squash_limits(actions), size)
@@ -158,6 +158,40 @@ def _values(source: Source, decoding: Decoding, size: int, readout: str, value: 
             result = [source.local("float", "pooled", size), f"{source.name}_pooled(state, pooled);"]
             result.append(f"return largest(pooled, {size});")
     return Decoded([*loop("i", size, body), *counted, *result], meaning, others)
+
+
+def _windows(source: Source, decoding: Decoding, size: int, readout: str, value: Callable[[str], str]) -> Decoded:
+    """`model/windows.py` in C."""
+    rest = source.reset(but=["key"])
+    steps = source.field("uint32_t", "steps", (), "of the present window, so far")
+    pooled = source.field("float", "pooled", (size,), "over those steps") + "[i]"
+    answer = source.field("float", "answer", (size,), "to the last whole window") + "[i]"
+    answered = source.field("uint8_t", "answered", (), "whether there has been one")
+    so_far = {"mean": f"{pooled} + now", "max": f"now > {pooled} || now != now ? now : {pooled}"}
+    body = [
+        f"float now = {readout};",
+        f"{pooled} = {steps} == 0 ? now : {so_far.get(decoding.readout, 'now')};",
+        f"if (last) {answer} = {pooled} * {literal(windows.share(decoding))};",
+        f"else if (!{answered}) {answer} = now;",
+        f"output[i] = {value(answer)};",
+    ]
+    lines = [
+        f"int last = {steps} == {source.name.upper()}_WINDOW - 1;",
+        *loop("i", size, body),
+        f"{steps} = last ? 0 : {steps} + 1;",
+        *block("if (last)", [f"{answered} = 1;", *rest]),
+        "return 0;" if is_regression(decoding) else f"return largest(output, {size});",
+    ]
+    signature = f"int {source.name}_ready(const {source.state} *state)"
+    source.function("", signature, [f"return {answered} && {steps} == 0;"])
+    in_units = "value" if is_regression(decoding) and not decoding.needs_float64 else "pooled readout"
+    meaning = (
+        f"Call it for ever: the network starts anew after each window. `output` gets the {in_units} of the last whole "
+        f"window, or of this step before there is one. The result is {'0' if is_regression(decoding) else 'its class'}."
+    )
+    return Decoded(
+        lines, meaning, [*comment("Whether the last step ended a window, so that its answer is new."), f"{signature};"]
+    )
 
 
 def _units(source: Source, decoding: Decoding, size: int, *, floored: bool) -> Callable[[str], str]:

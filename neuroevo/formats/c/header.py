@@ -33,17 +33,19 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
     )
     if decoding.bin_width:
         given += f". A step stands for {decoding.bin_width:g} units of the events' time"
+    when = "once, before the first step" if decoding.window else "before each episode or sequence"
     return paragraphs(
         [
             [f"{MARK}: {about}. */", f"#ifndef {prefix}_NEUROEVO_H", f"#define {prefix}_NEUROEVO_H"],
             ["#include <stdint.h>"],
             ["#ifdef __cplusplus", 'extern "C" {', "#endif"],
             [f"#define {prefix}_INPUTS {policy.inputs}", f"#define {prefix}_OUTPUTS {decoder.output_size(policy)}"],
+            [f"#define {prefix}_WINDOW {decoding.window} /* steps */"] if decoding.window else [],
             _inputs(prefix, decoding),
             _outputs(prefix, decoding, policy.outputs),
             _doubles(prefix, decoding, policy.outputs),
             ["/* All that the network remembers. Each copy that runs needs its own. */", *struct],
-            ["/* Puts the network at rest. Call it before each episode or sequence. */", f"{reset};"],
+            [f"/* Puts the network at rest. Call it {when}. */", f"{reset};"],
             [*comment(f"One step. `input` has {given}. {decoded.meaning}"), f"{step};"],
             decoded.others,
             ["#ifdef __cplusplus", "}", "#endif", "#endif"],

@@ -240,11 +240,12 @@ class Source:
     def state_bytes(self) -> int:
         return 4 * math.ceil(sum(SIZES[field.kind] * math.prod(field.shape) for field in self.fields) / 4)
 
-    def reset(self) -> Lines:
-        """The statements that put the state at rest. An initialiser would need memset."""
+    def reset(self, but: Sequence[str] = ()) -> Lines:
+        """The statements that put the state at rest, `but` for some fields. An initialiser would need memset."""
         by_shape: dict[tuple[int, ...], list[Field]] = {}
         for field in self.fields:
-            by_shape.setdefault(field.shape, []).append(field)
+            if field.name not in but:
+                by_shape.setdefault(field.shape, []).append(field)
         lines = []
         for shape, fields in by_shape.items():
             indices = "ij"[: len(shape)]

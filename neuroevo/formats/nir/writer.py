@@ -43,6 +43,7 @@ def to_nir(
     readout: bool = True,
     dt: float | None = None,
     tool: str | None = None,
+    precision: str | None = None,
 ) -> Graph:
     """The policy as a `nir.NIRGraph`, with its normalisation folded in, and without neurons that nothing depends on.
 
@@ -53,9 +54,11 @@ def to_nir(
         dt: the time step of the tool that will run the graph, in ms (the network's own). Time constants are scaled
             along with it, so that each tick does what it did.
         tool: write the form that this tool reads rightly: norse, rockpool, sinabs, snntorch or spyx.
+        precision: round the weights to this first, such as "int8".
     """
     reader = tools.find(tool)
     _check(policy, reader)
+    policy = policy if precision is None else policy.rounded(precision)
     nir, dt = require("nir", "nir"), _step(policy, reader, dt)
     if np.any(policy.decoding.origin):
         warnings.warn(
