@@ -18,6 +18,7 @@ from neuroevo.formats.policy_file import save_policy as save_policy
 from neuroevo.kernels.layer import LowRank as LowRank
 from neuroevo.kernels.neurons import Neuron as Neuron
 from neuroevo.kernels.neurons import spike as spike
+from neuroevo.kernels.rules import Rule as Rule
 from neuroevo.model.actions import Continuous as Continuous
 from neuroevo.model.actions import Discrete as Discrete
 from neuroevo.model.chip import Chip as Chip

@@ -23,25 +23,36 @@ class Neurons(NamedTuple):
     spikes: Array
 
 
+Carry = tuple[Array, Neurons, Array | None]  # the world, the neurons, and what plastic synapses have learnt
+
+
 def _tick(weights: Weights, neurons: Neurons, current: Array) -> Neurons:
     voltage = 0.9 * neurons.voltage + current + neurons.spikes @ weights["recurrent"]
     spikes = (voltage > 1).astype(jnp.float32)
     return Neurons(voltage * (1 - spikes), spikes)
 
 
+def _hebb(weights: Weights, learnt: Array, rates: Array) -> Array:
+    pre, post = rates[:, None], rates
+    change = (weights["a"] * post + weights["b"]) * pre + (weights["c"] * post + weights["d"])
+    return jnp.clip(0.99 * learnt + 0.5 * change, -4, 4)
+
+
 def _control(shape: Workload) -> Fitness:
     def episode(weights: Weights, key: Array) -> Array:
-        def step(carry: tuple[Array, Neurons], _: None) -> tuple[tuple[Array, Neurons], Array]:
-            world, neurons = carry
+        def step(carry: Carry, _: None) -> tuple[Carry, Array]:
+            world, neurons, learnt = carry
+            now = weights if learnt is None else weights | {"recurrent": weights["recurrent"] + 0.1 * learnt}
             current, counts = workloads.sense(world) @ weights["input"], jnp.zeros(shape.hidden)
             for _tick_index in range(shape.ticks):
-                neurons = _tick(weights, neurons, current)
+                neurons = _tick(now, neurons, current)
                 counts += neurons.spikes
             world, reward = workloads.swing(world, (counts @ weights["output"])[0] / shape.ticks)
-            return (world, neurons), reward
+            return (world, neurons, None if learnt is None else _hebb(weights, learnt, counts / shape.ticks)), reward
 
         zeros = jnp.zeros(shape.hidden)
-        _, rewards = jax.lax.scan(step, (workloads.hanging(key), Neurons(zeros, zeros)), length=shape.steps)
+        learnt = jnp.zeros_like(weights["recurrent"]) if shape.plastic else None
+        _, rewards = jax.lax.scan(step, (workloads.hanging(key), Neurons(zeros, zeros), learnt), length=shape.steps)
         return rewards.sum()
 
     return lambda weights, key: jax.vmap(episode, (None, 0))(weights, jax.random.split(key, shape.batch)).mean()
@@ -77,6 +88,8 @@ def compiled(shape: Workload, effort: timing.Effort) -> timing.Timer:
         "recurrent": jnp.zeros((shape.hidden, shape.hidden)),
         "output": jnp.zeros((shape.hidden, shape.outputs)),
     }
+    if shape.plastic:
+        zeros |= dict.fromkeys("abcd", zeros["recurrent"])
     es = Open_ES(shape.population, zeros, optimizer=optax.adam(0.01), std_schedule=optax.constant_schedule(0.05))
     fitness, params = fitness_of(shape), es.default_params
 

@@ -20,6 +20,7 @@ class Workload(NamedTuple):
     hidden: int
     outputs: int
     precision: str | None = None  # in place of the default
+    plastic: bool = False  # whether the recurrent weights of a control workload follow the rule `hebb`
 
     @property
     def closed_loop(self) -> bool:
@@ -84,6 +85,8 @@ def task(shape: Workload) -> ne.Task:
 
 def network(shape: Workload) -> ne.Network:
     given: dict[str, Any] = {"precision": shape.precision} if shape.precision else {}
+    if shape.plastic:
+        given |= {"plasticity": "hebb", "plastic": "recurrent"}
     return ne.Network(hidden=(shape.hidden,), ticks=shape.ticks, readout_gain=2.0, **given)  # so no trial
 
 

@@ -10,11 +10,12 @@ from neuroevo.cli import flags
 from neuroevo.engine import scoring
 from neuroevo.formats import files
 from neuroevo.model.faults import Faults
+from neuroevo.model.network import CODE
 from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
 from neuroevo.runs import result
-from neuroevo.runs.stored import CODE, retest
+from neuroevo.runs.stored import retest
 
 
 def eval_command(
@@ -34,7 +35,8 @@ def eval_command(
 ) -> None:
     """Tests a run's champion. --task.NAME VALUE changes a setting of the task.
 
-    A file that has moved is named again with --task FILE, --network.neuron FILE or --network.chip FILE.
+    A file that has moved is named again with --task FILE, --network.neuron FILE, --network.chip FILE or
+    --network.plasticity FILE.
 
     Args:
         episodes: how many (as in the run's own test).

@@ -42,6 +42,7 @@ def export_command(
     board: bool = False,
     neuron: str | None = None,
     chip: str | None = None,
+    plasticity: str | None = None,
 ) -> None:
     """Writes a run's champion or a policy.npz as FILE.c, as the NIR graph FILE.nir, or as a chip's arrays in FILE.npz.
 
@@ -55,6 +56,7 @@ def export_command(
         board: C: also write the self-test, and the files that run it on QEMU's Cortex-M3.
         neuron: C: your own neuron as file.py:name, for a policy.npz or if its file has moved.
         chip: your own chip, likewise.
+        plasticity: your own rule, likewise.
     """
     place, target, suffix = Path(dir), Path(file), Path(file).suffix.lower()
     if suffix not in (".nir", ".c", ".npz"):
@@ -71,7 +73,8 @@ def export_command(
         check_choice("--precision", precision, PRECISIONS)
     _check_target(place, target)
 
-    code = {name: reference for name, reference in {"neuron": neuron, "chip": chip}.items() if reference}
+    own = {"neuron": neuron, "chip": chip, "plasticity": plasticity}
+    code = {name: reference for name, reference in own.items() if reference}
     policy = policy_file.load_policy(place, **code) if place.is_file() else stored.champion(place, code)
     test = functools.cache(lambda: _stored_test(place, code))
     if precision is not None:
@@ -97,7 +100,8 @@ def _check_target(place: Path, target: Path) -> None:
         folder.require_run(place)
     if target.suffix.lower() == ".nir" and place.is_dir():
         network = folder.read_settings(place)["network"]
-        nir.check_model(network.get("neuron", "lif"), on_chip=network.get("chip", "none") != "none")
+        on_chip, plastic = (network.get(name, "none") != "none" for name in ("chip", "plasticity"))
+        nir.check_model(network.get("neuron", "lif"), on_chip=on_chip, plastic=plastic)
 
 
 def _stored_test(place: Path, code: dict[str, str]) -> stored.Retest:

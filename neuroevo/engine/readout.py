@@ -35,6 +35,8 @@ def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool) -> str | No
         "the task is no classification or regression": data is None or task.fitness is not data.fields["fitness"],
         "the largest of its outputs is not linear in them": task.decoding.readout == "max",
         "a chip's outputs are neurons": network.get("chip") is not None,
+        "a plastic readout is not linear in its weights": network.get("plasticity") is not None
+        and bool({"readout", "readout.weight"} & set(np.ravel(network.get("plastic", ())))),
         "a fit would bring back missing synapses": prunes or network.get("mask") is not None,
         f"the last layer has over {MOST_NEURONS} neurons": np.ravel(network.get("hidden", 0))[-1:].sum() > MOST_NEURONS,
     }

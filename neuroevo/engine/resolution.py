@@ -270,6 +270,23 @@ def _set_network(draft: Draft, source: Source, base: Table) -> None:
     draft.of_network.set(source, settings.check("network", Network, adapted))
 
 
+def plastic_matrices(draft: Draft) -> None:
+    """Unless someone has named them, those that `defaults.plastic_for` picks."""
+    section, task, source = draft.of_network, draft.task, draft.of_network.source("plastic")
+    if draft.network().plasticity is None:
+        return
+    was_unused = source == Source.POLICY and draft.start is not None and draft.start.network.plasticity is None
+    if source == Source.DEFAULT or was_unused:
+        section.set(Source.USED, {"plastic": defaults.plastic_for(draft.network(), is_data=task.data is not None)})
+    if task.calibrate is not None and "readout.weight" in networks.plastic_matrices(draft.network()).values():
+        raise UsageError(
+            "this task scales the readout after the network has run, which would change what a plastic one learns. "
+            "Leave readout out of network.plastic, or make the task with calibrate=False."
+        )
+    if draft.options().prune_until is not None:
+        raise UsageError("plasticity would bring back pruned synapses. Do not prune, or set network.plasticity none.")
+
+
 def neuron_settings(draft: Draft) -> None:
     """Each has the value that the neurons really have, or none if no neuron has such a parameter."""
     network, own = draft.network(), draft.of_network.only(Source.USER)
@@ -284,7 +301,8 @@ def precision(draft: Draft) -> None:
     """Whole numbers where they are faster, if every layer spikes. No accelerator has been seen to get them right."""
     network, task = draft.network(), draft.task
     devices.claim_cores()
-    if jax.default_backend() == "cpu" and len(firing.spiking_layers(network)) == len(network.hidden):
+    all_spike = len(firing.spiking_layers(network)) == len(network.hidden)
+    if jax.default_backend() == "cpu" and all_spike and network.plasticity is None:
         chosen = defaults.precision_for(network, task.inputs, spike_inputs=bool(task.decoding.spikes))
         draft.of_network.set(Source.DEFAULT, {"precision": chosen})
 
@@ -384,6 +402,7 @@ RULES: list[Callable[[Draft], None]] = [
     from_the_policy,
     readout_fit,
     from_the_kind_of_task,
+    plastic_matrices,
     neuron_settings,
     precision,
     delays_that_evolve,

@@ -12,7 +12,7 @@ from neuroevo.engine import for_chip
 from neuroevo.formats.nir import from_nir
 from neuroevo.formats.policy_file import load_policy
 from neuroevo.model import matching
-from neuroevo.model.network import NEURON_SETTINGS, Network, as_dict
+from neuroevo.model.network import CODE, NEURON_SETTINGS, Network, as_dict
 from neuroevo.model.parameters import Role, table
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
@@ -30,7 +30,7 @@ def read(init: object, network: Mapping[str, Any]) -> Policy | None:
     file, _, tool = path.name.rpartition(":")
     if file.lower().endswith(".nir") and not path.exists():
         return from_nir(path.with_name(file), dt=network.get("dt"), tool=tool)
-    return load_policy(path, neuron=network.get("neuron"), chip=network.get("chip"))
+    return load_policy(path, **{name: network.get(name) for name in CODE})
 
 
 def network_settings(start: Policy) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:
     before, after = (table(each, start.inputs, start.outputs) for each in (old, network))
     for name, values in start.params.items():
         row = after.get(name)
-        if row is None and before[name].role is Role.DELAY:  # its max_delay is now 0
+        if row is None and before[name].role in (Role.DELAY, Role.RULE):  # the user has turned it off
             continue
         if row is None:  # `Policy` will name it
             params[name] = values

@@ -56,7 +56,9 @@ def delayed(inner: Cell, longest: int, *, packed: bool = True) -> Cell:
         return [*inner.early({name: x for name, x in params.items() if name != DELAY}), *entries, delay]
 
     source, rest, jaxpr = _update(inner, longest, packed)
-    return Delayed(source, rest, jaxpr, early, inner.fuses, inner=inner, longest=longest, packed=packed)
+    return Delayed(
+        source, rest, jaxpr, early, inner.fuses, rule=inner.rule, inner=inner, longest=longest, packed=packed
+    )
 
 
 @functools.lru_cache(maxsize=128)

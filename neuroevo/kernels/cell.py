@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -47,6 +47,7 @@ class Cell:
     trains: bool = False  # whether it is a `surrogate.for_training` cell, whose gradient is taken in reverse mode only
     truncation: int | None = None  # no gradient passes through the neurons' state into a step that is a multiple of it
     accumulator: tuple[int, float, float] | None = None  # a chip's: the state that events add to, and its bounds
+    rule: "Cell | None" = None  # how the layer's plastic synapses change: see `rules.trace`
 
     @functools.cached_property
     def binary(self) -> bool:
@@ -120,7 +121,14 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
             raise UsageError("a neuron's step must be elementwise: given scalars, it has to return scalars.")
         return results
 
-    params, values = dict.fromkeys(neuron.params, SCALAR), [SCALAR] * (len(names) + 1)
+    return staged(step, neuron.params, tuple(float(neuron.state[name]) for name in names), 1)
+
+
+def staged(
+    step: Callable[[Values, Sequence[Array]], list[Array]], names: Iterable[str], rest: tuple[float, ...], inputs: int
+) -> Cell:
+    """`step(params, [*state, *inputs])` in two stages: what follows from the parameters alone, and the rest."""
+    params, values = dict.fromkeys(names, SCALAR), [SCALAR] * (len(rest) + inputs)
     stages = hoisting.split(step, cast(Values, params), cast(Sequence[Array], values))
     passed = jax.eval_shape(stages.early, params)
 
@@ -137,7 +145,7 @@ def _trace(neuron: Neuron, dt: float) -> Cell:
         return stages.late([v.astype(like.dtype) for v, like in zip(restored, passed, strict=True)], values)
 
     jaxpr = jax.make_jaxpr(late)([SCALAR] * sum(like.size for like in passed), values)
-    return Cell(f"{jaxpr}{jaxpr.consts}", tuple(float(neuron.state[name]) for name in names), jaxpr, early)
+    return Cell(f"{jaxpr}{jaxpr.consts}", rest, jaxpr, early)
 
 
 def _round_product(equation: JaxprEqn, operands: list[Array], results: list[Array]) -> list[Array]:

@@ -12,11 +12,18 @@ a step's ticks and K for one that changes with every tick. For each tick of the 
 A product with `Quantised` weights is a sum of whole numbers, times one scale, rounded to float32 before anything is
 added to it. With `Cell.unfused` no other operation is left to a compiler's choice, and back ends agree exactly.
 
+In a plastic matrix, the weight from i to j is `weight[i, j] + strength[i] * w[i, j]`, where w is the first state
+variable of its synapses. After a step's last tick, the cell's rule updates each synapse from:
+
+    pre, post = the mean over the step of x * scale, or of the output. The readout's post is clip(readout, -1, 1)
+    modulator = clip(mean output @ modulator weights + modulator bias, -1, 1)
+
 Later steps leave the state as it is, and their rows of the trace are zero.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import chex
 import jax.numpy as jnp
@@ -71,12 +78,35 @@ class Readout(NamedTuple):
     decay: Array  # [O]
 
 
+class Synapses(NamedTuple):
+    """What one plastic matrix `[I, N]` needs beside its weights, which are a plain float32 array."""
+
+    strength: Array  # [I]
+    scale: Array  # [I]: 1, but for inputs whose normalisation is in the weights
+    coefficients: tuple[Array, ...]  # [I, N] or [1, 1] each
+
+
+class Plastic(NamedTuple):
+    matrices: dict[str, Synapses]  # some of "input", "recurrent" and "readout"
+    modulator: tuple[Array, Array] | None  # weights [N] and a bias [1]; None if the rule reads no modulator
+
+
 class Layer(NamedTuple):
     input: Weights | None  # [I, N]; None if and only if x is
     recurrent: Weights | None  # [N, N], or [N] where each neuron feeds only itself
     bias: Array  # [N]
     coefficients: tuple[Array, ...]  # [N] each
     readout: Readout | None
+    plastic: Plastic | None = None
+
+    def matrix(self, part: str) -> Any:
+        """The weights of "input", "recurrent" or "readout"."""
+        return self.readout and self.readout.weight if part == "readout" else getattr(self, part)
+
+    def with_matrices(self, matrices: Mapping[str, Any]) -> "Layer":
+        if "readout" in matrices and self.readout is not None:
+            matrices = {**matrices, "readout": self.readout._replace(weight=matrices["readout"])}
+        return self._replace(**matrices)
 
 
 class SpikeList(NamedTuple):
@@ -106,6 +136,7 @@ class State(NamedTuple):
     feedback: Array | None  # [N]; None without recurrence
     counts: Array  # [N]
     readout: Array | None  # [O]
+    synapses: dict[str, tuple[Array, ...]] | None = None  # for each plastic matrix, its state variables in its shape
 
 
 class Trace(NamedTuple):
@@ -116,11 +147,16 @@ class Trace(NamedTuple):
 
 def rest(cell: Cell, layer: Layer) -> State:
     zeros = jnp.zeros(layer.bias.shape, jnp.float32)
+    synapses = None
+    if layer.plastic is not None and cell.rule is not None:
+        shapes = {part: layer.matrix(part).shape for part in layer.plastic.matrices}
+        synapses = {part: tuple(jnp.full(shapes[part], x, jnp.float32) for x in cell.rule.rest) for part in shapes}
     return State(
         tuple(zeros + value for value in cell.rest),
         None if layer.recurrent is None else zeros,
         zeros,
         None if layer.readout is None else jnp.zeros(layer.readout.bias.shape, jnp.float32),
+        synapses,
     )
 
 
@@ -149,6 +185,21 @@ def check_shapes(spec: Spec, layer: Layer, state: State, inputs: Inputs) -> None
         _check(layer.readout.weight, (size, outputs))
         for vector in (layer.readout.bias, layer.readout.decay, state.readout):
             _check(vector, (outputs,))
+    if layer.plastic is not None:
+        _check_plastic(layer, layer.plastic, state.synapses or {})
+
+
+def _check_plastic(layer: Layer, plastic: Plastic, state: Mapping[str, tuple[Array, ...]]) -> None:
+    if set(state) != set(plastic.matrices):
+        raise Unsupported(f"it needs the state of the plastic matrices {list(plastic.matrices)}")
+    for part, (strength, scale, coefficients) in plastic.matrices.items():
+        shape = layer.matrix(part).shape
+        for matrix in (layer.matrix(part), *state[part], *(x for x in coefficients if x.shape != (1, 1))):
+            _check(matrix, shape, "float32")
+        for vector in (strength, scale):
+            _check(vector, shape[:1])
+    for vector, size in zip(plastic.modulator or (), (layer.bias.size, 1), strict=False):
+        _check(vector, (size,))
 
 
 def _check(value: Weights | None, shape: tuple[int, ...], *types: str) -> None:

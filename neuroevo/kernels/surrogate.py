@@ -73,8 +73,9 @@ def truncated(state: State, cell: Cell, step: Array) -> State:
     """The state that `step` begins with. The readout's trace and the counts cannot explode, so they are never cut."""
     if cell.truncation is None:
         return state
-    variables, feedback = cut((state.cell, state.feedback), (step > 0) & (step % cell.truncation == 0))
-    return state._replace(cell=variables, feedback=feedback)
+    carried = state.cell, state.feedback, state.synapses
+    variables, feedback, synapses = cut(carried, (step > 0) & (step % cell.truncation == 0))
+    return state._replace(cell=variables, feedback=feedback, synapses=synapses)
 
 
 def passes_gradient(cell: Cell) -> bool:

@@ -1,12 +1,14 @@
 """The reference back end: `lax.scan`. It defines what is correct and what the gradient is."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels import surrogate
 from neuroevo.kernels.cell import Cell, rounded
-from neuroevo.kernels.layer import Inputs, Layer, LowRank, Quantised, Spec, State, Trace, Weights, extent
+from neuroevo.kernels.layer import Inputs, Layer, LowRank, Plastic, Quantised, Spec, State, Trace, Weights, extent
 
 PLATFORMS = ("cpu", "gpu", "tpu")
 INTERPRETS = True
@@ -44,7 +46,7 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     def product(a: Array, b: Array) -> Array:
         return a * b if spec.cell.fuses else rounded(a * b)
 
-    def tick(state: State, drive: Array) -> tuple[State, tuple[Array | None, Array | None]]:
+    def tick(layer: Layer, state: State, drive: Array) -> tuple[State, tuple[Array | None, Array | None]]:
         current = drive if state.feedback is None else drive + state.feedback
         cell, output = spec.cell.update(layer.coefficients, state.cell, current)
         feedback = readout = None
@@ -55,23 +57,51 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
         if layer.readout is not None and state.readout is not None:
             weight, bias, decay = layer.readout
             readout = product(decay, state.readout) + (project(output, weight) + bias)
-        recorded = output if spec.spikes else None, cell[0] if spec.voltage else None
+        recorded = output if spec.spikes or layer.plastic else None, cell[0] if spec.voltage else None
         return State(cell, feedback, state.counts + _fired(output), readout), recorded
 
     def step(state: State, row: tuple[Array | None, Array | None, Array, Array]) -> tuple[State, Trace]:
         x, given, active, index = row
         state = surrogate.truncated(state, spec.cell, index)
-        drive = 0.0 if x is None or layer.input is None else project(x, layer.input)
+        now, start = _present(layer, state), state._replace(synapses=None)
+        drive = 0.0 if x is None or now.input is None else project(x, now.input)
         drive = (drive if given is None else drive + given) + layer.bias
         if held == 1:
-            new, recorded = jax.lax.scan(lambda s, _: tick(s, drive[0]), state, length=spec.ticks, unroll=4)
+            new, recorded = jax.lax.scan(lambda s, _: tick(now, s, drive[0]), start, length=spec.ticks, unroll=4)
         else:
-            new, recorded = jax.lax.scan(tick, state, drive)
-        trace = jax.tree.map(lambda value: jnp.where(active, value, 0.0), Trace(new.readout, *recorded))
+            new, recorded = jax.lax.scan(functools.partial(tick, now), start, drive)
+        outputs, voltage = recorded
+        if layer.plastic is not None:
+            new = _learn(spec.cell, layer.plastic, new._replace(synapses=state.synapses), x, outputs)
+        trace = Trace(new.readout, outputs if spec.spikes else None, voltage)
+        trace = jax.tree.map(lambda value: jnp.where(active, value, 0.0), trace)
         return jax.tree.map(lambda a, b: jnp.where(active, a, b), new, state), trace
 
     active = jnp.arange(steps) < inputs.length
     return jax.lax.scan(step, state, (inputs.x, inputs.drive, active, jnp.where(active, jnp.arange(steps), 0)))
+
+
+def _present(layer: Layer, state: State) -> Layer:
+    """The layer with the weights that it has in this state."""
+    if layer.plastic is None or state.synapses is None:
+        return layer
+    changes = {part: x.strength[:, None] * state.synapses[part][0] for part, x in layer.plastic.matrices.items()}
+    return layer.with_matrices({part: layer.matrix(part) + change for part, change in changes.items()})
+
+
+def _learn(cell: Cell, plastic: Plastic, state: State, x: Array | None, outputs: Array | None) -> State:
+    """The synapses' update at the end of a step that had the inputs x `[H, I]` and these outputs `[K, N]`."""
+    assert cell.rule is not None and state.synapses is not None and outputs is not None
+    rule = jax.vmap(jax.vmap(functools.partial(jax.core.eval_jaxpr, cell.rule.jaxpr.jaxpr, cell.rule.jaxpr.consts)))
+    activity, modulator, synapses = outputs.sum(0) * (1 / len(outputs)), jnp.float32(0), {}
+    if plastic.modulator is not None:
+        modulator = jnp.clip(project(activity, plastic.modulator[0]) + plastic.modulator[1], -1, 1)
+    for part, (_, scale, coefficients) in plastic.matrices.items():
+        pre = x.sum(0, dtype=jnp.float32) * (1 / len(x)) * scale if part == "input" and x is not None else activity
+        post = jnp.clip(state.readout, -1, 1) if part == "readout" and state.readout is not None else activity
+        given = jnp.broadcast_arrays(*coefficients, *state.synapses[part], pre[:, None], post, modulator)
+        synapses[part] = tuple(rule(*given))
+    return state._replace(synapses=synapses)
 
 
 def accumulate(total: Array, events: Array, weights: Array, low: float, high: float) -> Array:

@@ -12,7 +12,7 @@ from neuroevo.kernels import cell
 from neuroevo.model import parameters, precision, trimming
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity
-from neuroevo.model.network import Network, layers, max_delays
+from neuroevo.model.network import Network, layers, max_delays, plastic_matrices, rule_of
 from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 
@@ -90,7 +90,7 @@ def figures(policy: Policy | Candidate, needed: Needed, total: Tally | None) -> 
         "synapses": synapses,
         "footprint": weight_bytes + WORD * _other_numbers(policy, needed) + _delay_bytes(policy, needed),
         "connection_sparsity": 1 - synapses / _at_least_one(sum(matrix.size for matrix in matrices)),
-        "dense_operations": sum(matrix.size * _uses_a_step(network, matrix) for matrix in matrices),
+        "dense_operations": sum(matrix.size * _uses_a_step(network, matrix) for matrix in matrices) + _updates(policy),
     }
     if total is None:
         return found
@@ -106,7 +106,7 @@ def figures(policy: Policy | Candidate, needed: Needed, total: Tally | None) -> 
     each = [(_operations(matrix, sensed, total), carries_spikes(matrix)) for matrix in matrices]
     return found | {
         "effective_acs": sum(operations * is_binary for operations, is_binary in each),
-        "effective_macs": sum(operations * (1 - is_binary) for operations, is_binary in each),
+        "effective_macs": sum(operations * (1 - is_binary) for operations, is_binary in each) + _updates(policy),
         "activation_sparsity": 1 - _firing_rate(policy, total, needed),
         "firing_rate": _firing_rate(policy, total, _all_neurons(policy)),
         "synaptic_operations": _synaptic_operations(policy, total),
@@ -132,7 +132,18 @@ def _synaptic_operations(policy: Policy | Candidate, total: Tally) -> Count:
     if policy.network.encoder == "current":
         is_analog = total.boolean_input <= 0
         sensed = total.input_samples * is_analog + sensed * ~is_analog
-    return sum(_operations(matrix, sensed, total) for matrix in _matrices(policy, _all_neurons(policy)))
+    matrices = _matrices(policy, _all_neurons(policy))
+    return sum(_operations(matrix, sensed, total) for matrix in matrices) + _updates(policy)
+
+
+def _plastic_synapses(policy: Policy | Candidate) -> int:
+    return sum(policy.params[name].size for name in plastic_matrices(policy.network).values())
+
+
+def _updates(policy: Policy | Candidate) -> int:
+    """What plasticity adds to a step: one operation for each synapse, and one for each weight of a modulator."""
+    modulators = sum(x.size for name, x in policy.params.items() if name.endswith(parameters.MODULATOR))
+    return _plastic_synapses(policy) + modulators
 
 
 def _operations(matrix: _Matrix, sensed: Count, total: Tally) -> Count:
@@ -147,7 +158,7 @@ def _all_neurons(policy: Policy | Candidate) -> Needed:
 
 def _matrices(policy: Policy | Candidate, needed: Needed) -> Iterator[_Matrix]:
     for row in parameters.weight_rows(policy.network, policy.inputs, policy.outputs):
-        present = policy.params[row.name] != 0
+        present = (policy.params[row.name] != 0) | (row.name in plastic_matrices(policy.network).values())
         targets = np.ones(policy.outputs, bool) if row.layer is None else needed[row.layer]
         if present.ndim == 1:  # each neuron feeds only itself
             yield _Matrix(row, targets.sum(), present & targets)
@@ -185,11 +196,14 @@ def _other_numbers(policy: Policy | Candidate, needed: Needed) -> Count:
     network = policy.network
     count = policy.inputs * (3 if network.encoder == "delta" else 2) + policy.outputs
     for row in parameters.table(network, policy.inputs, policy.outputs).values():
-        if row.role not in (Role.WEIGHT, Role.DELAY):
+        if row.role is Role.RULE:
+            count += row.size
+        elif row.role not in (Role.WEIGHT, Role.DELAY):
             count += policy.outputs if row.layer is None else needed[row.layer].sum()
     for layer, neurons in zip(layers(network), needed, strict=True):
         count += neurons.sum() * (len(layer.neuron.state) + (layer.recurrence != "none"))
-    return count
+    rule = rule_of(network)
+    return count + (len(rule.state) * _plastic_synapses(policy) if rule else 0)
 
 
 def _delay_bytes(policy: Policy | Candidate, needed: Needed) -> Count:

@@ -59,7 +59,7 @@ class Coding:
         if row.layer is None:
             is_random = row.role is Role.WEIGHT and row.name not in self.evolving
             return normal if is_random else normal * 0.0
-        if row.role in (Role.WEIGHT, Role.BIAS):
+        if row.role in (Role.WEIGHT, Role.BIAS) or row.part == parameters.MODULATOR:
             return normal
         uniform = jax.lax.erf(normal / math.sqrt(2))  # in -1..1
         if row.role is Role.TIME_CONSTANT and row.map is Map.POSITIVE:
@@ -90,17 +90,17 @@ class Coding:
         return genome, frame
 
     def decode(self, genome: Mapping[str, Array | LowRank], frame: Frame) -> Params:
-        """All parameters, in float32. A matrix whose genes are `LowRank` stays so, unless it is pruned."""
+        """All parameters, in float32. Weights whose genes are `LowRank` stay so, unless they are pruned."""
         params: Params = dict(frame.frozen)
         for name in self.evolving:
             row, genes = self.genes[name], jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), genome[name])
-            if isinstance(genes, LowRank):
+            if isinstance(genes, LowRank) and row.role is Role.WEIGHT:
                 assert isinstance(genes.base, Array)  # only `build` rounds
                 params[name] = LowRank(genes.base * row.scale, genes.left, genes.right * row.scale)
             elif name in frame.slots:
-                params[name] = row.value(jnp.append(genes, 0.0)[frame.slots[name]])
+                params[name] = row.value(jnp.append(formed(genes), 0.0)[frame.slots[name]])
             else:
-                params[name] = row.value(genes)
+                params[name] = row.value(formed(genes))
         for name, kept in frame.kept.items():
             params[name] = jnp.where(kept, formed(params[name]), 0.0)
         return params
@@ -111,7 +111,7 @@ def _evolving(network: Network, table: Mapping[str, Parameter]) -> list[str]:
     if not network.evolve:
         raise UsageError("network.evolve is empty. Name what should evolve, such as: weights bias.")
     words = {name: {name, *row.groups} for name, row in table.items() if row.role is not Role.OFFSET}
-    known = sorted({"recurrent", *NEURON_SETTINGS}.union(*words.values()))
+    known = sorted({"recurrent", "plasticity", *NEURON_SETTINGS}.union(*words.values()))
     if "delay" in network.evolve and "delay" not in known:
         raise UsageError("network.evolve has delay, but this network has no delays. Set network.max_delay, in ticks.")
     for word in network.evolve:

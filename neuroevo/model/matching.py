@@ -149,7 +149,7 @@ def _readout_for_classes(policy: Policy, task: Decoding) -> dict[str, np.ndarray
     kept = [i for i, label in enumerate(old) if label in new] or list(range(len(old)))
     places = [old.index(label) if label in old else -1 for label in new]
     rows = table(policy.network, policy.inputs, policy.outputs).values()
-    readout = {row.name: policy.params[row.name] for row in rows if row.layer is None}
+    readout = {row.name: policy.params[row.name] for row in rows if row.layer is None and row.shape[-1] == len(old)}
     return {name: np.append(x, x[..., kept].mean(-1, keepdims=True), -1)[..., places] for name, x in readout.items()}
 
 
@@ -163,6 +163,6 @@ def _readout_in_units(policy: Policy, task: Decoding) -> dict[str, np.ndarray]:
         warn(message)
     factor, gap = np.where(same_unit, factor, 1.0), np.where(same_unit, gap, 0.0)
     rows = table(policy.network, policy.inputs, policy.outputs).values()
-    scaled = [row.name for row in rows if row.layer is None and row.role is not Role.TIME_CONSTANT]
+    scaled = [row.name for row in rows if row.layer is None and row.role not in (Role.TIME_CONSTANT, Role.RULE)]
     readout = {name: policy.params[name] * factor for name in scaled}
     return readout | {"readout.offset": readout["readout.offset"] + gap}

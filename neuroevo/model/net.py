@@ -12,14 +12,14 @@ from jax.typing import ArrayLike
 
 from neuroevo import kernels
 from neuroevo.base.errors import UsageError
-from neuroevo.kernels import axons, cell, layer, surrogate
-from neuroevo.kernels.layer import Layer, LowRank, Readout, Weights
+from neuroevo.kernels import axons, cell, layer, rules, surrogate
+from neuroevo.kernels.layer import Layer, LowRank, Plastic, Readout, Synapses, Weights
 from neuroevo.model import chip as chips
 from neuroevo.model import fit, lowering, precision
 from neuroevo.model import inputs as front
 from neuroevo.model.decoding import Decoding
-from neuroevo.model.network import Network, chip_of, layers, max_delays
-from neuroevo.model.parameters import INPUT_DELAY, name_of
+from neuroevo.model.network import Network, chip_of, layers, max_delays, plastic_matrices, rule_of
+from neuroevo.model.parameters import INPUT_DELAY, MODULATOR, MODULATOR_BIAS, formed, name_of, traced_rule
 
 MANY_CHANNELS = 32  # from here on, it pays to share the projection of a single step
 
@@ -226,6 +226,8 @@ def cells_of(network: Network) -> tuple[cell.Cell, ...]:
     cells = [cell.trace(settings.neuron, network.dt) for settings in layers(network)]
     if precision.is_integer(network.precision):
         cells = [traced.unfused for traced in cells]
+    for index in {index for index, _ in plastic_matrices(network)}:
+        cells[index] = replace(cells[index], rule=traced_rule(network))
     return tuple(map(axons.delayed, cells, max_delays(network)[1:]))
 
 
@@ -279,7 +281,8 @@ def _build_layers(
 
     def matrix(name: str, *, spikes: bool, rows: Array | None = None) -> Weights:
         peak = values.get(name + precision.PEAK)
-        return precision.for_kernels(values[name], network.precision, spikes=spikes, rows=rows, peak=peak)
+        weights = formed(values[name]) if name in plastic_matrices(network).values() else values[name]
+        return precision.for_kernels(weights, network.precision, spikes=spikes, rows=rows, peak=peak)
 
     tau = values["readout.tau"]
     decay = jnp.where(tau > 0, jnp.exp(-network.dt / jnp.where(tau > 0, tau, 1.0)), 0.0)
@@ -299,8 +302,27 @@ def _build_layers(
                 values[f"layer{i}.bias"],
                 cells[i].coefficients(own, settings.size),
                 readout if i == len(cells) - 1 else None,
+                _plastic(network, i, cells[i], values, None if i else rows),
             )
         )
     if not precision.is_integer(network.precision):
         return tuple(built), None
     return tuple(built), matrix("layer0.input", spikes=True, rows=rows)
+
+
+def _plastic(
+    network: Network, index: int, own: cell.Cell, values: Mapping[str, Array], rows: Array | None
+) -> Plastic | None:
+    """What a layer's rule needs. `rows` is the normalisation that has gone into its input weights."""
+    rule, matrices = rule_of(network), {}
+    if rule is None or own.rule is None:
+        return None
+    for (at, part), name in plastic_matrices(network).items():
+        if at == index:
+            shape = formed(values[name]).shape
+            scale = rows if part == "input" and rows is not None else jnp.ones(shape[0], jnp.float32)
+            coefficients = rules.coefficients(own.rule, {key: values[f"{name}.{key}"] for key in rule.params}, shape)
+            matrices[part] = Synapses(values[f"{name}.{rules.STRENGTH}"] * scale, scale, coefficients)
+    if not rules.is_modulated(own.rule):
+        return Plastic(matrices, None)
+    return Plastic(matrices, (values[name_of(index, MODULATOR)], values[name_of(index, MODULATOR_BIAS)]))

@@ -13,12 +13,15 @@ import numpy as np
 from neuroevo.base import plugins
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.kernels.neurons import MODELS, Neuron
+from neuroevo.kernels.rules import RULES, Rule
 from neuroevo.model.chip import STAND_IN, Chip
 from neuroevo.model.precision import PRECISIONS
 from neuroevo.model.xylo import XYLO
 
 NEURON_SETTINGS = ("tau", "threshold", "tau_synapse", "tau_adapt", "adaptation", "period")
 PER_LAYER = ("neuron", "recurrence", "reset", *NEURON_SETTINGS, "density")
+CODE = ("neuron", "chip", "plasticity")  # the settings that may be a user's code
+PARTS = ("input", "recurrent", "readout")  # the kinds of matrix
 MAX_NEURONS, MAX_LAYERS = 65_536, 32
 
 Settings = Mapping[str, Any]
@@ -127,6 +130,10 @@ class Network:
         max_delay: the longest axonal delay in ticks. One value, or one for the inputs and then one for each layer.
         input_scale: analog inputs are scaled by the deviation of each channel, or by a shared one, as for pixels.
         evolve: what evolves: weights, input, recurrent, bias, readout, tau, threshold, delay, layer0.tau, ...
+        plasticity: the rule by which synapses change during an episode: hebb, stdp, modulated, or your own as
+            file.py:name.
+        plastic: the matrices that the rule changes: input, recurrent, readout, layer1.input, ...
+        coefficients: the rule's coefficients evolve for each synapse, or are shared by a whole matrix.
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
         precision: of the weights: float32, bfloat16, or int8, int7, ... int2 with one scale for each matrix.
@@ -153,6 +160,9 @@ class Network:
     max_delay: int | Sequence[int] = _DefaultInt(0)
     input_scale: str = _DefaultStr("each")
     evolve: Sequence[str] = ("weights", "bias")
+    plasticity: str | Rule | None = None
+    plastic: Sequence[str] = ("readout",)
+    coefficients: str = _DefaultStr("each")
     gain: float = 1.0
     readout_gain: float = 1.0
     precision: str = _DefaultStr("float32")
@@ -177,7 +187,7 @@ class Network:
                 value = value.tolist()
             if isinstance(value, list | tuple):
                 value = tuple(item.item() if isinstance(item, np.generic) else item for item in value)
-            elif field.name in ("hidden", "evolve"):
+            elif field.name in ("hidden", "evolve", "plastic"):
                 value = (value,)
             object.__setattr__(self, field.name, value)
         object.__setattr__(self, "mask", _own_mask(self.mask))
@@ -199,9 +209,10 @@ class Network:
             raise UsageError("a latency code needs several ticks a step. Raise network.ticks to 4 or more.")
         for longest in max_delays(self):
             check_count("network.max_delay", longest, low=0, high=MAX_DELAY)
-        code = (*(layer["neuron"] for layer in hidden), chip)
+        rule = self._checked_rule(hidden)
+        code = (*(layer["neuron"] for layer in hidden), chip, rule)
         sources = tuple(plugins.locate(str(part))[0].read_bytes() for part in code if plugins.is_file(part))
-        vars(self).update(_hidden=hidden, _chip=chip, _code=(code, sources))
+        vars(self).update(_hidden=hidden, _chip=chip, _rule=rule, _code=(code, sources))
 
     def __getstate__(self) -> dict[str, Any]:
         """For pickle and copy: without the cached properties, which hold code that is loaded again."""
@@ -216,8 +227,8 @@ class Network:
 
     @functools.cached_property
     def _identity(self) -> tuple[Hashable, ...]:
-        """The settings, with masks and the files of neurons and chips by their content."""
-        values = as_dict(self) | dict.fromkeys(("neuron", "chip"), vars(self)["_code"])
+        """The settings, with masks and the files of neurons, chips and rules by their content."""
+        values = as_dict(self) | dict.fromkeys(CODE, vars(self)["_code"])
         if isinstance(self.mask, Mapping):
             values["mask"] = frozenset((name, x.shape, np.packbits(x).tobytes()) for name, x in self.mask.items())
         return tuple(values.values())
@@ -235,6 +246,39 @@ class Network:
             check_choice("network.chip", chip, CHIPS)
         return chip
 
+    def _checked_rule(self, hidden: Sequence[Settings]) -> str | Rule | None:
+        """Like `_checked_chip`. Masks are checked when they are read."""
+        check_choice("network.coefficients", self.coefficients, ("each", "shared"))
+        if self.plasticity == "none":
+            object.__setattr__(self, "plasticity", None)
+        if self.plasticity is None:
+            return None
+        if self.chip is not None:
+            raise UsageError("a chip's synapses do not change. Leave out network.chip, or set network.plasticity none.")
+        if self.precision != "float32":
+            raise UsageError(
+                f"weights that change cannot be rounded to {self.precision}. "
+                "Set network.precision to float32, or network.plasticity to none."
+            )
+        for index, part in _plastic_matrices(self.plastic, hidden):
+            if part != "readout" and hidden[index]["density"] < 1:
+                raise UsageError(
+                    f"plasticity would bring back the synapses that network.density leaves out of layer{index}.{part}. "
+                    "Set network.plastic to readout, or the density to 1."
+                )
+        if plugins.is_file(self.plasticity):
+            return plugins.existing(str(self.plasticity), "rule")
+        if not isinstance(self.plasticity, Rule):
+            check_choice("network.plasticity", self.plasticity, RULES)
+        return self.plasticity
+
+    @functools.cached_property
+    def _loaded_rule(self) -> Rule | None:
+        rule = vars(self)["_rule"]
+        if plugins.is_file(rule):
+            return plugins.find(rule, "rule", lambda found: isinstance(found, Rule))
+        return RULES.get(rule, rule)
+
     @functools.cached_property
     def _loaded_chip(self) -> Chip | None:
         chip = vars(self)["_chip"]
@@ -245,6 +289,19 @@ class Network:
     @functools.cached_property
     def _layers(self) -> tuple[LayerSettings, ...]:
         return tuple(map(_load_layer, vars(self)["_hidden"]))
+
+
+def _plastic_matrices(words: Sequence[str], hidden: Sequence[Settings]) -> dict[tuple[int, str], str]:
+    names = {(i, "input"): f"layer{i}.input" for i in range(len(hidden))}
+    names |= {(i, "recurrent"): f"layer{i}.recurrent" for i, x in enumerate(hidden) if x["recurrence"] == "full"}
+    names[len(hidden) - 1, "readout"] = "readout.weight"
+    for word in words:
+        check_choice("matrix in network.plastic", word, [*PARTS, *names.values()])
+    if "recurrent" in words and not any(part == "recurrent" for _, part in names):
+        raise UsageError("network.plastic has recurrent, but no layer has a recurrent matrix. Set recurrence to full.")
+    if not words:
+        raise UsageError(f"network.plastic is empty. Name the matrices that change: {', '.join(PARTS)}.")
+    return {place: name for place, name in names.items() if name in words or place[1] in words}
 
 
 def _own_mask(mask: object) -> str | Path | dict[str, np.ndarray] | None:
@@ -264,6 +321,16 @@ def layers(network: Network) -> tuple[LayerSettings, ...]:
 def chip_of(network: Network) -> Chip | None:
     """The first call runs the file of a user's chip."""
     return network._loaded_chip
+
+
+def rule_of(network: Network) -> Rule | None:
+    """The first call runs the file of a user's rule."""
+    return network._loaded_rule
+
+
+def plastic_matrices(network: Network) -> dict[tuple[int, str], str]:
+    """The name of each, by the layer whose kernel runs it and by its kind, which is one of PARTS."""
+    return {} if network.plasticity is None else _plastic_matrices(network.plastic, vars(network)["_hidden"])
 
 
 def max_delays(network: Network) -> tuple[int, ...]:

@@ -13,10 +13,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.kernels import rules
 from neuroevo.kernels.axons import DELAY
+from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import LowRank
 from neuroevo.model.inputs import encoded_channels, spike_density, whole_ticks
-from neuroevo.model.network import NO_LEAK, LayerSettings, Network, layers, max_delays
+from neuroevo.model.network import NO_LEAK, LayerSettings, Network, layers, max_delays, plastic_matrices, rule_of
 
 Params = dict[str, Array | LowRank]  # by name, in physical units
 Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses exist
@@ -24,6 +26,7 @@ Masks = Mapping[str, np.ndarray]  # by a matrix's name: which of its synapses ex
 USUAL_RATE = 0.1  # the firing rate that weight scales expect of a layer
 RECURRENT_GAIN, BIAS_GAIN = 0.3, 0.4  # against the input's
 INPUT_DELAY = "layer0.input_delay"
+MODULATOR, MODULATOR_BIAS = "modulator.weight", "modulator.bias"  # parts of a layer
 LOG_STEP = 0.5  # one unit of a positive parameter's gene multiplies it by exp(LOG_STEP)
 
 
@@ -35,6 +38,7 @@ class Role(enum.Enum):
     TIME_CONSTANT = "time constant"
     NEURON = "neuron"  # any other parameter of a neuron, such as its threshold
     DELAY = "delay"  # whole ticks, by which all that an input or a neuron sends is late
+    RULE = "rule"  # a plastic matrix's strength and coefficients, and what makes the modulator
     OFFSET = "offset"  # added to the readout. Calibration sets it, and it never evolves
 
 
@@ -117,7 +121,7 @@ def name_of(layer: int | None, part: str) -> str:
 
 
 def table(network: Network, inputs: int, outputs: int, masks: Masks | None = None) -> dict[str, Parameter]:
-    """Every parameter by name, from the first layer to the readout, and then any delays.
+    """Every parameter by name, from the first layer to the readout, and then those of any delays and plasticity.
 
     `masks`, from `read_masks`, bear on the `scale` and `synapses` of their matrices and on nothing else.
     """
@@ -128,6 +132,7 @@ def table(network: Network, inputs: int, outputs: int, masks: Masks | None = Non
         width, activity = layer.size, USUAL_RATE
     rows += _readout(network, width, outputs, masks or {})
     rows += _delays(network, encoded_channels(network.encoder, inputs))
+    rows += list(_plasticity(network, {row.name: row for row in rows}))
     return {row.name: row for row in rows}
 
 
@@ -162,10 +167,16 @@ def _hidden(
     yield Parameter(index, "bias", Role.BIAS, (layer.size,), BIAS_GAIN * current, groups=("bias",))
     for part, default in layer.params.items():
         role = Role.TIME_CONSTANT if part in layer.time_constants else Role.NEURON
-        if default > 0:
-            yield Parameter(index, part, role, (layer.size,), LOG_STEP, default, Map.POSITIVE, (part,))
-        else:
-            yield Parameter(index, part, role, (layer.size,), LOG_STEP * (-default or 1), default, Map.LINEAR, (part,))
+        yield _around(default, index, part, role, (layer.size,), (part,))
+
+
+def _around(
+    default: float, layer: int | None, part: str, role: Role, shape: tuple[int, ...], groups: tuple[str, ...]
+) -> Parameter:
+    """A parameter of a neuron or a rule, which stays positive if its default is."""
+    if default > 0:
+        return Parameter(layer, part, role, shape, LOG_STEP, default, Map.POSITIVE, groups)
+    return Parameter(layer, part, role, shape, LOG_STEP * (-default or 1), default, Map.LINEAR, groups)
 
 
 def _readout(network: Network, width: int, outputs: int, masks: Masks) -> Iterator[Parameter]:
@@ -194,6 +205,30 @@ def _delays(network: Network, channels: int) -> Iterator[Parameter]:
             yield row(index, DELAY, layer.size, most)
 
 
+def traced_rule(network: Network) -> Cell | None:
+    rule = rule_of(network)
+    return None if rule is None else rules.trace(rule, network.ticks * network.dt)
+
+
+def _plasticity(network: Network, rows: Mapping[str, Parameter]) -> Iterator[Parameter]:
+    """A rule's coefficients evolve with the weights that they change."""
+    rule, traced, modulated = rule_of(network), traced_rule(network), dict[int, tuple[str, ...]]()
+    for (index, _), name in plastic_matrices(network).items():
+        assert rule is not None and traced is not None
+        matrix = rows[name]
+        groups = (*matrix.groups, "plasticity")
+        for part, default in {rules.STRENGTH: matrix.scale, **rule.params}.items():
+            is_shared = part in (rules.STRENGTH, *rule.shared) or network.coefficients == "shared"
+            shape = (1,) if is_shared else matrix.shape
+            yield _around(default, matrix.layer, f"{matrix.part}.{part}", Role.RULE, shape, groups)
+        if rules.is_modulated(traced):
+            modulated[index] = groups + modulated.get(index, ())
+    for index, groups in modulated.items():
+        size = network.hidden[index]
+        yield Parameter(index, MODULATOR, Role.RULE, (size,), 0.5 / math.sqrt(size * USUAL_RATE), groups=groups)
+        yield Parameter(index, MODULATOR_BIAS, Role.RULE, (1,), 0.5, groups=groups)
+
+
 def _per_synapse(weights: Parameter, activity: float, density: float, masks: Masks) -> Parameter:
     """Shares `weights.scale`, the deviation of a neuron's current, among the synapses that reach the neuron.
 
@@ -210,9 +245,11 @@ def _per_synapse(weights: Parameter, activity: float, density: float, masks: Mas
 def read_masks(network: Network, inputs: int, outputs: int) -> Masks:
     """`network.mask` as boolean arrays, checked against the shapes of the weights."""
     given = _read_file(network.mask) if isinstance(network.mask, str | Path) else network.mask or {}
-    shapes = {name: row.shape for name, row in table(network, inputs, outputs).items() if len(row.shape) == 2}
+    shapes = {row.name: row.shape for row in weight_rows(network, inputs, outputs) if len(row.shape) == 2}
     for name, mask in given.items():
         check_choice("weight in network.mask", name, shapes)
+        if name in plastic_matrices(network).values():
+            raise UsageError(f"plasticity would bring back what the mask of {name} leaves out. Change network.plastic.")
         if mask.shape != shapes[name]:
             raise UsageError(f"the mask of {name} must be [pre, post] = {list(shapes[name])}, not {list(mask.shape)}.")
     return given

@@ -11,6 +11,8 @@ from neuroevo.model.policy import Policy
 
 def needed(policy: Policy) -> tuple[np.ndarray, ...]:
     """For each hidden layer, `[N]` booleans: whether a path of nonzero weights leads from the neuron to the readout."""
+    if policy.network.plasticity is not None:  # a weight of zero may grow, and any neuron may feed the modulator
+        return tuple(np.ones(size, bool) for size in policy.network.hidden)
     found: list[np.ndarray] = []
     onward = policy.params["readout.weight"]
     for index in reversed(range(len(policy.network.hidden))):

@@ -177,6 +177,11 @@ def noise_for(train: Examples) -> float:
     return min(0.9, 0.07 * train.channels) * math.sqrt(size / (size + labels))
 
 
+def plastic_for(network: Network, *, is_data: bool) -> tuple[str, ...]:
+    """The matrices that a rule changes. On a data set the readout is calibrated or fitted, so it stays as it is."""
+    return ("input",) if is_data else ("readout",)
+
+
 def precision_for(network: Network, inputs: int, *, spike_inputs: bool) -> str:
     """int8 where summing the rows of spikes is most of the work. Elsewhere its rounding costs more than it saves."""
     first = network.hidden[0]

@@ -15,9 +15,10 @@ from neuroevo.base.errors import warn
 from neuroevo.engine import pruning
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
+from neuroevo.kernels.rules import RULES
 from neuroevo.model.actions import Continuous
 from neuroevo.model.faults import Faults
-from neuroevo.model.network import CHIPS, Network, layers, max_delays
+from neuroevo.model.network import CHIPS, Network, layers, max_delays, plastic_matrices
 from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import live, printable, quoted, say
 
@@ -255,6 +256,9 @@ def _network(network: Network, task: Task) -> str:
     text = f"{' -> '.join(parts)}; {_count(network.ticks, 'tick')} a step, {network.precision} weights"
     if longest := max(max_delays(network)):
         text += f", delays of up to {_count(longest, 'tick')}"
+    if network.plasticity is not None:
+        rule = network.plasticity if network.plasticity in RULES else "your rule"
+        text += f", {rule} on {' and '.join(plastic_matrices(network).values())}"
     if network.chip is not None:
         text += (
             f", as {network.chip if network.chip in CHIPS else 'your chip'} runs it on the {network.encoder} encoder"

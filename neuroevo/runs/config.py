@@ -60,7 +60,7 @@ def load(path: Path, moved: Mapping[str, str] = {}, *, run_code: bool = True) ->
     for key in content:
         if key not in known:
             raise UsageError(f"{path}: {misplaced('key', key, known)}")
-    for section, key in (("task", "name"), ("strategy", "name"), ("network", "neuron"), ("network", "chip")):
+    for section, key in (("task", "name"), ("strategy", "name"), *(("network", name) for name in networks.CODE)):
         if key in content[section]:
             content[section][key] = _located(content[section][key], base, moved)
     content = with_paths(content, Options, base, moved)
@@ -142,7 +142,7 @@ def _network(network: Network) -> dict[str, Any]:
             return tuple(map(located, neuron))
         return plugins.absolute(neuron) if plugins.is_file(neuron) else neuron
 
-    values = networks.as_dict(network) | {"neuron": located(network.neuron), "chip": located(network.chip)}
+    values = networks.as_dict(network) | {name: located(getattr(network, name)) for name in networks.CODE}
     if isinstance(network.mask, Mapping):
         values["mask"] = MASK
     return {name: _plain(value) for name, value in values.items()}

@@ -89,6 +89,7 @@ def resume(
     strategy: Strategy | str | None = None,
     neuron: Any = None,
     chip: Any = None,
+    plasticity: Any = None,
     allow_changes: bool = False,
     quiet: bool = False,
     callback: Callback | None = None,
@@ -102,6 +103,7 @@ def resume(
         strategy: likewise.
         neuron: likewise.
         chip: likewise.
+        plasticity: likewise.
         allow_changes: go on although the task, its data or a file has changed. The champion is scored again.
         quiet: print nothing.
         callback: as for `evolve`.
@@ -110,7 +112,8 @@ def resume(
     Returns:
         The run, a list of runs for a folder of seeds, or for a sweep what `sweep` returns.
     """
-    network = {name: code for name, code in (("neuron", neuron), ("chip", chip)) if code is not None}
+    own = {"neuron": neuron, "chip": chip, "plasticity": plasticity}
+    network = {name: code for name, code in own.items() if code is not None}
     changes = {"task": task, "network": network, "strategy": strategy, **_options(options)}
     driver = go_on(Path(folder), changes, allow_changes, _caller(quiet, callback))
     return _points(driver) if isinstance(driver, Sweep) else _runs(driver)

@@ -23,7 +23,7 @@ from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.resolution import Layer, Table, make_task, merge, resolve
 from neuroevo.engine.scoring import Score, evaluate
 from neuroevo.formats import files, policy_file
-from neuroevo.model.network import Network
+from neuroevo.model.network import CODE, Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import Task, data_set, is_data_set, seen_on
@@ -32,7 +32,6 @@ from neuroevo.runs import checkpoint, fingerprints, folder, trust
 from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG
 
-CODE = ("neuron", "chip")  # the settings of a network that may be a user's code
 FAULTS = ("mismatch", "dead")
 ROUNDING = 1e-3  # the share by which a score may differ on another processor
 
@@ -119,14 +118,14 @@ def code_of(network: Network) -> Table:
 
 
 def own_code(place: Path, named: Mapping[str, Any]) -> Table:
-    """The run's settings of `neuron` and `chip` where they name files, but for those that the user has `named`."""
+    """The run's settings of `CODE` where they name files, but for those that the user has `named`."""
     network = config(place, {"network": named}, runs=["network"])["network"]
     found = {name: network.get(name) for name in CODE if name not in named}
     return {name: code for name, code in found.items() if _names_a_file(code) and not configs.made_in_python(code)}
 
 
 def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
-    """With the user's neuron and chip from the files that the config names. `moved` names either again."""
+    """With the user's neuron, chip and rule from the files that the config names. `moved` names any again."""
     moved, code = settings.check("network", Network, moved), own_code(place, moved)
     stated = folder.read_settings(place)
     for name in CODE:
@@ -266,7 +265,7 @@ class Retest(NamedTuple):
 
 
 def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
-    """`changes` has the user's settings of the task and of faults, and the file of a neuron or chip that has moved."""
+    """`changes` has the user's settings of the task and of faults, and any file of `CODE` that has moved."""
     settings = config(place, changes)
     section, asked = settings["task"], changes["task"]
     if built := [configs.flag("task", name) for name, value in section.items() if configs.made_in_python(value)]:

@@ -36,9 +36,13 @@ def lower(devices, task, network, population=32, rank=0):
     return targets.lower_fitness(task, network, rank, devices[:1], population, MOSAIC)
 
 
-@pytest.mark.parametrize("name", ["cartpole", "dock", "recall", "randman", "yinyang"])
+@pytest.mark.parametrize("name", ["bandit", "cartpole", "dock", "recall", "randman", "yinyang"])
 def test_a_default_run_of_a_built_in_task(devices, name):
     run = resolve({"task": name, "backend": "xla"})
+    if run.network.plasticity is not None:  # which these kernels decline
+        with pytest.raises(ne.UsageError, match="no plastic synapses"):
+            lower(devices, run.task, run.network)
+        run = resolve({"task": name, "backend": "xla", "network": {"plasticity": None}})
     found = mosaic.kernels_of(lower(devices, run.task, run.network))
     assert {each.name for each in found} == {EPISODE_NAME if run.task.why_stepwise else NAME}
 

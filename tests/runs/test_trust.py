@@ -72,6 +72,7 @@ def opened(run="sent/run", **task):
         ("task", "env", ["eval", "resume"]),
         ("strategy", "name", ["resume"]),
         ("network", "neuron", ["eval", "resume", "export", "init"]),
+        ("network", "plasticity", ["eval", "resume", "export", "init"]),
         ("network", "chip", ["eval", "resume", "export", "init"]),
     ],
 )

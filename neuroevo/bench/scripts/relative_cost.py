@@ -2,6 +2,7 @@
 
     python -m neuroevo.bench.scripts.relative_cost sizes [WORKLOAD...]   ten times the population, batch or steps
     python -m neuroevo.bench.scripts.relative_cost delays [TASK...]      fixed and evolving delays of up to 16 ticks
+    python -m neuroevo.bench.scripts.relative_cost plasticity            plastic recurrent weights, also in vmap(scan)
 
 The runs take turns, a generation each, so that they see the same machine. The median of the ratios counts.
 """
@@ -13,7 +14,7 @@ import numpy as np
 
 import neuroevo as ne
 from neuroevo.base import devices
-from neuroevo.bench import workloads
+from neuroevo.bench import baseline, timing, workloads
 from neuroevo.engine import resolution
 from neuroevo.runs import prepared
 
@@ -31,8 +32,12 @@ DELAYS = {
 }
 
 
-def compare(title, runs, counted, for_each_step):
-    """`runs` holds each run's settings, the unchanged one's first. `counted` is a range of generations."""
+def compare(title, runs, counted, for_each_step, plain=None):
+    """`runs` holds each run's settings, the unchanged one's first. `counted` is a range of generations.
+
+    `plain` times the baseline, which is compared with the last run.
+    """
+    gains = []
     learners = [prepared.trace(resolution.resolve(settings))[0] for settings in runs.values()]
     states = [learner.init(0) for learner in learners]
     seconds, rates = np.zeros((counted.stop, len(runs))), np.zeros(len(runs))
@@ -42,9 +47,15 @@ def compare(title, runs, counted, for_each_step):
             states[i], (found,) = learner.advance(states[i], 0, range(generation + 1, generation + 2))
             seconds[generation, i] = (time.perf_counter() - began) / (found.steps if for_each_step else 1)
             rates[i] = found.metrics["firing_rate"]
+        if plain and generation in counted[::4]:
+            gains.append(plain().seconds / seconds[generation, -1])
     ratios = np.median((seconds / seconds[:, :1])[counted], axis=0)
     for name, ratio, rate in zip(runs, ratios, rates, strict=True):
         print(f"{title:<12}{name:<12}{ratio:5.2f}x   firing rate {rate:.3f}", flush=True)
+    if gains:
+        print(
+            f"vmap(scan) takes {np.median(gains):.1f} times as long as the last ({min(gains):.1f} to {max(gains):.1f})"
+        )
 
 
 def sizes(names):
@@ -70,6 +81,15 @@ def delays(names):
         compare(name, runs, range(20, 200), for_each_step=True)
 
 
+def plasticity(_):
+    """control-64 with 32 neurons. The baseline's time does not depend on the generation, so it joins now and then."""
+    shape = workloads.WORKLOADS["control-64"]._replace(hidden=32, plastic=True)
+    usual = {"task": workloads.task(shape), "strategy": ne.strategy("open_es", population=shape.population)}
+    runs = {"fixed": shape._replace(plastic=False), "plastic": shape}
+    runs = {name: usual | {"network": workloads.network(each)} for name, each in runs.items()}
+    compare("control-32", runs, range(20, 60), for_each_step=False, plain=baseline.compiled(shape, timing.Effort(1, 0)))
+
+
 if __name__ == "__main__":
     devices.claim_cores()
-    {"sizes": sizes, "delays": delays}[sys.argv[1]](sys.argv[2:])
+    {"sizes": sizes, "delays": delays, "plasticity": plasticity}[sys.argv[1]](sys.argv[2:])

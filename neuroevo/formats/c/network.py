@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.base.errors import UsageError
-from neuroevo.formats.c import expressions
+from neuroevo.formats.c import expressions, plasticity
 from neuroevo.formats.c.encoder import Encoding, delayed
 from neuroevo.formats.c.source import Lines, Signal, Source, Table, block, identifiers, literal, loop, quoted, table
 from neuroevo.kernels import scalar
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.layer import Layer, Quantised, Readout, Unsupported, Weights
+from neuroevo.kernels.layer import Layer, Quantised, Unsupported, Weights
 from neuroevo.model import precision
 from neuroevo.model.net import Net, layers_for
 from neuroevo.model.network import chip_of, layers
@@ -29,11 +29,12 @@ def advance(source: Source, policy: Policy, net: Net, encoding: Encoding) -> Lin
     if net._line is not None:
         encoding = delayed(source, encoding, np.asarray(net._line.delays))
     once, each_tick, signal = list(encoding.once), list(encoding.each_tick), encoding.signal
-    built = layers_for(net, signal.binary)
+    built, last = layers_for(net, signal.binary), list[str]()
     for index, (cell, layer) in enumerate(zip(net._cells, built, strict=True)):
         name, size = f"layer{index}", layer.bias.size
         assert layer.input is not None
-        weights = _matrix(policy, f"{name}.input", layer.input)
+        weights = _matrix(policy, f"{name}.input", layer.input, plasticity.change(source, index, layer, "input"))
+        is_held = not each_tick
         outputs = Signal(f"state->{name}_out", size, cell.binary, cell.binary or bool(policy.network.chip))
         source.field(
             outputs.kind, f"{name}_out", (size,), f"the {'spikes' if cell.binary else 'outputs'} of the last tick"
@@ -41,32 +42,37 @@ def advance(source: Source, policy: Policy, net: Net, encoding: Encoding) -> Lin
         if cell.accumulator is None:
             _product(source, f"{name}_input", weights, signal, np.asarray(layer.bias))
             once.append(source.local("float", f"drive{index}", size))
-            projection = f"{name}_input({signal.name}, drive{index});"
-            if each_tick:
-                each_tick.append(projection)
-            else:  # the input is held through the step
-                once.append(projection)
+            projection = weights.call(f"{name}_input", signal.name, f"drive{index}")
+            (once if is_held else each_tick).append(projection)
             _layer(source, policy, index, cell, layer, outputs)
             each_tick.append(f"{name}_tick(state, drive{index});")
         else:
             _saturating_product(source, f"{name}_input", weights, signal, *cell.accumulator[1:])
             _saturating_layer(source, policy, cell, layer, signal, outputs)
             each_tick.append(f"{name}_tick(state, {signal.name});")
+        added = plasticity.learning(source, policy.network, index, cell, layer, signal, is_held, outputs)
+        for lines, more in zip((once, each_tick, last), added, strict=True):
+            lines += more
         signal = outputs
-    assert built[-1].readout is not None
-    _readout(source, policy, built[-1].readout, signal, net._cells[-1].fuses)
-    return [*once, *loop("tick", policy.network.ticks, [*each_tick, "readout_tick(state);"])]
+    _readout(source, policy, built[-1], signal, net._cells[-1].fuses)
+    return [*once, *loop("tick", policy.network.ticks, [*each_tick, "readout_tick(state);"]), *last]
 
 
 def _layer(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer, outputs: Signal) -> None:
     name, size = f"layer{index}", outputs.size
-    before, current = list[str](), "drive[i]"
+    before, current, after = list[str](), "drive[i]", list[str]()
     if layer.recurrent is not None:
-        weights = _matrix(policy, f"{name}.recurrent", layer.recurrent)
+        change = plasticity.change(source, index, layer, "recurrent")
+        weights = _matrix(policy, f"{name}.recurrent", layer.recurrent, change)
         if getattr(layer.recurrent, "ndim", 2) == 1:
             weight = weights.weight(source.table(f"{name}_self", weights.values)("i"))
             own = f"{outputs.name}[i]"
             current += f" + ({own} ? {weight} : 0.0f)" if cell.binary else f" + {own} * ({weight})"
+        elif change:  # the last spikes of a step meet the weights that they were fired under
+            _product(source, f"{name}_recurrent", weights, outputs)
+            feedback = source.field("float", f"{name}_feedback", (size,), "the current that those outputs give")
+            after = [weights.call(f"{name}_recurrent", outputs.name, feedback)]
+            current += f" + {feedback}[i]"
         elif weights.values.any() or not outputs.finite:
             _product(source, f"{name}_recurrent", weights, outputs)
             before = [source.local("float", "feedback", size), f"{name}_recurrent({outputs.name}, feedback);"]
@@ -74,7 +80,7 @@ def _layer(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer,
 
     _neuron(source, policy, index, cell, layer, outputs)
     signature = f"static void {name}_tick({source.state} *state, const float *drive)"
-    source.function(f"One tick of layer {index}.", signature, [*before, *_update(name, outputs, current)])
+    source.function(f"One tick of layer {index}.", signature, [*before, *_update(name, outputs, current), *after])
 
 
 def _saturating_layer(source: Source, policy: Policy, cell: Cell, layer: Layer, x: Signal, outputs: Signal) -> None:
@@ -133,14 +139,16 @@ def _neuron(source: Source, policy: Policy, index: int, cell: Cell, layer: Layer
     return variables
 
 
-def _readout(source: Source, policy: Policy, readout: Readout, spikes: Signal, fuses: bool) -> None:
-    size = policy.outputs
-    weights = _matrix(policy, "readout.weight", readout.weight)
+def _readout(source: Source, policy: Policy, layer: Layer, spikes: Signal, fuses: bool) -> None:
+    size, readout = policy.outputs, layer.readout
+    assert readout is not None
+    change = plasticity.change(source, len(policy.network.hidden) - 1, layer, "readout")
+    weights = _matrix(policy, "readout.weight", readout.weight, change)
     _product(source, "readout_input", weights, spikes, np.asarray(readout.bias))
     level = source.field("float", "readout", (size,), "before its offset") + "[i]"
     decay = source.table("readout_decay", np.asarray(readout.decay))("i")
     leaked = f"fused({decay}, {level}, drive[i])" if fuses else f"flushed(flushed({decay} * {level}) + drive[i])"
-    body = [source.local("float", "drive", size), f"readout_input({spikes.name}, drive);"]
+    body = [source.local("float", "drive", size), weights.call("readout_input", spikes.name, "drive")]
     body += loop("i", size, [f"{level} = {leaked};"])
     source.function("One tick of the leaky readout.", f"static void readout_tick({source.state} *state)", body)
 
@@ -152,13 +160,20 @@ class Matrix(NamedTuple):
     step: np.float32 | None = None
     rows: np.ndarray | None = None
     whole_sums: bool = False  # whether the step multiplies each sum, and not each weight
+    change: tuple[str, str] | None = None  # see `plasticity.change`
+
+    def call(self, name: str, x: str, y: str) -> str:
+        """The statement that calls its `_product`."""
+        return f"{name}({'state, ' if self.change else ''}{x}, {y});"
 
     def weight(self, value: str) -> str:
         """The C of a weight before its row's factor, from that of its stored value."""
+        if self.change:
+            return f"fused({', '.join(self.change)}, {value})"
         return value if self.step is None or self.whole_sums else f"(float){value} * {literal(self.step)}"
 
 
-def _matrix(policy: Policy, name: str, weights: Weights) -> Matrix:
+def _matrix(policy: Policy, name: str, weights: Weights, change: tuple[str, str] | None = None) -> Matrix:
     """The built net's `weights` for the parameter `name`. Where it holds an integer matrix as floats, this does not."""
     if isinstance(weights, Quantised):
         return Matrix(np.asarray(weights.integers), np.float32(weights.scale), whole_sums=True)
@@ -172,7 +187,7 @@ def _matrix(policy: Policy, name: str, weights: Weights) -> Matrix:
             return Matrix(whole, step)
         if len(whole) == policy.inputs and np.array_equal(whole * step * policy.scale[:, None], floats):
             return Matrix(whole, step, policy.scale)
-    return Matrix(floats)
+    return Matrix(floats, change=change)
 
 
 def _shifted(floats: np.ndarray) -> Matrix:
@@ -196,7 +211,7 @@ def _saturating_product(source: Source, name: str, weights: Matrix, events: Sign
 def _product(source: Source, name: str, weights: Matrix, events: Signal, bias: np.ndarray | None = None) -> None:
     """Defines `name(x, y)`, which sets y to `x @ weights + bias`."""
     pre, post = weights.values.shape
-    synapses = np.count_nonzero(weights.values)
+    synapses = pre * post if weights.change else np.count_nonzero(weights.values)
     result = "y[i]"
     if not synapses and events.finite:
         body, result = [], "0.0f"
@@ -216,7 +231,8 @@ def _product(source: Source, name: str, weights: Matrix, events: Signal, bias: n
         body += loop("i", post, [f"y[i] = {result};"])
     formula = "x W" if bias is None else "x W + bias"
     note = f"y = {formula}, where W is {pre} by {post} and has {synapses} synapses."
-    source.function(note, f"static void {name}(const {events.kind} *x, float *y)", body)
+    state = f"const {source.state} *state, " if weights.change else ""
+    source.function(note, f"static void {name}({state}const {events.kind} *x, float *y)", body)
 
 
 def _rows(source: Source, name: str, weights: Matrix, events: Signal, add: Callable[[str, str], str]) -> Lines:
@@ -224,7 +240,7 @@ def _rows(source: Source, name: str, weights: Matrix, events: Signal, add: Calla
     values, (pre, post) = weights.values, weights.values.shape
     factor = "" if weights.rows is None else f" * {source.table(f'{name}_scale', weights.rows)('pre')}"
     whole = table(f"{name}_weights", values)
-    listed = _listed(name, values) if whole.size else [whole]
+    listed = _listed(name, values) if whole.size and not weights.change else [whole]
     if sum(part.size for part in listed) + WORTH_LISTING <= whole.size:
         start, target, value = map(source.add, listed)
         body = [f"Index post = {target('k')};", add("post", weights.weight(value("k")) + factor)]

@@ -238,8 +238,12 @@ def _each_layer(network: Network, setting: str) -> list[str]:
     return np.broadcast_to(getattr(network, setting), len(network.hidden)).tolist()
 
 
-def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool) -> None:
+def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool, plastic: bool) -> None:
     """Takes settings as they stand, so that a run with a user's neuron or chip is refused without loading its code."""
+    if plastic:
+        raise UsageError(
+            "NIR has no node for synapses that change. Export C, or evolve with --network.plasticity none."
+        )
     if on_chip:
         raise UsageError("NIR cannot express a chip's integer arithmetic. Export its arrays to an .npz file, or C.")
     for neuron in neurons if isinstance(neurons, list | tuple) else [neurons]:
@@ -251,7 +255,7 @@ def check_model(neurons: str | Neuron | Sequence[str | Neuron], *, on_chip: bool
 def _check(policy: Policy, tool: Tool) -> None:
     require_policy(policy, "to_nir")
     network = policy.network
-    check_model(network.neuron, on_chip=network.chip is not None)
+    check_model(network.neuron, on_chip=network.chip is not None, plastic=network.plasticity is not None)
     if network.encoder != "current":
         raise UsageError(f"NIR has no node for the {network.encoder} encoder. Evolve with --network.encoder current.")
     _check_nodes(network, tool)

@@ -6,6 +6,7 @@ helping            lets a free core take work from the others' calls
 sparse             lists of events, and their products with weights
 projection         the same for input spikes, outside the time loop
 layers, backward   the layer op, and its gradient
+plasticity         how plastic synapses change after a step
 episodes           the episode op
 narrow, slots      a step of a small network, and its weights. `episodes` uses them, and `sequences` for the layer op
 """

@@ -30,6 +30,8 @@ Operands = tuple[Layer, State, Inputs]
 def suits(spec: Spec, layer: Layer, inputs: Inputs) -> bool:
     """Whether this kernel can give the layer's gradient, and faster than XLA."""
     full = layer.recurrent is not None and len(layer.recurrent.shape) == 2  # type: ignore[union-attr]
+    if layer.plastic is not None:
+        return False
     if spec.voltage or extent(inputs)[0] * spec.ticks < SHORTEST or (full and layer.bias.size > WIDEST):
         return False
     try:

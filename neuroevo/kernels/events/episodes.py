@@ -82,7 +82,7 @@ def _wide_layout(spec: Outline) -> Layout:
     """Of the one lane at work, and each lane's episode. Between steps, all of an episode's state is in the results."""
     shapes: dict[Hashable, tuple[int, ...]] = {"x": (1, *spec.x.shape), "episodes": (2 * machine().lanes,)}
     for i, (inputs, size) in enumerate(zip((spec.x.shape[-1], *spec.sizes), spec.sizes, strict=False)):
-        shapes[i, "scratch"] = (scratch_words(size, inputs),)
+        shapes[i, "scratch"] = (scratch_words(size, inputs, spec.cells[i]),)
         if i + 1 < len(spec.sizes):
             shapes[i, "spikes"] = (1, spec.ticks, size)
     return shapes
@@ -134,6 +134,7 @@ class Wide:
                 example.project(0, tick)
             example.fire(0, tick)
             example.deliver(0, tick)
+        example.learn(0)
 
 
 class _Static(NamedTuple):
@@ -251,7 +252,7 @@ class _Loop:
         code.store(code.add(episode, I64(1)), self.waiting)
         before, state, (noise, length) = self.batch.pick((self.before, self.state, self.inputs), episode)
         for source, target in zip(leaves(before), leaves(state), strict=True):  # candidates may share their start
-            copy(code, source, target, source.shape[0])
+            copy(code, source, target, math.prod(source.shape))
         world = state.world
         steps = code.scalar(length)
         if noise is not None:

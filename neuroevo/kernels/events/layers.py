@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.events import ffi, programs, projection, sequences, sparse
+from neuroevo.kernels.events import ffi, plasticity, programs, projection, sequences, sparse
 from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, copy, machine
 from neuroevo.kernels.events.ffi import Group
 from neuroevo.kernels.events.programs import Coefficients
@@ -21,9 +21,9 @@ HELPED = 10  # ticks. A shorter call is likely to be one step of a loop, and too
 FACTORS = 2  # up to this many analog inputs, such as a low-rank mutation's, stay in registers
 
 
-def scratch_words(neurons: int, inputs: int) -> int:
-    """Room for the drive, the outputs, and one event list with its length."""
-    return 2 * aligned(neurons) + 1 + max(neurons, inputs) + sparse.BURST
+def scratch_words(neurons: int, inputs: int, cell: Cell | None = None) -> int:
+    """Room for the drive, the outputs, one event list with its length, and the activity that a rule needs."""
+    return (3 if cell and cell.rule else 2) * aligned(neurons) + 1 + max(neurons, inputs) + sparse.BURST
 
 
 class Example:
@@ -35,6 +35,11 @@ class Example:
         self.code, self.spec, self.coefficients = code, spec, coefficients
         (_, self.layer, self.inputs), (self.state, self.trace) = operands, results
         (self.size,), (self.steps, self.held) = self.layer.bias.shape, extent(self.inputs)
+        self.activity = None  # the sum of each neuron's outputs in this step
+        if self.layer.plastic is not None:
+            self.layer = plasticity.present(self.layer, self.state)
+            self.activity = Buffer(scratch.pointer, F32, (self.size,))
+            scratch = scratch._replace(pointer=code.address(scratch, aligned(self.size)))
         self.drive, output = (Buffer(code.address(scratch, k * aligned(self.size)), F32, (self.size,)) for k in (0, 1))
         self.count, self.indices = (Buffer(code.address(scratch, 2 * aligned(self.size) + k), I32, ()) for k in (0, 1))
         self.output = None if spec.cell.binary else output
@@ -98,6 +103,20 @@ class Example:
         count = self.code.zext(self.code.scalar(self.count), I64)
         sparse.multiply(self.code, sparse.Events(count, self.indices, self.output), self.products, self.state.counts)
 
+    def learn(self, step: Value) -> None:
+        if self.activity is None:
+            return
+        code, activity, x = self.code, self.activity, self.inputs.x and self.code.row(self.inputs.x, step)
+
+        def given(i: Value) -> Value:
+            return code.scalar(x, i) if x.element is F32 else code.uitofp(code.scalar(x, i), F32)
+
+        def to_mean(at: Value, width: int) -> None:
+            code.write(activity, at, code.fmul(code.read(activity, at, width), constant(1 / self.spec.ticks, width)))
+
+        code.blocks(self.size, machine().lanes, to_mean)
+        plasticity.learn(code, self.spec.cell, self.layer, self.state, given, self.held, activity)
+
     def read_out(self, step: Value) -> None:
         if self.trace.readout is not None:
             row = self.code.row(self.trace.readout, step)
@@ -120,6 +139,9 @@ class Example:
         if not self.products:  # or else `deliver` counts, and touches only those that fired
             counts = code.read(state.counts, offset, width)
             writes.append((state.counts, code.select(fired, code.fadd(counts, constant(1, width)), counts)))
+        if self.activity is not None:
+            more = code.fadd(code.read(self.activity, offset, width), out)
+            writes.append((self.activity, code.select(code.icmp_signed("==", tick, I64(0)), out, more)))
         if self.diagonal:
             writes.append((state.feedback, code.fmul(out, code.read(self.layer.recurrent, offset, width))))
         for buffer, value in ((self.trace.spikes, out), (self.trace.voltage, cell[0])):
@@ -178,11 +200,15 @@ def _emit_group(code: Code, spec: Spec, group: Group, coefficients: Coefficients
             each(Example.fire, step, tick)
             each(Example.deliver, step, tick)
         each(Example.read_out, step)
+        if spec.cell.rule is not None:
+            each(Example.learn, step)
 
 
 def check(cell: Cell) -> None:
-    """Raises Unsupported if the neuron has no scalar program, or no generated code runs in this installation."""
+    """Raises Unsupported if the neuron or rule has no scalar program, or no generated code runs here."""
     programs.program_of(cell.jaxpr)
+    if cell.rule is not None:
+        programs.program_of(cell.rule.jaxpr, "rule")
     ffi.check_installation()
 
 
@@ -207,13 +233,15 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     check(spec.cell)
     (size,), (steps, held) = layer.bias.shape, extent(inputs)
     inputs = inputs._replace(length=jnp.asarray(inputs.length, jnp.int32))
+    if layer.plastic is not None and "input" in layer.plastic.matrices:  # the rule reads x itself
+        inputs = inputs._replace(listed=None)
     if inputs.listed is not None:  # of x, only T and H are needed then
         inputs = inputs._replace(x=jnp.zeros((steps, held, 0), bool))
     trace = Trace(
         None if layer.readout is None else _floats(steps, layer.readout.bias.size),
         *(_floats(steps, spec.ticks, size) if wanted else None for wanted in (spec.spikes, spec.voltage)),
     )
-    scratch = scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1])
+    scratch = scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1], spec.cell)
     updated = len(jax.tree.leaves(state))
     operands = state, sparse.operands(layer), inputs
     count = len(jax.tree.leaves(operands))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from neuroevo.kernels.events import programs, slots
+from neuroevo.kernels.events import plasticity, programs, slots
 from neuroevo.kernels.events.code import (
     BIT,
     F32,
@@ -56,6 +56,10 @@ class _Memory(NamedTuple):
     slot: Block
 
 
+def _is_plastic(spec: Outline) -> bool:
+    return any(cell.rule is not None for cell in spec.cells)
+
+
 def _lane_layout(spec: Outline) -> Layout:
     """Of one lane."""
     shapes: dict[Hashable, tuple[int, ...]] = {"slot": (2,), "readout": (padded(spec.outputs),)}
@@ -64,6 +68,8 @@ def _lane_layout(spec: Outline) -> Layout:
         shapes[i, "drive"] = (spec.ticks if i else spec.x.shape[0], padded(size))
         shapes[i, "feedback"] = shapes[i, "counts"] = (padded(size),)
         shapes[i, "spikes"] = (2,)
+        if _is_plastic(spec):  # the counts when the step began, and what has been added since
+            shapes |= {"episode": (2,), (i, "counted"): (padded(size),), (i, "activity"): (padded(size),)}
     return shapes
 
 
@@ -76,6 +82,8 @@ class Narrow:
 
     Each candidate's weights are first copied into a slot (see `slots.py`), which its episodes share. A word with no bit
     left points at the slot's row of zeros, so rows are added in bursts of a fixed length, with few branches to predict.
+
+    An episode of a plastic network has a slot of its own, which is brought up to date after each step.
     """
 
     def __init__(self, code: Code, spec: Outline, lanes: Lanes) -> None:
@@ -97,7 +105,7 @@ class Narrow:
 
     def enter(self, lane: Value, episode: Value, others: Value) -> None:
         code, batch, own = self.code, self.lanes.batch, self._lane(lane)
-        candidate = code.udiv(episode, I64(batch.sharing))
+        candidate = episode if _is_plastic(self.spec) else code.udiv(episode, I64(batch.sharing))
         with code.if_then(code.icmp_signed("!=", candidate, code.load(self.candidate))):
             taken = code.variable(I64(0))
             with code.if_then(code.icmp_unsigned("!=", others, I64(0))), each_bit(code, others) as other:
@@ -105,12 +113,16 @@ class Narrow:
                 code.store(code.or_(code.load(taken), code.shl(I64(1), place)), taken)
             free = code.intrinsic("cttz", code.not_(code.load(taken)), BIT(1))
             slot = carve(code, self.slots, self.slot_layout, free)
-            slots.fill(code, slot, batch.pick(self.lanes.layers, episode), self.forms)
+            slots.fill(code, slot, self._weights(episode), self.forms)
             code.store(candidate, self.candidate)
             code.store(free, self.newest)
         code.write(typed(own["slot"], I64), 0, code.load(self.newest))
         for stored, held in self._state(own, batch.pick(self.lanes.states, episode)):
             copy(code, stored, held, stored.shape[0])
+        if _is_plastic(self.spec):
+            code.write(typed(own["episode"], I64), 0, episode)
+            for i in range(len(self.forms)):
+                code.clear(own[i, "counted"])
 
     def leave(self, lane: Value, episode: Value) -> None:
         code, own, states = self.code, self._lane(lane), self.lanes.batch.pick(self.lanes.states, episode)
@@ -134,6 +146,31 @@ class Narrow:
                     code.write(memory.lane[i, "feedback"], offset, vector)
                 if i + 1 == len(self.forms):
                     collect(lane, memory.lane["readout"])
+        if _is_plastic(self.spec):
+            with each_bit(code, occupied) as lane:
+                self._learn(self._memory(lane), functools.partial(x, lane))
+
+    def _weights(self, episode: Value) -> Tree:
+        layers = self.lanes.batch.pick(self.lanes.layers, episode)
+        if _is_plastic(self.spec):
+            layers = tuple(map(plasticity.present, layers, self.lanes.batch.pick(self.lanes.states, episode)))
+        return layers
+
+    def _learn(self, memory: _Memory, x: plasticity.Given) -> None:
+        """Updates the synapses, whose state stays with the episode's, and then the slot."""
+        code, lane, held = self.code, memory.lane, self.spec.x.shape[0]
+        episode = code.scalar(typed(lane["episode"], I64))
+        layers, states = self.lanes.batch.pick((self.lanes.layers, self.lanes.states), episode)
+        for i, (cell, layer, state) in enumerate(zip(self.spec.cells, layers, states, strict=True)):
+            activity, each_tick = lane[i, "activity"], constant(1 / self.spec.ticks, self.width)
+            for offset in _offsets(self.spec.sizes[i]):
+                now, before = (self._read(typed(lane[i, name], I32), offset) for name in ("counts", "counted"))
+                code.write(lane[i, "counted"], offset, now)
+                code.write(activity, offset, code.fmul(code.sitofp(code.sub(now, before), each_tick.type), each_tick))
+            if layer.plastic is not None:
+                plasticity.learn(code, cell, layer, state._replace(readout=lane["readout"]), x, held, activity)
+            x, held = functools.partial(code.scalar, activity), 1
+        slots.refresh(code, memory.slot, self._weights(episode), self.forms)
 
     def _ticks(self, occupied: Value, x: Given, i: int, read: programs.Read) -> None:
         """A layer's step, up to the delivery of its last spikes."""

@@ -24,11 +24,11 @@ Read = Callable[[Sequence[Buffer], Value, int], list[Value]]  # an example's coe
 
 
 @functools.lru_cache(maxsize=128)
-def program_of(closed: ClosedJaxpr) -> Program:
+def program_of(closed: ClosedJaxpr, owner: str = "neuron") -> Program:
     try:
         return scalar.translate(closed)[0]
     except Unsupported as reason:
-        raise Unsupported(f"the neuron's step {reason}") from None
+        raise Unsupported(f"the {owner}'s step {reason}") from None
 
 
 def emit(code: Code, closed: ClosedJaxpr, arguments: Sequence[Value], width: int) -> list[Value]:

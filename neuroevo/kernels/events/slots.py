@@ -28,6 +28,7 @@ from neuroevo.kernels.events.code import (
     machine,
     repeat,
 )
+from neuroevo.kernels.events.sparse import Changed, read_row
 from neuroevo.kernels.layer import LowRank, Quantised
 
 Matrix = Any  # any kind of weights, with Buffers for arrays
@@ -112,19 +113,31 @@ def layout(spec: Outline, layers: Sequence[Form]) -> Layout:
     return shapes
 
 
+def _put(code: Code, row: Buffer, vectors: Sequence[Value], start: int = 0) -> None:
+    for k, vector in enumerate(vectors):
+        code.write(row, start + k * machine().lanes, vector)
+
+
+def refresh(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
+    """Copies the plastic matrices again."""
+    places = [(layers[0].input, slot["input"], 0)]
+    for i, (layer, form) in enumerate(zip(layers, shapes, strict=True)):
+        places += [(layer.recurrent, slot[i, "rows"], 0), (_onward(layers, i), slot[i, "rows"], form.own_columns)]
+    for weights, rows, start in places:
+        if isinstance(weights, Changed):
+            with code.loop(weights.shape[0]) as k:
+                _put(code, code.row(rows, k), _row(code, weights, k), start)
+
+
 def fill(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
     """Copies one candidate into a slot whose padding is zero."""
-
-    def put(row: Buffer, vectors: Sequence[Value]) -> None:
-        for k, vector in enumerate(vectors):
-            code.write(row, k * machine().lanes, vector)
 
     def put_scale(name: Hashable, weights: Matrix) -> None:
         if _is_whole(weights):
             code.write(slot[name], 0, code.scalar(weights.scale))
 
     with code.loop(slot["input"].shape[0]) as k:
-        put(code.row(slot["input"], k), _row(code, layers[0].input, k))
+        _put(code, code.row(slot["input"], k), _row(code, layers[0].input, k))
     put_scale("input scale", layers[0].input)
     copy(code, layers[-1].readout.bias, slot["readout bias"], shapes[-1].fed)
     copy(code, layers[-1].readout.decay, slot["readout decay"], shapes[-1].fed)
@@ -139,7 +152,7 @@ def fill(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
         with code.loop(form.size) as neuron:
             vectors = _row(code, layer.recurrent, neuron) if form.own_columns else []
             vectors += _row(code, _onward(layers, i), neuron)
-            put(code.row(slot[i, "rows"], neuron), _pair(code, vectors) if form.paired else vectors)
+            _put(code, code.row(slot[i, "rows"], neuron), _pair(code, vectors) if form.paired else vectors)
 
 
 def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
@@ -160,7 +173,7 @@ def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
         if _is_whole(weights):
             vector = code.sitofp(code.read(code.row(weights.integers, row), offset, width), ir.VectorType(F32, width))
         else:
-            vector = code.read(code.row(weights, row), offset, width)
+            vector = read_row(code, weights, row, offset, width)
         if width < lanes:
             places = ir.VectorType(I32, lanes)([min(k, width) for k in range(lanes)])
             vector = code.shuffle_vector(vector, constant(0, width), places)

@@ -28,7 +28,7 @@ BURST = 16  # a list is written up to this many entries at a time, so its buffer
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
 SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
 
-Matrix = Any  # a Buffer, or a Quantised of Buffers
+Matrix = Any  # a Buffer, or a Quantised or Changed of Buffers
 Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
 Tree = TypeVar("Tree")
 
@@ -40,6 +40,26 @@ def operands(tree: Tree) -> Tree:
         return leaf._replace(floats=None) if isinstance(leaf, Quantised) else leaf  # type: ignore[arg-type]
 
     return jax.tree.map(strip, tree, is_leaf=lambda leaf: isinstance(leaf, Quantised))
+
+
+class Changed(NamedTuple):
+    """The plastic matrix `base + strength[:, None] * w`. Only the rows that are read are worked out."""
+
+    base: Buffer
+    strength: Buffer
+    w: Buffer
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+
+def read_row(code: Code, matrix: Buffer | Changed, row: Value, offset: Value, width: int) -> Value:
+    """A vector of float weights."""
+    if not isinstance(matrix, Changed):
+        return code.read(code.row(matrix, row), offset, width)
+    base, w = (read_row(code, each, row, offset, width) for each in (matrix.base, matrix.w))
+    return code.multiply_add(code.splat(code.scalar(matrix.strength, row), width), w, base)
 
 
 class Events(NamedTuple):
@@ -218,7 +238,7 @@ def _add_row(
                 weights = code.select(code.fcmp_unordered("!=", value, F32(0)), weights, constant(0, width, I16))
             code.store(code.add(code.load(total), weights), total)
             continue
-        weights = code.read(code.row(matrix, row), offset, width)
+        weights = read_row(code, matrix, row, offset, width)
         if value is None:
             code.store(code.fadd(code.load(total), weights), total)
         else:

@@ -27,6 +27,8 @@ prepare, project = xla.prepare, xla.project
 
 
 def check(cell: Cell) -> None:
+    if cell.rule is not None:
+        raise Unsupported("its kernels have no plastic synapses")
     if not _is_scalar(cell.jaxpr.jaxpr):
         raise Unsupported("the neuron's step uses an array or has a side effect, and kernels take scalar steps only")
 
