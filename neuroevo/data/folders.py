@@ -42,7 +42,7 @@ def folder_as_table(folder: Path, files: Sequence[Path], as_table: Callable[[Pat
         places = {name: own for name, own in places.items() if name not in strays}
     model = next(name for name, own in places.items() if set(own) == usual)
     columns = list(dict.fromkeys(column for name in (model, *places) for column in places[name]))
-    columns = _shared_or_unused(folder, columns, places, like, has_header=bool(tables[model].header))
+    columns = _usable(folder, columns, usual, places, like, has_header=bool(tables[model].header))
 
     def read(text: Collection[int], ragged: bool) -> pd.DataFrame:
         frames = []
@@ -64,17 +64,25 @@ def folder_as_table(folder: Path, files: Sequence[Path], as_table: Callable[[Pat
     return first._replace(source=str(folder), header=header, marks=marks, top=top, read=read)  # type: ignore[arg-type]
 
 
-def _shared_or_unused(
-    folder: Path, columns: list[str], places: dict[str, Places], like: Recipe, *, has_header: bool
+def _usable(
+    folder: Path,
+    columns: list[str],
+    usual: frozenset[str],
+    places: dict[str, Places],
+    like: Recipe,
+    *,
+    has_header: bool,
 ) -> list[str]:
-    """Refuses a file that lacks an input. Columns without a name, such as the index of pandas, need all files."""
-    unnamed = {column for column in columns if has_header and column.isdigit()}
-    if like.columns is None:
-        needed = set(columns) - unnamed - {tidy(name).casefold() for name in like.ignore}
-    else:
-        needed = set(columns) & {tidy(column.name).casefold() for column in like.columns}
+    """Refuses a file that lacks one of the `usual` inputs. Leaves out the other columns that only some files have."""
+    asked = [like.label, like.group, like.example, *(column.name for column in like.columns or ())]
+    wanted, ignored = ({tidy(name).casefold() for name in names if name} for names in (asked, like.ignore))
+    named = {column for column in columns if not (has_header and column.isdigit())}  # unlike the index of pandas
+    needed = {tidy(column.name).casefold() for column in like.columns} if like.columns else (usual & named) | wanted
     for name, own in places.items():
-        if lacking := needed - set(own):
+        if lacking := needed.intersection(columns) - ignored - set(own):
             hint = " Add them, or leave them out with --task.ignore." * (like.columns is None)
             raise UsageError(f"{folder / name} lacks columns that other files there have: {listing(lacking)}.{hint}")
-    return [column for column in columns if column not in unnamed or all(column in own for own in places.values())]
+    partial = {column for column in columns if any(column not in own for own in places.values())} - wanted - ignored
+    if partial & named and like.columns is None:
+        warn(str(folder), f"columns that only some files have are no inputs: {listing(partial & named)}.")
+    return [column for column in columns if column not in partial]

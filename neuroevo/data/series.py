@@ -146,8 +146,10 @@ def _in_order(recording: np.ndarray, times: np.ndarray | None) -> np.ndarray:
 def _unbroken(recording: np.ndarray, times: np.ndarray | None, source: str) -> np.ndarray:
     """The first row of each stretch that was recorded without a pause."""
     breaks = np.diff(recording) != 0
-    if times is not None and (rising := ((steps := np.diff(times)) > 0) & ~breaks).any():
-        pauses = ((steps < 0) | (steps > PAUSE * np.quantile(steps[rising], 0.95))) & ~breaks
+    if times is not None:
+        steps = pd.Series(np.where(breaks, np.nan, np.diff(times)))
+        usual = steps.where(steps > 0).groupby(recording[1:]).transform("quantile", 0.95)
+        pauses = ((steps < 0) | (steps > PAUSE * usual)).to_numpy()
         if pauses.any():
             warn(source, f"the time jumps between some rows ({pauses.sum():,}), and no window spans such a pause.")
         breaks |= pauses

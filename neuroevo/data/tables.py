@@ -197,10 +197,11 @@ def from_table(
         "example": None if roles.example is None else rows.names_in(roles.example),
     }
     whose = {key: values for key, values in named.items() if values is not None}
-    times = _times(rows, roles, like, series.numbered(len(examples), *whose.values()), optional=False)
-    if like.recordings:
-        return series.from_recordings(examples, whose, times, later=later, grouped=like.group is not None)
-    return series.from_long_table(examples, whose, times)
+    runs = series.numbered(len(examples), *whose.values())
+    if not like.recordings:
+        return series.from_long_table(examples, whose, _times(rows, roles, like, runs, optional=False))
+    times = None if roles.time is None else _times_of_recordings(rows, roles, like, runs)
+    return series.from_recordings(examples, whose, times, later=later, grouped=like.group is not None)
 
 
 def _has_targets(labels: list[str]) -> bool:
@@ -514,6 +515,16 @@ def _series_examples(rows: Rows, inputs: dict[int, Cells], recipe: Recipe, like:
         warn(source, f"missing values ({gaps:,}) are interpolated within their series.")
     recipe = dataclasses.replace(recipe, origin=stored_origin(origin))
     return Examples(x[:, : lengths.max()], lengths, 1, False, None, source, recipe)
+
+
+def _times_of_recordings(rows: Rows, roles: Roles, like: Recipe, runs: np.ndarray) -> np.ndarray:
+    """[rows]. Each file may write its times in its own way, or have none."""
+    column, times = rows.frame[[roles.time]], np.zeros(len(runs))
+    for part in np.split(np.arange(len(runs)), np.flatnonzero(np.diff(series.numbered(len(runs), rows.files))) + 1):
+        own = dataclasses.replace(rows, frame=column.iloc[part].infer_objects())
+        if own.frame[roles.time].replace("", None).notna().any():
+            times[part] = _times(own, roles, like, runs[part], optional=False)
+    return times
 
 
 def _times(rows: Rows, roles: Roles, like: Recipe, example: np.ndarray | None, *, optional: bool) -> np.ndarray | None:

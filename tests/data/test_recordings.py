@@ -128,7 +128,9 @@ def test_a_folder_as_people_save_it_gives_the_same_windows(tmp_path):
     frames = {name: frame.assign(**extra) for name, frame in frames.items()}
     messy = saved(tmp_path / "messy", frames)
     frames["1.csv"].iloc[:, ::-1].rename(columns=str.upper).to_csv(messy / "1.csv", index=False)
-    frames["2.csv"].to_csv(messy / "2.csv", sep=";", decimal=",")
+    frames["2.csv"].assign(battery=3.7, **{"Time (s)": [f"14.03.2024 10:0{i // 60}:{i % 60:02}" for i in row]}).to_csv(
+        messy / "2.csv", sep=";", decimal=","
+    )
     frames["3.csv"][::-1].to_csv(messy / "3.csv", index=False)
     for name in (".DS_Store", "._0.csv", "README.txt", "about.txt", "setup.jpg"):
         (messy / name).write_bytes(b"\0\1 not a table")
@@ -137,7 +139,7 @@ def test_a_folder_as_people_save_it_gives_the_same_windows(tmp_path):
         warnings.simplefilter("always")
         windows = read_examples(messy, window=10)
     assert np.array_equal(windows.x, clean.x) and np.array_equal(windows.y, clean.y)
-    assert re.search(r"about.txt.*setup.jpg.*subjects.csv", " ".join(str(each.message) for each in said))
+    assert re.search(r"about.txt.*setup.jpg.*subjects.csv.*battery", " ".join(str(each.message) for each in said))
 
 
 def test_no_window_spans_a_pause_and_missing_cells_are_bridged():
