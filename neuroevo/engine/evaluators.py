@@ -20,9 +20,9 @@ from jax.stages import Compiled
 from jax.typing import ArrayLike
 
 from neuroevo.base import devices
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, unknown
 from neuroevo.cluster import collectives
-from neuroevo.engine import programs
+from neuroevo.engine import figures, programs
 from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.generation import Diagnostics, Generation, Progress, Weights
 from neuroevo.engine.programs import Program
@@ -38,6 +38,7 @@ from neuroevo.problems.simulators import simulator as simulators
 from neuroevo.problems.simulators.messages import Played
 from neuroevo.problems.simulators.networks import Form, Setup
 from neuroevo.problems.task import Data, Episode, Outcome, Task, data_set, has_levels, judge
+from neuroevo.search.goals import COSTS, SCORE
 from neuroevo.search.strategy import Population
 
 KeyWords = np.ndarray  # a random key as uint32[2]
@@ -46,6 +47,7 @@ Operands = tuple[Mapping[str, ArrayLike], ArrayLike, ArrayLike, ArrayLike | None
 
 MOST_GENERATIONS = 50  # in one dispatch
 KEYS_A_CALL = 128  # fixed, so that validation and test share one compiled program
+NETWORKS_A_CALL, KEYS_FOR_EACH = 24, 16  # likewise, where many networks are scored
 MOST_STEPS, MOST_VALUES = 20_000, 2**26  # of a recording that cannot be cut short
 WEIGHTS_AT_ONCE = 2**24  # numbers of candidates' weights that are made for the workers at a time
 
@@ -117,6 +119,22 @@ class Evaluator(abc.ABC):
     def kept_ready(task: Task) -> contextlib.AbstractContextManager[object]:
         """Inside this, whatever is slow to start stays alive between calls."""
 
+    def means(self, weights: Weights, count: int, key: KeyWords, split: str, episodes: int) -> Scored:
+        """Of many networks, of which the first `count` matter: the score and metrics as (mean, standard error)."""
+
+        def one(index: int) -> Scored:
+            params, shift, scale = jax.tree.map(lambda x: x[index], weights)
+            operands = params, shift, scale, _full_level(self.task)
+            scored = self.sample(operands, key, split, episodes)[0]
+            if scored.tally is None and self.task.score is not None:
+                scored = scored._replace(tally=self.tally_of_fitness(operands, key, split))
+            return _averaged(scored, axis=0)
+
+        each = [one(index) for index in range(count)]
+        names = {name for scored in each for name in scored.metrics}  # a simulator may leave some out
+        each = [x._replace(metrics={name: x.metrics.get(name, np.full(2, np.nan)) for name in names}) for x in each]
+        return jax.tree.map(lambda *x: np.array(x, np.float32)[np.arange(len(weights.shift)) % count], *each)
+
     def check(self) -> None:  # noqa: B027 (a simulator was tried when its task was made)
         """Shows a mistake in the task's score now, and not after a run."""
 
@@ -126,6 +144,21 @@ class Evaluator(abc.ABC):
     def tally_of_fitness(self, operands: Operands, key: KeyWords, split: str) -> Tally | None:
         """What the net does in the task's fitness, for a score that returns no activity."""
         return None
+
+
+def _averaged(scored: Scored, axis: int) -> Scored:
+    """Over the episodes or examples: each mean and its standard error, on a last axis. A metric's NaNs are left out."""
+
+    def of(values: Any, skipped: Any = False) -> np.ndarray:
+        known = np.ma.masked_array(np.atleast_1d(values), skipped, float)
+        error = known.std(axis) / np.sqrt(np.maximum(known.count(axis) - 1, 1))
+        return np.stack([np.ma.filled(x, np.nan) for x in (known.mean(axis), error)], axis=-1)
+
+    return Scored(of(scored.scores), {name: of(x, np.isnan(x)) for name, x in scored.metrics.items()}, scored.tally)
+
+
+def _full_level(task: Task) -> np.float32 | None:
+    return np.float32(levels.FULL) if has_levels(task) else None
 
 
 def for_task(task: Task) -> type[Evaluator]:
@@ -145,6 +178,7 @@ class InPrograms(Evaluator):
         self.quickly = backend == "events" and not (task.why_stepwise and task.why_stepwise(network, backend))
         self.mesh = devices.mesh(devices.local())
         self.program = Program(self._scores, self.mesh, quickly=self.quickly)
+        self.many_program = Program(self._many_scores, self.mesh, quickly=self.quickly)
         self.fitness_program = Program(self._fitness_tally, self.mesh, quickly=self.quickly)
         self.data = functools.cache(lambda split: task.data and devices.replicate(task.data[split], self.mesh))
 
@@ -168,6 +202,15 @@ class InPrograms(Evaluator):
         parts = [first, *map(part, range(KEYS_A_CALL, episodes, KEYS_A_CALL))]
         scored = jax.tree.map(lambda *x: np.concatenate(x)[:episodes], *parts)["keys"]
         return scored._replace(tally=jax.tree.map(lambda x: x.sum(0, dtype=float), scored.tally)), False
+
+    def means(self, weights: Weights, count: int, key: KeyWords, split: str, episodes: int) -> Scored:
+        arguments = weights, _full_level(self.task)
+        lacks_spikes = self.task.data is None and self.many_program.trace(key, np.int32(0), *arguments).tally is None
+        if self.task.data is not None or (lacks_spikes and self.task.score is not None):
+            return super().means(weights, count, key, split, episodes)
+        parts = [self.many_program(key, np.int32(first), *arguments) for first in range(0, episodes, KEYS_FOR_EACH)]
+        scored = jax.tree.map(lambda *x: np.concatenate(x, axis=1)[:, :episodes], *parts)
+        return _averaged(scored._replace(tally=jax.tree.map(lambda x: x.sum(1, dtype=float), scored.tally)), axis=1)
 
     def tally_of_fitness(self, operands: Operands, key: KeyWords, split: str) -> Tally | None:
         for name in (split, "train"):
@@ -212,7 +255,7 @@ class InPrograms(Evaluator):
         rows = parameters.table(self.network, self.task.inputs, self.task.outputs)
         params = {name: np.broadcast_to(np.float32(0), row.shape) for name, row in rows.items()}
         vector = np.zeros(self.task.inputs, np.float32)
-        operands = params, vector, vector, np.float32(levels.FULL) if has_levels(self.task) else None
+        operands = params, vector, vector, _full_level(self.task)
         return np.zeros(2, np.uint32), np.int32(0), operands, self.task.data and self.task.data[split]
 
     def _scores(self, words: Array, first: Array, operands: Operands, data: Data) -> dict[str, Scored]:
@@ -233,6 +276,13 @@ class InPrograms(Evaluator):
             return Scored(scores.mean(), means, tally)
 
         return {"keys": devices.spread(of_key, (operands, data), _keys(words, first), self.mesh)}
+
+    def _many_scores(self, words: Array, first: Array, weights: Weights, level: Array | None) -> Scored:
+        def of_network(fixed: tuple[Array, Array | None], own: Weights) -> Scored:
+            keys, level = fixed
+            return jax.vmap(functools.partial(self._one, ((*own, level), None), final=True))(keys)
+
+        return devices.spread(of_network, (_keys(words, first)[:KEYS_FOR_EACH], level), weights, self.mesh)
 
     def _one(self, fixed: tuple[Operands, Data], key: Array, *, final: bool) -> Scored:
         operands, data = fixed
@@ -364,6 +414,7 @@ class _AroundWorkers:
         self._generation, self._simulator = generation, _simulator(task)
         self._setup: Setup | None = None  # tracing `_weights` finds it
         self._activity = simulators.activity_form(network, task.inputs, task.outputs)
+        self._metrics = list(figures.metric_names(generation.goals).values())  # those that a strategy is told
         self._signs = 2 if generation.strategy.mirrored else 1
         self._ask, self._decode, self._tell = (
             Program(function, generation.mesh, quickly=True) for function in (self._asked, self._weights, self._told)
@@ -387,7 +438,8 @@ class _AroundWorkers:
             finite = {name: x[np.isfinite(x)] for name, x in simulators.metrics_of(played).items()}
             metrics = {f"task/{name}": float(x.mean()) for name, x in finite.items() if x.size}
         activity = np.array([episode.activity for episode in played], np.float32).reshape(*shape, -1)
-        progress, stacked = self._tell(key, progress, population, scores, activity)
+        named = {name: _candidates_means(played, name, shape) for name in self._metrics}
+        progress, stacked = self._tell(key, progress, population, scores, named, activity)
         diagnostics = programs.numbers(stacked)
         return progress, [diagnostics._replace(metrics=diagnostics.metrics | metrics)]
 
@@ -401,7 +453,7 @@ class _AroundWorkers:
         return [
             (self._ask, (key, progress)),
             (self._decode, (progress, population, np.int32(0))),
-            (self._tell, (key, progress, population, scores, activity)),
+            (self._tell, (key, progress, population, scores, dict.fromkeys(self._metrics, scores), activity)),
         ]
 
     def _shape(self, population: Population) -> tuple[int, int, int]:
@@ -449,14 +501,36 @@ class _AroundWorkers:
         return jax.vmap(lambda member: generation.candidates(vector, progress, member))(chosen)
 
     def _told(
-        self, key: Array, progress: Progress, population: Population, scores: Array, activity: Array
+        self,
+        key: Array,
+        progress: Progress,
+        population: Population,
+        scores: Array,
+        named: dict[str, Array],
+        activity: Array,
     ) -> tuple[Progress, programs.Stacked]:
         generation = self._generation
-        results = jax.vmap(jax.vmap(generation.results_of))(Outcome(scores, {}, self._activity.tree(activity)))
+
+        def weights_of(member: Population) -> Weights:
+            weights = generation.candidates(lambda weights: weights, progress, member)
+            return weights if generation.strategy.mirrored else jax.tree.map(lambda x: x[None], weights)
+
+        weights = jax.vmap(weights_of)(population) if generation.goals else None
+        results = jax.vmap(jax.vmap(generation.results_of))(
+            Outcome(scores, named, self._activity.tree(activity)), weights
+        )
         if not generation.strategy.mirrored:
             results = jax.tree.map(lambda x: x[:, 0], results)
         progress, diagnostics = generation.tell(_ask_and_tell_keys(key)[1], progress, population, results)
         return progress, programs.stack(diagnostics)
+
+
+def _candidates_means(played: Sequence[Played], name: str, shape: tuple[int, int, int]) -> np.ndarray:
+    """Of a metric, over each candidate's episodes."""
+    known = simulators.metrics_of(played)
+    if name not in known:
+        raise unknown("objective or descriptor", name, [SCORE, *known, *COSTS])
+    return np.ma.masked_invalid(known[name].reshape(shape)).mean(-1).astype(np.float32).filled(np.nan)
 
 
 def _ask_and_tell_keys(words: Array) -> Array:

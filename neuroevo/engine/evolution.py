@@ -9,11 +9,12 @@ from jax import Array
 
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
-from neuroevo.engine import firing
+from neuroevo.engine import figures, firing
 from neuroevo.engine.generation import Diagnostics, Generation, Progress, Results, Weights
 from neuroevo.engine.summary import Summary, summarise
-from neuroevo.problems.task import Data, judge
-from neuroevo.search.strategy import Population
+from neuroevo.problems.task import Data, data_set, judge
+from neuroevo.search.goals import SCORE, Columns
+from neuroevo.search.strategy import Population, takes_columns
 
 Found = TypeVar("Found")
 
@@ -30,7 +31,7 @@ class Evolution(Generation):
             key, progress, data, level = shared
 
             def measure(weights: Weights) -> Results:
-                return self.results_of(judge(self.task, self.net(weights, level, self.backend), key, data))
+                return self.results_of(judge(self.task, self.net(weights, level, self.backend), key, data), weights)
 
             return self.candidates(measure, progress, member)
 
@@ -75,8 +76,18 @@ class Evolution(Generation):
         else:
             fitness, (summary,) = results.scores, summarise(results.scores)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness, summary))
+            more = {"columns": self._columns(results)} if takes_columns(self.strategy) else {}
+            search = self.strategy.tell(key, progress.search, population, _failures_last(fitness, summary), **more)
         return self.conclude(progress, search, results, summary)
+
+    def _columns(self, results: Results) -> Columns:
+        measured = results.columns
+        own = {name.removeprefix("task/"): x for name, x in measured.items() if name.startswith("task/")}
+        found = own | measured | figures.of_metrics(self.goals, own, "fitness") | {SCORE: results.scores}
+        data = data_set(self.task)
+        if data and data.score in own and SCORE in [axis.name for axis in self.goals.descriptors]:
+            found[SCORE] = own[data.score]  # the cells are in the units of the score, and the fitness is a loss
+        return Columns(found, self.goals)
 
 
 def _failures_last(fitness: Array, scores: Summary) -> Array:

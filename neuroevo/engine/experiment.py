@@ -1,6 +1,7 @@
 """An experiment: every setting of a run, complete and frozen. `resolution.py` makes one."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +12,7 @@ from neuroevo.model.faults import Faults
 from neuroevo.model.network import Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task
+from neuroevo.search.goals import Goals
 from neuroevo.search.strategy import Strategy
 
 PRUNING_SHARE = 0.6  # of a run, by default. The rest is for recovery
@@ -27,6 +29,9 @@ class Options:
         fit_readout: on a data set, also validate each network with a readout that is fitted to all training examples.
         seed: all randomness follows from it.
         backend: auto, xla, pallas or events.
+        objectives: find a Pareto front over these. Each is score, firing_rate, a cost or a metric of the task, with
+            min: before it where less is better. NAME:WORST fixes where the hypervolume is measured from.
+        descriptors: find the best network for each cell of a grid, with an axis for each NAME:LOW:HIGH:CELLS.
         spike_cost: subtracts this times the firing rate from fitness and validation, never from the test score.
         firing_target: steer the firing rate to stay under this many spikes per neuron per tick. By default it is down
             to 0.05 for wide layers on spike data, and none for strategies but open_es, low_rank_es and gradient.
@@ -58,6 +63,8 @@ class Options:
     fit_readout: bool = False
     seed: int = 0
     backend: str = "auto"
+    objectives: Sequence[str] | None = None
+    descriptors: Sequence[str] | None = None
     spike_cost: float = 0.0
     firing_target: float | None = 0.1
     strict_firing: bool = False
@@ -109,6 +116,10 @@ class Options:
     @property
     def faults(self) -> Faults:
         return Faults(self.mismatch, self.dead)
+
+    @property
+    def goals(self) -> Goals:
+        return Goals.parse(self.objectives, self.descriptors)
 
     def validates(self, generation: int) -> bool:
         return generation % self.validate_every == 0

@@ -18,16 +18,19 @@ from jax.stages import Lowered
 
 from neuroevo.base import devices as hardware
 from neuroevo.base.errors import UsageError
+from neuroevo.engine import figures
 from neuroevo.engine.summary import Summary
-from neuroevo.model import inputs
+from neuroevo.model import costs, inputs
 from neuroevo.model.faults import NO_FAULTS, Faults, build
 from neuroevo.model.genome import Coding, Frame
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.network import Network
 from neuroevo.model.parameters import Params, Role
 from neuroevo.model.policy import Policy
+from neuroevo.model.thinning import ThinningCoding
 from neuroevo.problems import levels
 from neuroevo.problems.task import Data, Outcome, Task, same_structure, seen_on
+from neuroevo.search.goals import Goals
 from neuroevo.search.strategy import Genome, SearchState, Strategy, tunable
 
 SATURATED = 0.9  # spikes a tick
@@ -110,6 +113,7 @@ class Generation(abc.ABC):
         spike_cost: float = 0.0,
         firing_target: float | None = None,
         strict_firing: bool = True,
+        goals: Goals = Goals(),  # noqa: B008 (it is immutable)
         chunk: int | None = None,
         start: Policy | None = None,
         prunable: bool = False,
@@ -117,8 +121,9 @@ class Generation(abc.ABC):
     ) -> None:
         self.task, self.network, self.strategy, self.backend = task, network, strategy, backend
         self.spike_cost, self.firing_target, self.strict_firing = spike_cost, firing_target, strict_firing
-        self.chunk, self.starting_policy, self.prunable, self.faults = chunk, start, prunable, faults
-        self.coding = Coding(network, task.inputs, task.outputs)
+        self.chunk, self.starting_policy, self.prunable = chunk, start, prunable
+        self.faults, self.goals = faults, goals
+        self.coding = (ThinningCoding if figures.counts_synapses(goals) else Coding)(network, task.inputs, task.outputs)
         self.mesh = hardware.mesh(hardware.available() if devices is None else devices)
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.training_data = None if task.data is None else task.data["train"]
@@ -153,8 +158,11 @@ class Generation(abc.ABC):
         """How many networks a generation evaluates. `progress` may hold shapes alone."""
 
     def centre(self, progress: Progress, data: Data) -> Weights:
-        """The centre of the search, with the task's calibration folded into its readout."""
-        params = self.coding.decode(self.strategy.mean(progress.search), progress.frame)
+        return self.offered(self.strategy.mean(progress.search), progress, data)
+
+    def offered(self, genome: Genome, progress: Progress, data: Data) -> Weights:
+        """The network to validate, with the task's calibration folded into its readout."""
+        params = self.coding.decode(genome, progress.frame)
         weights, calibrate = Weights(params, *self._normalisation(progress)), self.task.calibrate
         if calibrate is None:
             return weights
@@ -194,9 +202,13 @@ class Generation(abc.ABC):
             return jnp.asarray(self.starting_policy.shift), jnp.asarray(self.starting_policy.scale)
         return inputs.normalisation(progress.inputs, self.network.input_scale)
 
-    def results_of(self, outcome: Outcome) -> Results:
+    def results_of(self, outcome: Outcome, weights: Weights | None = None) -> Results:
+        """`weights` are needed where the run has goals."""
         score, own, activity = outcome
         metrics = {f"task/{name}": value for name, value in own.items()}
+        if self.goals and weights is not None:
+            params, tally = figures.rounded(self.task, self.network, weights.params), activity and costs.tally(activity)
+            metrics |= figures.of_costs(self.goals, self.task, self.network, params, weights.scale, tally)
         if activity is None:
             if self.spike_cost:
                 raise UsageError("a spike cost needs the firing rate. Return `activity` among the task's metrics.")
@@ -230,8 +242,8 @@ class Generation(abc.ABC):
             metrics,
             evaluations=jnp.int32(count),
             steps=steps,
-            tied=summary.lowest == summary.highest,
-            diverged=_diverged(progress.search, search, self.strategy.mean(search)),
+            tied=(summary.lowest == summary.highest) & (not self.goals),
+            diverged=_diverged(progress.search, search, self.strategy.mean(search), is_large=bool(self.goals)),
         )
         return Progress(search, progress.frame, _with_inputs(progress.inputs, results.inputs)), diagnostics
 
@@ -263,12 +275,12 @@ def _strongly_typed(x: Any) -> Array:
     return x.astype(x.dtype) if jax.typeof(x).weak_type else x
 
 
-def _diverged(before: SearchState, after: SearchState, centre: Params) -> Array:
-    """A centre that is not finite, or a new NaN anywhere. Some states hold NaN or infinity from the start."""
+def _diverged(before: SearchState, after: SearchState, centre: Params, *, is_large: bool) -> Array:
+    """A centre that is not finite, or a new NaN in a state that is not large. Some hold NaN from the start."""
     if not same_structure(before, after):
         raise UsageError("a strategy's tell must return a state of the same structure as its init does.")
     signs = [~jnp.isfinite(x) for x in jax.tree.leaves(centre)]
     for old, new in zip(jax.tree.leaves(before), jax.tree.leaves(after), strict=True):
-        if jnp.issubdtype(new.dtype, jnp.floating):
+        if jnp.issubdtype(new.dtype, jnp.floating) and not is_large:
             signs.append(jnp.isnan(new) & ~jnp.isnan(old))
     return jnp.concatenate([x.ravel() for x in signs]).sum(dtype=jnp.float32) > 0  # one kernel, and not one a leaf

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from neuroevo.base import devices
-from neuroevo.engine import firing, readout
+from neuroevo.engine import firing, for_archive, readout
 from neuroevo.engine.descent import GradientDescent
 from neuroevo.engine.evaluators import Evaluator, KeyWords
 from neuroevo.engine.evolution import Evolution
@@ -32,12 +32,13 @@ def generation_of(experiment: Experiment, over: Sequence[jax.Device] | None = No
     return way(
         experiment.task,
         experiment.network,
-        experiment.strategy,
+        for_archive.searching(experiment.strategy, options),
         backend=options.backend,
         devices=over,
         spike_cost=options.spike_cost,
         firing_target=options.firing_target,
         strict_firing=options.strict_firing,
+        goals=options.goals,
         chunk=options.chunk,
         start=experiment.start,
         prunable=options.prune_until is not None,

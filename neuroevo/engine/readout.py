@@ -28,7 +28,7 @@ MOST_VALUES = 2**22  # rows times neurons
 MOST_STEPS = 2**20  # that the network is run on
 
 
-def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool) -> str | None:
+def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool, keeps_many: bool) -> str | None:
     """The reason why no readout can be fitted, if there is one. `network` has the settings that were given."""
     data = data_set(task)
     reasons = {
@@ -38,6 +38,7 @@ def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool) -> str | No
         "a plastic readout is not linear in its weights": network.get("plasticity") is not None
         and bool({"readout", "readout.weight"} & set(np.ravel(network.get("plastic", ())))),
         "a fit would bring back missing synapses": prunes or network.get("mask") is not None,
+        "a front or a repertoire has too many networks": keeps_many,
         f"the last layer has over {MOST_NEURONS} neurons": np.ravel(network.get("hidden", 0))[-1:].sum() > MOST_NEURONS,
     }
     return next((reason for reason, holds in reasons.items() if holds), None)

@@ -26,6 +26,7 @@ from neuroevo.engine import (
     descent,
     evaluators,
     firing,
+    for_archive,
     for_chip,
     output_scale,
     readout,
@@ -41,7 +42,7 @@ from neuroevo.model.policy import Policy
 from neuroevo.problems import defaults, supervised
 from neuroevo.problems.task import Task, data_set
 from neuroevo.search.descent import Descent
-from neuroevo.search.strategy import Strategy
+from neuroevo.search.strategy import Strategy, takes_columns
 
 Layer = Mapping[str, Any]
 Table = dict[str, Any]  # the settings of one section
@@ -237,7 +238,7 @@ def readout_fit(draft: Draft) -> None:
     """A data set's readout is fitted where it may be: if it learns at all, and by the usual loss."""
     given, data = _given_network(draft), data_set(draft.task)
     prunes = any(draft.of_run.values.get(name) not in (None, 0, "none") for name in ("prune", "fan_in", "fan_out"))
-    reason = readout.why_not(draft.task, given, prunes=prunes)
+    reason = readout.why_not(draft.task, given, prunes=prunes, keeps_many=bool(draft.options().goals))
     learns = {"weights", "readout", "readout.weight"} & set(np.ravel(given.get("evolve", "weights")))
     draft.of_run.set(
         Source.DEFAULT, {"fit_readout": bool(draft.tuned and data and data.usual and learns and not reason)}
@@ -320,6 +321,22 @@ def delays_that_evolve(draft: Draft) -> None:
     draft.of_network.set(Source.USED, {"evolve": others})
 
 
+def archive_settings(draft: Draft) -> None:
+    """A run with objectives or descriptors is longer, and nothing else steers it towards one kind of network."""
+    section, options = draft.of_run, draft.options()
+    if not options.goals:
+        return
+    if draft.is_gradient():
+        raise UsageError("gradient descent follows one loss. For objectives or descriptors, leave --strategy out.")
+    if asked := [name for name in section.only(Source.USER) if name in for_archive.REPLACED and getattr(options, name)]:
+        raise for_archive.refusal(asked[0])
+    section.set(Source.USED, {"firing_target": None, "spike_cost": 0.0, "prune": 0.0, "fan_in": None, "fan_out": None})
+    section.set(Source.DEFAULT, for_archive.suggested(draft.task, options))
+    kind, length_source = "objectives" if options.objectives else "descriptors", section.source("generations")
+    if length_source < section.source(kind):  # that length was meant for a plain run
+        section.set(length_source, {"generations": for_archive.LONGER[kind] * options.generations})
+
+
 def curriculum_settings(draft: Draft) -> None:
     own = draft.of_run.only(Source.USER)
     draft.of_run.set(Source.USED, curriculum.settle(draft.task, draft.options(), own, fresh=draft.start is None))
@@ -332,6 +349,7 @@ def strategy_settings(draft: Draft) -> None:
     """
     parameters = Coding(draft.network(), draft.task.inputs, draft.task.outputs).size
     require_memory(4 * GENOME_COPIES * parameters)
+    for_archive.require_memory(draft.options(), parameters)
     section, tuning = draft.of_strategy, draft.tuning["strategy"]
     if isinstance(tuning, Strategy):
         draft.record, tuning = draft.record or (None if section.values else tuning), {}
@@ -355,6 +373,19 @@ def strategy_settings(draft: Draft) -> None:
     section.set(Source.TASK, tuning)
 
 
+def archive_strategy(draft: Draft) -> None:
+    """A strategy that asks for the columns is told the number of cells. Any other gets the horizon of one searcher."""
+    section, options = draft.of_strategy, draft.options()
+    if draft.record or not options.goals:
+        return
+    known = settings.describe(catalog.strategy_factory(section.values["name"]))
+    section.set(Source.USED, _among({"cells": options.goals.cells}, known if options.descriptors else ()))
+    if not takes_columns(draft.strategy()):
+        section.set(Source.TASK, _among({"horizon": for_archive.horizon(options)}, known))
+    if options.descriptors and draft.tuned and section.values["name"] in TUNED_WITH:
+        section.set(Source.DEFAULT, for_archive.FAR)
+
+
 def firing_target(draft: Draft) -> None:
     """By default only the strategies that it was tuned with get one. Some others learn much more slowly under it.
 
@@ -376,7 +407,8 @@ def early_stop(draft: Draft) -> None:
     """Where nobody has said how long a run is to be, and no schedule must reach its end."""
     options, is_open = draft.options(), draft.of_run.source("generations") == Source.DEFAULT
     is_scheduled = options.prune_until is not None or options.curriculum == "schedule" or draft.is_gradient()
-    draft.of_run.set(Source.DEFAULT, {"stop_early": draft.tuned and is_open and not (options.patience or is_scheduled)})
+    stops = draft.tuned and is_open and not (options.patience or is_scheduled or options.goals)
+    draft.of_run.set(Source.DEFAULT, {"stop_early": stops})
 
 
 def size_of_actions(draft: Draft) -> None:
@@ -390,7 +422,8 @@ def size_of_actions(draft: Draft) -> None:
         # The task's own default run, so that the answer is the same whatever else the user has chosen.
         trial = resolve(
             {"task": task, "network": {"readout_gain": network.readout_gain}, "strategy": "open_es"},
-            {"backend": options.backend, "chunk": options.chunk, "curriculum": None},
+            {"backend": options.backend, "chunk": options.chunk},
+            dict.fromkeys(("curriculum", "objectives", "descriptors")),
         )
         draft.of_network.set(
             Source.USED, {"readout_gain": round(network.readout_gain * output_scale.share_for(trial), 4)}
@@ -406,8 +439,10 @@ RULES: list[Callable[[Draft], None]] = [
     neuron_settings,
     precision,
     delays_that_evolve,
+    archive_settings,
     curriculum_settings,
     strategy_settings,
+    archive_strategy,
     firing_target,
     early_stop,
     size_of_actions,

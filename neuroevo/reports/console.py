@@ -23,6 +23,7 @@ from neuroevo.problems.task import SPLITS, Task, is_data_set
 from neuroevo.reports.terminal import live, printable, quoted, say
 
 LINE_SECONDS = 5.0
+OF_ARCHIVES = ("members", "hypervolume", "coverage")
 PATIENCE = 10  # generations of a population that cannot learn before a warning
 SLOW_SECONDS = 20.0  # of the first generation, before a warning
 
@@ -59,6 +60,7 @@ class Progress(contextlib.AbstractContextManager["Progress"]):
         generation, elapsed = line["generation"], time.monotonic() - self.began
         if "validation_score" in line:
             self.validation = f"  validation {number(line['validation_score'])}"
+            self.validation += "".join(f"  {name} {number(line[name])}" for name in OF_ARCHIVES if name in line)
         speed = (generation - self.first) / max(elapsed, 1e-9)
         left = tqdm.format_interval((self.total - generation) / speed)
         level = f" at level {line['level']:.2g}" if line.get("level", 1) < 1 else ""
@@ -144,11 +146,24 @@ def summary(folder: Path, result: Mapping[str, Any]) -> str:
     generations = "1 generation" if result["generations"] == 1 else f"{result['generations']} generations"
     validated = number(result["validation_score"])
     return (
-        f"{test(result)}\n"
+        f"{_archive(result)}{test(result)}\n"
         f"{generations}{early} in {result['seconds']:.1f} s on {result['backend']}; "
         f"the champion is from generation {result['champion_generation']}, and validated at {validated}\n"
         f"saved in {folder}. To see its curves: tensorboard --logdir {quoted(folder)}"
     )
+
+
+def _archive(result: Mapping[str, Any]) -> str:
+    if "members" not in result:
+        return ""
+    listed = f"{_count(result['members'], 'member')}, listed in archive.csv"
+    if "test_hypervolume" in result:
+        corner = ", ".join(f"{printable(name)} {number(x)}" for name, x in result["reference"].items())
+        found = f"a front of {listed}; test hypervolume {number(result['test_hypervolume'])} from ({corner})"
+    else:
+        coverage = f"{result['validation_coverage']:.1%} of the cells, and {result['test_coverage']:.1%} in the test"
+        found = f"a repertoire of {listed}; they fill {coverage}; test QD score {number(result['test_qd_score'])}"
+    return f"{found}\nthe champion, which validated with the best score: "
 
 
 def how_to_go_on(resume_command: str, generations: int) -> str:
@@ -180,6 +195,13 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     ]
     if options.faults:
         lines.append(f"faults: training, validation and test are{under(options.faults)}")
+    if options.objectives:
+        lines.append(
+            f"front: {', '.join(('more ' if x.sign > 0 else 'less ') + x.name for x in options.goals.objectives)}"
+        )
+    if options.descriptors:
+        axes = " x ".join(f"{x.name} ({x.cells:,} from {x.low:g} to {x.high:g})" for x in options.goals.descriptors)
+        lines.append(f"repertoire: {_count(options.goals.cells, 'cell')}, {axes}")
     if options.curriculum == "schedule":
         lines.append(
             f"curriculum: the level rises to 1 over {_count(options.curriculum_generations or 0, 'generation')}"

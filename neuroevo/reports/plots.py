@@ -58,15 +58,17 @@ def page_wide(height: float, suffix: str, file: io.BytesIO) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _figure(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO) -> Iterator[tuple[Any, list[Any]]]:
+def with_legend(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO) -> Iterator[tuple[Any, list[Any]]]:
     """`page_wide` with a legend below. It also gives a list, which is to get a handle for each label."""
     if suffix.lower() not in FORMATS:
         raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
     labels = [textwrap.fill(printable(label), 90) for label in labels]
-    columns = min(len(labels), max(1, 105 // (max(map(len, labels)) + 8)))
+    columns = max(1, min(len(labels), 105 // (max(map(len, labels), default=0) + 8)))
     with page_wide(height + 0.17 * math.ceil(len(labels) / columns), suffix, file) as figure:
         handles: list[Any] = []
         yield figure, handles
+        if not labels:
+            return
         stand_ins = ["x"] * len(labels)  # some releases drop a label that starts with an underscore
         legend = figure.legend(handles, stand_ins, loc="outside lower center", ncols=columns, frameon=False)
         for entry, label in zip(legend.get_texts(), labels, strict=True):
@@ -80,7 +82,7 @@ def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str], suffix:
     looks = [
         {"color": COLOURS[i % len(COLOURS)], "ls": DASHES[i // len(COLOURS) % len(DASHES)]} for i in range(len(labels))
     ]
-    with _figure(labels, 2.6, suffix, file := io.BytesIO()) as (figure, handles):
+    with with_legend(labels, 2.6, suffix, file := io.BytesIO()) as (figure, handles):
         for axes, (title, drawn) in zip(figure.subplots(1, len(panels), sharex=True), panels.items(), strict=True):
             for (x, mean, deviation, counts), look in zip(drawn, looks, strict=True):
                 # Where some seeds have ended, the mean is of others than before, so the line turns dotted.
@@ -106,7 +108,7 @@ def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> b
         labels.append("others")
     if front:
         labels.append("Pareto front")
-    with _figure(labels, 3.4, suffix, file := io.BytesIO()) as (figure, handles):
+    with with_legend(labels, 3.4, suffix, file := io.BytesIO()) as (figure, handles):
         axes = figure.subplots()
         _scale(axes, [mark.x for mark in marks])
         for i, mark in enumerate(named):

@@ -5,6 +5,8 @@ tensorboardX is slow to import, so a run imports this module only after its firs
 
 import contextlib
 import functools
+import importlib.util
+import io
 import os
 import re
 import struct
@@ -14,6 +16,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import PIL.Image
 from PIL.Image import Image
 from tensorboardX import summary
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -29,9 +32,10 @@ from neuroevo.model.genome import Coding
 from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 from neuroevo.problems.task import Task, is_data_set
-from neuroevo.reports import console, episodes, pictures, tables
+from neuroevo.reports import archive_plots, console, episodes, pictures, tables
 from neuroevo.reports.logs import Logs
 from neuroevo.reports.tables import Column
+from neuroevo.search.goals import COSTS
 
 # `data_class: DATA_CLASS_SCALAR`, which tensorboardX's messages lack. Without it TensorBoard drops a description.
 SCALAR_CLASS = b"\x20\x01"
@@ -68,6 +72,10 @@ SCALARS = {
     "fitness_max": Scalar("fitness/max{fitness_suffix}", "The best candidate's fitness: {fitness}."),
     "fitness_std": Scalar("fitness/std{fitness_suffix}", "The deviation of the candidates' fitness: {fitness}."),
     "validation_score": Scalar("fitness/validation_{score_name}", "The current network's validation score: {score}."),
+    "hypervolume": Scalar("fitness/hypervolume", "The volume that the front dominates, by validation values."),
+    "coverage": Scalar("fitness/coverage", "The share of the repertoire's cells with a validated member, from 0 to 1."),
+    "qd_score": Scalar("fitness/qd_score", "The sum of the members' validation scores, from 0 or the lowest so far."),
+    "members": Scalar("population/members", "The number of networks in the front or the repertoire."),
     "level": Scalar("level/current", "The level of the curriculum, from 0 to 1. Fitness is measured at this level."),
     "level_score": Scalar("level/validation_score", "The validation score at the current level: {score}."),
     "firing_rate": Scalar("network/firing_rate", f"The population's firing rate over all layers, {RATE}."),
@@ -110,6 +118,7 @@ RESULTS = {
 }
 # Metrics that keep their names as tags, by pattern.
 PATTERNS = {
+    "|".join(COSTS): "The population's mean of this cost.",
     r"layer\d+/firing_rate": f"The population's firing rate in this layer, {RATE}.",
     r"layer\d+/silent": "The share of this layer's neurons that never fire, from 0 to 1.",
     r"layer\d+/saturated": "The share of this layer's neurons that fire in over 90% of ticks, from 0 to 1.",
@@ -162,6 +171,16 @@ class Board:
     def pictures(self, generation: int, policy: Policy, validation: Score) -> None:
         """Of the champion: now and then during a run, and at its end."""
         self._write(generation, champion(self.experiment, policy, validation))
+
+    def archive(self, generation: int, values: Mapping[str, np.ndarray]) -> None:
+        """The front or the heat map, from the members' validation values."""
+        if importlib.util.find_spec("matplotlib") is None:  # it comes with TensorBoard, in one extra
+            return
+        with _optional("picture of the archive"):
+            content = archive_plots.draw(
+                self.experiment.options.goals, {"": [archive_plots.Drawn(values, None)]}, ".png"
+            )
+            self._write(generation, [_image("archive", PIL.Image.open(io.BytesIO(content)).convert("RGB").reduce(2))])
 
     def close(self, result: Mapping[str, Any], centre: Policy) -> None:
         """Once the champion is tested, with the content of result.json."""

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from neuroevo.engine import pruning
+from neuroevo.engine.archive import Archive
 from neuroevo.engine.curriculum import Stage
 from neuroevo.engine.experiment import Experiment, Options
 from neuroevo.engine.learner import LearnerState
@@ -53,6 +54,7 @@ class Snapshot(NamedTuple):
     state: LearnerState | None = None
     champion: Champion | None = None  # None before the first validation, and in every process but the first
     stage: Stage = Stage()  # of the curriculum, for the next generation
+    archive: Archive | None = None  # like `champion`, where the run has objectives or descriptors
 
 
 def enter(experiment: Experiment, policy: Policy, generation: int, validation: Score) -> Entry:
@@ -138,12 +140,13 @@ def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, aske
         return "generations"
     if asked:
         return "callback"
-    progressed = max(champion.best_generation if champion else generation, snapshot.stage.generation)
+    renewed = max(snapshot.stage.generation, snapshot.archive.generations.max(initial=0) if snapshot.archive else 0)
+    progressed = max(champion.best_generation if champion else generation, renewed)
     stalled = options.patience and generation - progressed >= options.patience
     if stalled and options.validates(generation):
         return "patience"
     if options.stop_early and champion and options.validates(generation):
-        progressed = max(last_progress(champion), snapshot.stage.generation)
+        progressed = max(last_progress(champion), renewed)
         if generation - progressed >= max(PATIENCE, progressed):
             return "converged"
     if options.minutes and generation and seconds >= 60 * options.minutes:
@@ -155,13 +158,13 @@ def to_checkpoint(snapshot: Snapshot, seconds: float, logs: dict[str, int]) -> C
     """`logs` has the bytes of each event file that belong to it."""
     assert snapshot.state is not None
     counters = Counters(snapshot.generation, seconds, snapshot.evaluations, stage=snapshot.stage, logs=logs)
-    champion = snapshot.champion
+    champion, archive = snapshot.champion, snapshot.archive.to_arrays() if snapshot.archive else {}
     if champion is None:
-        return Checkpoint(counters, snapshot.state, {})
+        return Checkpoint(counters, snapshot.state, {}, archive)
     counters.champion_generation, counters.validation_score = champion.entry.generation, plain(champion.entry.value)
     counters.best_generation, counters.best_validation = champion.best_generation, plain(champion.best_value)
     counters.best_quiet, counters.records = plain(champion.best_quiet), list(champion.records)
-    return Checkpoint(counters, snapshot.state, policy_file.arrays_of(champion.entry.policy))
+    return Checkpoint(counters, snapshot.state, policy_file.arrays_of(champion.entry.policy), archive)
 
 
 def stored_champion(saved: Checkpoint, experiment: Experiment, validate: Callable[[Policy], Score]) -> Champion:

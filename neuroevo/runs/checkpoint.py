@@ -39,6 +39,7 @@ class Checkpoint(NamedTuple):
     counters: Counters
     state: LearnerState
     champion: dict[str, np.ndarray]  # a policy's arrays; empty before the first validation
+    archive: dict[str, np.ndarray]  # likewise, those of a front or a repertoire
 
 
 class Header(NamedTuple):
@@ -63,6 +64,7 @@ def save(folder: Path, checkpoint: Checkpoint, settings: dict[str, Any]) -> None
         for path, leaf in jax.tree.leaves_with_path(checkpoint.state)
     }
     arrays |= {f"champion/{name}": value for name, value in checkpoint.champion.items()}
+    arrays |= {f"archive/{name}": value for name, value in checkpoint.archive.items()}
     meta = {"ledger": dataclasses.asdict(checkpoint.counters), "settings": settings}
     content = files.archive("checkpoint", meta, arrays)
     files.write(folder / NEWEST, content, keep_as=folder / PREVIOUS)
@@ -81,8 +83,11 @@ def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None
         warnings.warn(f"{newest} is damaged. Going back to generation {counters.generation}.", stacklevel=1)
         if repair:  # or the next save would keep it in place of the sound one
             newest.replace(folder / "checkpoint.damaged.npz")
-    champion = {name.removeprefix("champion/"): x for name, x in arrays.items() if name.startswith("champion/")}
-    return Checkpoint(counters, _restore(path, arrays, like), champion)
+    champion, archive = (
+        {name.removeprefix(part): x for name, x in arrays.items() if name.startswith(part)}
+        for part in ("champion/", "archive/")
+    )
+    return Checkpoint(counters, _restore(path, arrays, like), champion, archive)
 
 
 def peek(folder: Path, like: LearnerState | None = None) -> Header | None:

@@ -1,6 +1,7 @@
 """A run's folder: claiming it, and reading it back."""
 
 import contextlib
+import functools
 import itertools
 import os
 import re
@@ -21,7 +22,7 @@ from neuroevo.reports import console
 from neuroevo.reports.logs import read_metrics
 from neuroevo.reports.terminal import quoted
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints
+from neuroevo.runs import fingerprints, members
 
 CONFIG, POLICY, RESULT, METRICS = "config.toml", "policy.npz", "result.json", "metrics.jsonl"
 LAST_POLICY, LAST_RESULT = "policy.previous.npz", "result.previous.json"  # of a finished run that went on
@@ -49,6 +50,11 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """metrics.jsonl: a dict for each generation."""
         return read_history(self.folder)
+
+    @functools.cached_property
+    def archive(self) -> members.Members | None:
+        """The members of its front or repertoire, if it has one."""
+        return members.Members(self.folder, self.policy) if (self.folder / members.ARCHIVE).exists() else None
 
     def __repr__(self) -> str:
         if self.result is None:
@@ -105,6 +111,9 @@ def reopen(folder: Path) -> None:
         return
     if (folder / POLICY).exists():
         files.write(folder / LAST_POLICY, (folder / POLICY).read_bytes())
+    for path in (folder / members.ARCHIVE, folder / members.TABLE):
+        if path.exists():
+            files.write(path.with_suffix(f".previous{path.suffix}"), path.read_bytes())
     (folder / RESULT).replace(folder / LAST_RESULT)
 
 
@@ -219,7 +228,9 @@ def require_unused(folder: Path) -> None:
     ours = [fingerprints.NAME, *sources.get("copies", ())] if "working_directory" in sources else []
     for path in folder.glob("*"):
         has_our_kind_of_name = path.name.endswith((".npz", ".json", ".jsonl")) or "tfevents" in path.name
-        is_in_the_way = path.name in (RANKING, FAILURE) or (has_our_kind_of_name and not path.name.startswith("."))
+        is_in_the_way = path.name in (RANKING, FAILURE, members.TABLE) or (
+            has_our_kind_of_name and not path.name.startswith(".")
+        )
         if is_in_the_way and path.name not in ours:
             raise UsageError(f"{folder} already holds {path.name}, which a run could overwrite. Choose another --out.")
 

@@ -12,7 +12,9 @@ import jax
 
 from neuroevo.base.errors import Interrupted, RunError, SimulatorError
 from neuroevo.cluster import collectives
+from neuroevo.engine import archive as archives
 from neuroevo.engine import curriculum
+from neuroevo.engine.archive import Archive
 from neuroevo.engine.curriculum import Stage
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.generation import Diagnostics
@@ -25,12 +27,13 @@ from neuroevo.reports import console, terminal
 from neuroevo.reports.logs import Logs, plain
 from neuroevo.runs import callback as callbacks
 from neuroevo.runs import champion as champions
-from neuroevo.runs import checkpoint, folder, result
+from neuroevo.runs import checkpoint, folder, members, result
 from neuroevo.runs import config as configs
 from neuroevo.runs.champion import Entry, Snapshot
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 from neuroevo.runs.prepared import Prepared
 from neuroevo.runs.signals import Abandoned, Signals
+from neuroevo.search.goals import SCORE
 
 if TYPE_CHECKING:
     from neuroevo.reports.tensorboard import Board
@@ -63,7 +66,7 @@ class Training:
     """
 
     def __init__(self, prepared: Prepared, place: Path, caller: Caller) -> None:
-        self.experiment, self.learner, self.scorer, self.fit = prepared
+        self.experiment, self.learner, self.scorer, self.fit, self.archivist = prepared
         self.place, self.caller, self.options = place, caller, self.experiment.options
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
@@ -140,12 +143,17 @@ class Training:
         collectives.first(lambda: self.open(stack, saved))
 
     def open(self, stack: contextlib.ExitStack, saved: Checkpoint | None) -> None:
-        champion = None
         if saved is not None and saved.champion:
-            champion = champions.stored_champion(saved, self.experiment, self.score)
+            self.finished = self.finished._replace(
+                champion=champions.stored_champion(saved, self.experiment, self.score)
+            )
         elif self.start_competes:
-            champion = champions.choose(self.experiment, None, self.validate(0))
-        self.finished = self.finished._replace(champion=champion)
+            self.finished = self.validated(self.finished._replace(generation=0))[0]
+        if saved is not None and saved.archive and self.archivist:
+            archive = self.archivist.revalidated(
+                Archive.from_arrays(self.options.goals, saved.archive), self.options.seed
+            )
+            self.finished = self.finished._replace(archive=archive)
         folder.reopen(self.place)
         lengths = {} if saved is None else saved.counters.logs
         logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
@@ -203,9 +211,8 @@ class Training:
         assert self.reporter is not None and after.state is not None
         generation, state, last = after.generation, after.state, lines[-1]
         if self.options.validates(generation):
-            entry = self.validate(generation)
-            after = after._replace(champion=champions.choose(self.experiment, after.champion, entry))
-            last |= self.validation_metrics(entry, last.get("level"))
+            after, entry = self.validated(after)
+            last |= self.validation_metrics(entry, last.get("level")) | self.archive_metrics(after.archive)
         after = after._replace(
             stage=curriculum.following(self.options, after.stage, generation, last.get("level_score"))
         )
@@ -228,6 +235,12 @@ class Training:
             metrics["level_score"] = plain(float(at_level))
         return metrics
 
+    def archive_metrics(self, archive: Archive | None) -> Line:
+        if archive is None:
+            return {}
+        found = archives.summary(self.options.goals, archive.values, archive.reference(self.options.goals))
+        return {"members": len(archive.generations)} | {name: plain(x) for name, x in found.items()}
+
     def call_back(self, callback: callbacks.Callback, state: LearnerState, line: Line) -> Line:
         @functools.cache
         def current_policy() -> Policy:
@@ -248,8 +261,22 @@ class Training:
     def seconds(self) -> float:
         return self.earlier_seconds + time.monotonic() - self.caller.began
 
-    def validate(self, generation: int) -> Entry:
+    def validated(self, now: Snapshot, *, is_last: bool = False) -> tuple[Snapshot, Entry]:
+        """`now` with its champion and any archive brought up to date, and the policy that competed."""
+        assert now.state is not None
+        if self.archivist:
+            archive = self.archivist.updated(now.archive, now.state, self.options.seed, now.generation, whole=is_last)
+            now = now._replace(archive=archive)
+        entry = self.validate(now.generation, now.archive)
+        return now._replace(champion=champions.choose(self.experiment, now.champion, entry)), entry
+
+    def validate(self, generation: int, archive: Archive | None = None) -> Entry:
+        """The centre of the search, or the member of an archive that has the best score."""
         assert self.centre is not None
+        if archive is not None and len(archive.generations):
+            best = int(archive.values[SCORE].argmax())
+            policy = archive.policy(best, self.centre)
+            return champions.enter(self.experiment, policy, int(archive.generations[best]), self.score(policy))
         entry = champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
         if self.fit is None:
             return entry
@@ -268,6 +295,8 @@ class Training:
         checkpoint.save(self.place, content, configs.comparable(self.config))
         champion = self.finished.champion
         policy_file.save(champion.entry.policy if champion else self.centre, self.place / folder.POLICY)
+        if self.finished.archive:
+            members.Stored(self.options.goals, self.finished.archive, None).write(self.place, self.options)
         self.saved_at = time.monotonic()
 
     def draw_early(self) -> None:
@@ -276,23 +305,24 @@ class Training:
             return
         with contextlib.suppress(SimulatorError):  # a batch system signals the workers too
             champion = self.finished.champion
-            self.reporter.draw(
-                self.finished.generation, champion.entry if champion else self.validate(self.finished.generation)
-            )
+            self.reporter.draw(self.finished, champion.entry if champion else self.validate(self.finished.generation))
 
     def finish(self, stopped: str, resume_command: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
-        generation, champion = self.finished.generation, self.finished.champion
-        if champion is None or not self.options.validates(generation):
-            champion = champions.choose(self.experiment, champion, self.validate(generation))
-            self.finished = self.finished._replace(champion=champion)
+        generation = self.finished.generation
+        if self.finished.champion is None or self.archivist or not self.options.validates(generation):
+            self.finished = self.validated(self.finished, is_last=True)[0]
+        champion = self.finished.champion
+        assert champion is not None
         result.warn_if_unfinished(self.options, self.finished)
         policy_file.save(champion.entry.policy, self.place / folder.POLICY)
         test = self.score(champion.entry.policy, "test")
         assert self.reporter is not None and self.centre is not None
-        self.reporter.draw(generation, champion.entry)
+        self.reporter.draw(self.finished, champion.entry)
+        of_archive = self.test_members()
         run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
-        content = result.of_test(test) | result.of_baselines(self.experiment.task) | run | result.of_machine()
+        content = result.of_test(test) | result.of_baselines(self.experiment.task) | of_archive | run
+        content |= result.of_machine()
         self.reporter.close(content, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
@@ -301,6 +331,15 @@ class Training:
             if stopped == "generations" and self.options.stop_early and was_improving:
                 terminal.say(console.how_to_go_on(resume_command, 2 * generation))
         return content
+
+    def test_members(self) -> dict[str, Any]:
+        """Writes their files, and gives their part of the result."""
+        if self.archivist is None or (archive := self.finished.archive) is None:
+            return {}
+        test, _ = self.archivist.measured(archive.policies, "test", self.options.seed)
+        stored = members.Stored(self.options.goals, archive, test)
+        stored.write(self.place, self.options)
+        return stored.result()
 
 
 def _line(generation: int, evaluations: int, diagnostics: Diagnostics, level: float | None, seconds: float) -> Line:
@@ -338,13 +377,16 @@ class Reporter:
 
     def draw_if_due(self, snapshot: Snapshot) -> None:
         if snapshot.champion and time.monotonic() - self._pictured_at > self._picture_gap:
-            self.draw(snapshot.generation, snapshot.champion.entry)
+            self.draw(snapshot, snapshot.champion.entry)
 
-    def draw(self, generation: int, entry: Entry) -> None:
-        """The panels of a validated policy, unless TensorBoard has them."""
+    def draw(self, now: Snapshot, entry: Entry) -> None:
+        """The panels of a validated policy, unless TensorBoard has them, and that of any archive."""
+        if now.archive:
+            self._board.archive(now.generation, now.archive.values)
         if entry is not self._pictured:
+            self._board.pictures(now.generation, entry.policy, entry.validation)
+        if now.archive or entry is not self._pictured:
             self._pictured = entry
-            self._board.pictures(generation, entry.policy, entry.validation)
             self._pictured_at, self._picture_gap = time.monotonic(), min(2 * self._picture_gap, PICTURE_SECONDS[1])
 
     def close(self, result: dict[str, Any], centre: Policy) -> None:

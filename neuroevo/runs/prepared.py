@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from neuroevo.cluster import collectives
 from neuroevo.engine import evaluators
+from neuroevo.engine.archive import Archivist
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.pruning import PruningLearner
@@ -24,6 +25,7 @@ class Prepared(NamedTuple):
     learner: Learner
     scorer: Scorer
     fit: ReadoutFit | None
+    archivist: Archivist | None
 
 
 def checked(experiment: Experiment) -> Prepared:
@@ -37,11 +39,12 @@ def checked(experiment: Experiment) -> Prepared:
         if experiment.options.fit_readout
         else None
     )
-    return Prepared(experiment, learner, scorer, fit)
+    archivist = Archivist(experiment, scorer.evaluator, learner.population) if experiment.options.goals else None
+    return Prepared(experiment, learner, scorer, fit, archivist)
 
 
 def compiled(ready: Prepared, quiet: bool) -> Prepared:
-    experiment, learner, scorer, _ = ready
+    experiment, learner, scorer, *_ = ready
     if not quiet and collectives.is_first():
         terminal.say(console.describe(experiment, learner))
 
