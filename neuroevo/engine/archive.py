@@ -146,8 +146,11 @@ class Archivist:
         flat = np.concatenate([x.reshape(len(x), -1) for x in offers.values()], axis=1)
         checksums, rows = np.unique(np.array([zlib.crc32(row) for row in flat], np.uint32), return_index=True)
         is_judged = np.isin(checksums, () if archive is None else archive.judged)
-        chosen = np.random.default_rng([seed, generation]).permutation(np.flatnonzero(~is_judged))
-        chosen = chosen[: None if whole else self._most]
+        waits = np.random.default_rng([seed, generation]).exponential(size=len(rows))
+        if archive is not None and self.goals.descriptors and len(flat) == self.goals.cells:  # an offer for each cell
+            waits /= 1 + self._doubts(archive)[rows] ** 2
+        chosen = np.flatnonzero(~is_judged)
+        chosen = chosen[np.argsort(waits[chosen])[: None if whole else self._most]]
         if archive is not None and not len(chosen):
             return archive
         is_judged[chosen] = True
@@ -179,6 +182,12 @@ class Archivist:
         found = _in_batches(measure, policies)
         both = {name: found.get(name, np.zeros((0, 2), np.float32)) for name in self.goals.names}
         return _rows(both, np.s_[:, 0]), _rows(both, np.s_[:, 1])
+
+    def _doubts(self, archive: Archive) -> np.ndarray:
+        """For each cell, 0 if its member surely belongs there, and the most if it has none."""
+        doubts = np.full(self.goals.cells, 2 * SURE)
+        doubts[self.goals.cell(archive.values)] = SURE - _sureness(self.goals, archive.values, archive.errors)
+        return doubts
 
     def _settled(self, archive: Archive) -> Archive:
         places = _places(self.goals, archive.values, archive.errors)

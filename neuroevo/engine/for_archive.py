@@ -9,10 +9,10 @@ from neuroevo.problems.task import Task
 from neuroevo.search import front, repertoire
 from neuroevo.search.strategy import Strategy, takes_columns
 
-LONGER = {"objectives": 6, "descriptors": 2}  # than a plain run, by default
+LONGER = {"objectives": 6, "descriptors": 3}  # than a plain run, by default
 VALIDATE_EVERY = 50
 TESTED = 100_000  # episodes for all the members of a repertoire, as far as each gets at least `FEW_EPISODES`
-FEW_EPISODES = 16
+FEW_EPISODES = 32
 COPIES = 4  # of a repertoire, for each device: the search's before and after a generation, and the validated one
 # A searcher of a repertoire must get far in its short life, and a decay would pull it back from the outer cells.
 FAR = {"sigma": 0.4, "learning_rate": 0.3, "learning_rate_decay": 0.2, "weight_decay": 0.0}
@@ -41,7 +41,7 @@ def searching(strategy: Strategy, options: Options) -> Strategy:
     if not goals or takes_columns(strategy):
         return strategy
     if goals.objectives:
-        return front.for_front(strategy, len(goals.objectives), options.validate_every)
+        return front.for_front(strategy, len(goals.objectives))
     return repertoire.for_repertoire(strategy, goals.cells)
 
 

@@ -2,9 +2,12 @@
 
 A searcher has the whole population in its turn, so a generation is as fast as a plain one. It minimises the smooth
 Tchebycheff distance to the ideal point (Lin et al. 2024), which unlike a weighted sum also reaches concave fronts.
+
+Steady searchers keep their trade-off for the whole run, and refine one network each. Scouts fill the gaps and look
+beyond local optima: each lives a short while, from a random find, with a random trade-off.
 """
 
-import itertools
+import math
 from typing import NamedTuple
 
 import jax
@@ -16,74 +19,94 @@ from neuroevo.search import pareto
 from neuroevo.search.goals import Columns
 from neuroevo.search.strategy import Genome, Population, SearchState, Strategy, around, copies, store
 
-SEARCHERS = 8
-FINDS = 16  # candidates that are offered beside the searchers' centres
-SMOOTH = 0.02  # of the maximum over the objectives, in units of their ranges
-BEYOND = 0.1  # the ideal point lies this share of a range beyond the best searcher, so that one too is pulled on
-EVERYTHING = 0.02  # the weight of a plain sum, so that no objective is given away for nothing
+STEADY, SEARCHERS = 6, 8  # the others are scouts
+LIFE = 16  # turns of a scout. After as many, a steady searcher may go on from the state of a better one
+LEAD = 0.7  # which must be this much nearer to its goal
 MEMORY = 0.7  # of a searcher's running values, from one of its turns to the next
-LEAD = 0.8  # a searcher goes on from another's state if that is this much nearer to its own goal
+FINDS = 16  # candidates that are offered beside the searchers' centres
+# These are in units of each objective's range.
+FADE = 0.001  # what a find loses in a generation, since it may have been lucky
+BEYOND = 0.1  # the ideal point lies this far beyond the best, so that the best is pulled on too
+SMOOTH = 0.02  # of the maximum over the objectives
+EVERYTHING = 0.02  # the weight of a plain sum, so that no objective is given away for nothing
 
 
 class State(NamedTuple):
     generation: Array
     current: SearchState  # of the searcher whose turn it is
     searchers: SearchState  # of all, along a leading axis
+    weights: Array  # [searchers, objectives]: each one's trade-off
     values: Array  # [searchers, objectives]: the running mean of each one's candidates
-    finds: Genome  # [FINDS, ...]: recent candidates that no other dominated
+    finds: Genome  # [FINDS, ...]: candidates that no other dominated
     found: Array  # [FINDS, objectives]: their values, or -inf in a free row
 
 
 def trade_offs(objectives: int) -> np.ndarray:
-    """Weights `[searchers, objectives]` that sum to 1: one for each objective alone, and the rest far apart."""
-    steps = SEARCHERS - 1 if objectives == 2 else 6
-    lattice = np.array([x for x in itertools.product(range(steps + 1), repeat=objectives) if sum(x) == steps]) / steps
-    chosen = list(np.eye(objectives))
-    while len(chosen) < SEARCHERS:
-        chosen.append(lattice[np.linalg.norm(lattice[:, None] - chosen, axis=2).min(1).argmax()])
-    return np.array(chosen, np.float32)
+    """Weights `[searchers, objectives]` that sum to 1. Each favours one objective: strongly, and then ever less."""
+    favours = np.geomspace(30 if objectives == 2 else 6, 1.5, math.ceil(STEADY / objectives))
+    weights = np.ones((SEARCHERS, objectives), np.float32)
+    for searcher in range(STEADY):
+        weights[searcher, searcher % objectives] = favours[searcher // objectives]
+    return weights / weights.sum(1, keepdims=True)
 
 
-def for_front(inner: Strategy, objectives: int, period: int) -> Strategy:
-    """`period` is the number of generations between validations. Finds last that long, so no lucky one stays."""
-    weights = trade_offs(objectives)
-
+def for_front(inner: Strategy, objectives: int) -> Strategy:
     def init(key: Array, genome: Genome) -> State:
         searchers = jax.vmap(inner.init, (0, None))(jax.random.split(key, SEARCHERS), genome)
-        values, found = jnp.zeros(weights.shape, np.float32), jnp.full((FINDS, objectives), -np.inf, np.float32)
-        return State(jnp.int32(0), _row(searchers, 0), searchers, values, copies(genome, FINDS), found)
+        weights, found = jnp.asarray(trade_offs(objectives)), jnp.full((FINDS, objectives), -np.inf, np.float32)
+        return State(jnp.int32(0), _row(searchers, 0), searchers, weights, 0 * weights, copies(genome, FINDS), found)
 
     def tell(key: Array, state: State, population: Population, fitness: Array, columns: Columns) -> State:
-        gains, generation = columns.objectives, state.generation
-        turn, following = generation % SEARCHERS, (generation + 1) % SEARCHERS
+        tell_key, scout_key = jax.random.split(key)
+        gains, generation, turn = columns.objectives, state.generation, state.generation % SEARCHERS
         values = jnp.where(generation == 0, gains.mean(0), state.values)  # all start from one network
         recent = MEMORY * values[turn] + (1 - MEMORY) * gains.mean(0)
         values = values.at[turn].set(jnp.where(columns.sound.any(), recent, values[turn]))
-        # While the searchers are still alike, the spread of the candidates gives each objective its unit.
-        ranges = jnp.maximum(jnp.ptp(values, axis=0), gains.std(0))
+
+        rows, found = _keep_finds(state.found, gains, columns.sound)
+        finds = store(state.finds, rows, inner, state.current, population)
+        known = jnp.concatenate([values, jnp.where(found > -np.inf, found, values[0])])
+        ranges = jnp.maximum(jnp.ptp(known, axis=0), gains.std(0))
         ranges = jnp.where(ranges > 0, ranges, 1.0)
 
-        def distance(points: Array, searcher: Array) -> Array:
-            gaps = (values.max(0) - points) / ranges + BEYOND
-            weighted = jnp.asarray(weights)[searcher] * gaps
-            return SMOOTH * jax.nn.logsumexp(weighted / SMOOTH, axis=1) + EVERYTHING * gaps.sum(1)
+        def distance(points: Array, weights: Array) -> Array:
+            gaps = (known.max(0) - points) / ranges + BEYOND
+            return SMOOTH * jax.nn.logsumexp(weights * gaps / SMOOTH, axis=1) + EVERYTHING * gaps.sum(1)
 
-        rows, found = _keep_finds(jnp.where(generation % period == 0, -np.inf, state.found), gains, columns.sound)
-        finds = store(state.finds, rows, inner, state.current, population)
-        current = inner.tell(key, state.current, population, -distance(gains, turn))
-        searchers = jax.tree.map(lambda all, one: all.at[turn].set(one), state.searchers, current)
+        # To a scout the worse half are all alike. It so follows a rare success, and does not shy from failures.
+        fitness = -distance(gains, state.weights[turn])
+        fitness = jnp.where(turn < STEADY, fitness, jnp.maximum(fitness, jnp.median(fitness)))
+        searchers = _with_row(state.searchers, turn, inner.tell(tell_key, state.current, population, fitness))
+        state = State(generation + 1, None, searchers, state.weights, values, finds, found - FADE * ranges)
 
-        # What one searcher has learnt soon helps the others, and one whose network has fallen silent is rescued.
-        distances = distance(values, following)
-        source = jnp.where(distances.min() < LEAD * distances[following], distances.argmin(), following)
-        values = values.at[following].set(values[source])
-        return State(generation + 1, _row(searchers, source), searchers, values, finds, found)
+        turn, is_due = state.generation % SEARCHERS, state.generation // SEARCHERS % LIFE == LIFE - 1
+        # What one searcher has learnt helps the others, and one whose network has fallen silent is rescued.
+        distances = distance(values, state.weights[turn])
+        source = jnp.where(is_due & (distances.min() < LEAD * distances[turn]), distances.argmin(), turn)
+        going_on = _row(searchers, source), state.weights[turn], values[source]
+        starts = is_due & (turn >= STEADY) & (found > -np.inf).any()
+        current, weights, value = jax.tree.map(
+            lambda new, old: jnp.where(starts, new, old), scout(scout_key, state), going_on
+        )
+        return state._replace(
+            current=current, weights=state.weights.at[turn].set(weights), values=values.at[turn].set(value)
+        )
+
+    def scout(key: Array, state: State) -> tuple[SearchState, Array, Array]:
+        find_key, start_key, weights_key = jax.random.split(key, 3)
+        find = jax.random.categorical(find_key, jnp.where(state.found[:, 0] > -np.inf, 0.0, -np.inf))
+        weights = jax.random.normal(weights_key, (objectives,), np.float32) ** 2
+        return inner.init(start_key, _row(state.finds, find)), weights / weights.sum(), state.found[find]
 
     def members(state: State) -> Genome:
         centres = jax.vmap(inner.mean)(state.searchers)
         return {name: jnp.concatenate([centres[name], finds]) for name, finds in state.finds.items()}
 
     return around(inner, init=init, tell=tell, members=members)
+
+
+def _with_row(tree: SearchState, index: Array, row: SearchState) -> SearchState:
+    return jax.tree.map(lambda x, one: x.at[index].set(one), tree, row)
 
 
 def _row(tree: SearchState, index: Array | int) -> SearchState:

@@ -2,7 +2,7 @@
 
 Each cell has a threshold, which rises towards the fitness of the candidates that beat it. The strategy is told how far
 each candidate is over its cell's threshold. So it first improves, then moves on to cells that are empty or poor. When
-it finds no more, it starts again from a random elite.
+it finds no more, it starts again from an elite, most often that of a cell which has had few entrants.
 """
 
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from neuroevo.search.goals import Columns
 from neuroevo.search.strategy import Genome, Population, SearchState, Strategy, around, copies, store
 
 RATE = 0.01  # the share of the way to an entrant's fitness that a threshold goes
+FADE = 0.2  # the share of the way to a weaker visitor that the bar for replacing an elite goes
 LIFE = 100  # the most generations from one start to the next
 
 
@@ -67,7 +68,9 @@ def for_repertoire(inner: Strategy, cells: int) -> Strategy:
         elites = store(state.elites, rows, inner, state.current, population)
         current = inner.tell(tell_key, state.current, population, gain)
 
-        elite = jax.random.categorical(elite_key, jnp.where(held > -np.inf, 0.0, -np.inf))
+        elite = jax.random.categorical(
+            elite_key, jnp.where(held > -np.inf, jnp.log(thresholds.unlearnt + RATE), -np.inf)
+        )
         fresh = inner.init(start_key, {name: x[elite] for name, x in elites.items()})
         is_over = ~enters.any() | (gain.min() == gain.max()) | (state.age + 1 >= LIFE)
         current = jax.tree.map(lambda new, old: jnp.where(is_over, new, old), fresh, current)
@@ -87,4 +90,4 @@ def _keep_elites(held: Array, cell: Array, fitness: Array) -> tuple[Array, Array
     first = jnp.full(cells, len(cell)).at[jnp.where(wins, cell, cells)].min(index, mode="drop")
     rows = jnp.where(wins & (first[jnp.minimum(cell, cells - 1)] == index), cell, cells)
     falls_short = (best > -np.inf) & (best < held)
-    return rows, jnp.where(falls_short, held + RATE * (best - held), jnp.maximum(best, held))
+    return rows, jnp.where(falls_short, held + FADE * (best - held), jnp.maximum(best, held))
