@@ -29,6 +29,7 @@ def neuroevo(*arguments):
 def _trace_once(experiment):
     described = config.comparable(config.describe(experiment))
     shaping = ("task", "strategy", "backend", "spike_cost", "firing_target", "chunk", "mismatch", "dead")
+    shaping += ("objectives", "descriptors")
     key = repr({name: value for name, value in described.items() if "." in name or name in shaping})
     if experiment.start or config.PYTHON in key:
         return _trace(experiment)

@@ -22,6 +22,7 @@ def eval_command(
     dir: str,
     /,
     *,
+    member: int | None = None,
     episodes: int | None = None,
     seed: int | None = None,
     mismatch: float | None = None,
@@ -39,6 +40,7 @@ def eval_command(
     --network.plasticity FILE.
 
     Args:
+        member: test this member of its front or repertoire instead.
         episodes: how many (as in the run's own test).
         seed: of the episodes (the run's).
         mismatch: multiply every weight and neuron parameter by exp(this * a normal number) (as in the run).
@@ -56,7 +58,7 @@ def eval_command(
         raise flags.unknown_flag(others[0], [*flags.flags_of(eval_command), "task.NAME"])
     check_number("--speed", speed, low=0.1, high=10**4)
     given |= {name: x for name, x in (("mismatch", mismatch), ("dead", dead)) if x is not None}
-    test = retest(Path(dir), given, episodes=episodes, seed=seed)
+    test = retest(Path(dir), given, episodes=episodes, seed=seed, member=member)
     faults = Faults(**test.faults)
     episode_files.check(raster, video, test.task)
     score, unit = test.score(backend), "episodes" if test.task.data is None else "examples"

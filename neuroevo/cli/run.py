@@ -41,7 +41,7 @@ The same command again goes on where it stopped. TASK and all other flags are th
 
     neuroevo sweep cartpole --vary strategy.sigma 0.1 0.2 --vary network.hidden 16 32,16 --seeds 0 1 2 --out runs/grid
 """
-RUN_FLAGS, RESUME_FLAGS = ("out", "seeds", "quiet"), ("allow_changes", "quiet")
+RUN_FLAGS, RESUME_FLAGS = ("out", "seeds", "member", "quiet"), ("allow_changes", "quiet")
 SWEEP_FLAGS = ("vary", "seeds", "out", "allow_changes", "quiet")
 Peers = dict[str, Any]  # the value of each of `peer_flags`
 
@@ -52,6 +52,7 @@ def run_command(
     *,
     out: Path | None = None,
     seeds: Sequence[int] | None = None,
+    member: int | None = None,
     quiet: bool = False,
     help: bool = False,
     **given: Any,
@@ -59,6 +60,7 @@ def run_command(
     """
     out: the run's folder (a new one under runs/).
     seeds: run each of these seeds in a sub-folder, with one compilation.
+    member: start from this member of the front or repertoire of --init.
     quiet: print nothing but warnings and errors.
     """
     if "name" in given["task"] or (target is None and not help):
@@ -74,7 +76,7 @@ def run_command(
         config = merge(_target_settings(target), given)
         if configs.made_in_python(config):
             raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Run it from Python.")
-        start.begin(stored.resolve_new(config), _nearby(out), seeds, Caller(cli.BEGAN, quiet))
+        start.begin(stored.resolve_new(config, {"member": member}), _nearby(out), seeds, Caller(cli.BEGAN, quiet))
 
 
 def resume_command(
@@ -121,7 +123,7 @@ def sweep_command(
     if help:
         print(SWEEP_USAGE, flags.listing("", sweep_command, {}, only=SWEEP_FLAGS), sep="\n")
         return
-    _require_known(given, SWEEP_FLAGS)
+    _require_known({name: x for name, x in given.items() if name != "member"}, SWEEP_FLAGS)
     _require_alone(_take_peers(given))
     if not all(vary):
         raise UsageError("--vary needs a setting without its dashes, and then values: --vary strategy.sigma 0.1 0.2")

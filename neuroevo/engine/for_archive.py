@@ -9,7 +9,7 @@ from neuroevo.problems.task import Task
 from neuroevo.search import front, repertoire
 from neuroevo.search.strategy import Strategy, takes_columns
 
-LONGER = {"objectives": 6, "descriptors": 3}  # than a plain run, by default
+LONGER = {"objectives": front.SEARCHERS, "descriptors": 3}  # than a plain run, by default
 VALIDATE_EVERY = 50
 TESTED = 100_000  # episodes for all the members of a repertoire, as far as each gets at least `FEW_EPISODES`
 FEW_EPISODES = 32

@@ -75,6 +75,6 @@ def _repertoires(figure: Any, panels: Sequence[Any], goals: Goals, runs: Mapping
             axes.set(ylabel=f"score ({split})", xlim=edges[0][[0, -1]])
         else:
             mesh = axes.pcolormesh(*edges, grid.T, rasterized=True, **limits)
-            axes.set(ylabel=printable(shown[1].name), box_aspect=1, facecolor="#eeeeee")
+            axes.set(ylabel=printable(shown[1].name), facecolor="#eeeeee")
     if len(shown) > 1:
         figure.colorbar(mesh, ax=panels, label=f"score ({split}); grey cells are empty", pad=0.02)

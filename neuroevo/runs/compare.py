@@ -11,9 +11,9 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_choice, unknown, warn
 from neuroevo.formats import files
-from neuroevo.reports import notebook, plots, tables, terminal
+from neuroevo.reports import archive_plots, notebook, plots, tables, terminal
 from neuroevo.reports.tables import Column
-from neuroevo.runs import folder
+from neuroevo.runs import folder, members
 from neuroevo.runs import groups as grouping
 from neuroevo.runs.groups import FIGURES, Figure, Group
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Item = TypeVar("Item")
 OVERVIEW = ("validation_score", "test_score", "firing_rate", "seconds")
+OF_ARCHIVES = ("members", "test_hypervolume", "test_coverage", "test_qd_score")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
 AS_NUMBERS = {"network.hidden": "Hidden neurons", "network.precision": "Bits of a weight"}
@@ -128,7 +129,14 @@ class Comparison:
         return self.text()
 
     def _repr_html_(self) -> str:
-        usual = ["validation_score", self.score, "firing_rate", self.against or "effective_acs", "footprint"]
+        usual = [
+            "validation_score",
+            self.score,
+            *OF_ARCHIVES,
+            "firing_rate",
+            self.against or "effective_acs",
+            "footprint",
+        ]
         shown = self.columns or self._present([name for name in dict.fromkeys(usual) if name in self.figures])
         return notebook.table_and_figure(self._document(shown), self.plot)
 
@@ -137,7 +145,7 @@ class Comparison:
         names, seeds = self._names(), self._seeds()
         if self.columns:
             return tables.text([names, seeds, *self._columns(self.columns), *self._front()])
-        scores = self._columns([*OVERVIEW, *grouping.varied(self.groups)])
+        scores = self._columns([*self._present(OF_ARCHIVES), *OVERVIEW, *grouping.varied(self.groups)])
         parts = [tables.text([names, seeds, *scores, *self._front()])]
         if costs := self._columns(self._present([*COSTS, "dense_operations", *self.own])):
             parts.append(tables.text([names, *costs]))
@@ -147,7 +155,7 @@ class Comparison:
 
     def document(self) -> list[Column]:
         """For Markdown and LaTeX."""
-        usual = [self.score, *self._present(COSTS)]
+        usual = [self.score, *self._present([*OF_ARCHIVES, *COSTS])]
         if self.against and self.against in self.figures:
             usual.append(self.against)
         return self._document(self.columns or list(dict.fromkeys(usual)))
@@ -178,7 +186,10 @@ class Comparison:
         return rows
 
     def plot(self, suffix: str) -> bytes:
-        """The content of a picture file: learning curves, or the score against something."""
+        """The content of a picture file: learning curves, fronts or repertoires, or the score against something."""
+        if not self.against and (archives := self._archives()):
+            drawn = {label: [x.drawn() for x in seeds] for label, seeds in zip(self._legend(), archives, strict=True)}
+            return archive_plots.draw(archives[0][0].goals, drawn, suffix)
         if not self.against:
             panels = {title: [curve(g, metric) for g in self.groups] for metric, title in CURVES.items()}
             legend = [
@@ -194,6 +205,14 @@ class Comparison:
         if any(mark.interval for mark in marks):
             y_title += " (mean and 95% interval)"
         return plots.scatter(marks, x_title, y_title, suffix)
+
+    def _archives(self) -> list[list[members.Stored]]:
+        """Those of each group, if all runs have one, for the same goals."""
+        places = [[run.folder for run in g.runs.values()] for g in self.groups]
+        if not all((place / members.ARCHIVE).exists() for seeds in places for place in seeds):
+            return []
+        found = [list(map(members.Stored.read, seeds)) for seeds in places]
+        return found if len({x.goals for seeds in found for x in seeds}) == 1 else []
 
     def _axis(self, kind: str, text: str, known: Sequence[str]) -> tuple[str, int | None]:
         """The name, and 1 if more is better or -1 if less is. That is None where nobody has said."""

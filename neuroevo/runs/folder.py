@@ -73,18 +73,17 @@ def shown(folder: Path) -> str:
     return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
 
-def load(folder: str | Path, *, neuron: Any = None, chip: Any = None, plasticity: Any = None) -> Run:
-    """Opens a run's folder. It never runs stored code, so pass your own `neuron`, `chip` or `plasticity` again."""
+def load(folder: str | Path, *, neuron: Any = None, chip: Any = None, plasticity: Any = None, member: int | None = None) -> Run:
+    """Opens a run's folder. It never runs stored code, so pass your own `neuron`, `chip` or `plasticity` again.
+
+    With `member`, its `policy` is that member of its front or repertoire, and not the champion.
+    """
     folder = Path(folder).resolve()
     require_run(folder)
     if not (folder / POLICY).exists():
         raise UsageError(f"{folder} has no policy yet. Let the run go on: neuroevo resume {quoted(folder)}")
-    return Run(
-        folder,
-        load_policy(folder / POLICY, neuron=neuron, chip=chip, plasticity=plasticity),
-        configs.read(folder / CONFIG),
-        read_result(folder),
-    )
+    champion = load_policy(folder / POLICY, neuron=neuron, chip=chip, plasticity=plasticity)
+    return Run(folder, members.policy_of(folder, champion, member), configs.read(folder / CONFIG), read_result(folder))
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

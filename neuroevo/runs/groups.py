@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from neuroevo.base import migrations
 from neuroevo.reports import console
 from neuroevo.runs import config as configs
-from neuroevo.runs import fingerprints, folder
+from neuroevo.runs import fingerprints, folder, members
 
 CONFIDENCE = 0.95
 OF_RESULT = {"firing_rate": "test_firing_rate", "balanced_accuracy": "test_balanced_accuracy"}
@@ -82,6 +82,9 @@ def group(folders: Iterable[Path]) -> list[Group]:
         home.contents.update(contents)
         home.runs[seed] = Seed(place, folder.read_history(place), folder.read_result(place))
     _show_contents(groups)
+    finished = {run.folder: run.result for g in groups for run in g.runs.values() if run.result}
+    for place, figures in members.from_one_reference(list(finished)).items():
+        finished[place].update(figures)
     if len({g.settings.get("spike_cost", 0) for g in groups}) > 1:
         for g in groups:
             g.runs.update({seed: x._replace(spike_cost=g.settings.get("spike_cost", 0)) for seed, x in g.runs.items()})
@@ -144,6 +147,10 @@ class Figure(NamedTuple):
 FIGURES = {
     "validation_score": Figure("validation", "Validation score", True),
     "test_score": Figure("test score", "Test score", True),
+    "test_hypervolume": Figure("hypervolume", "Test hypervolume", True),
+    "test_coverage": Figure("coverage", "Test coverage", True),
+    "test_qd_score": Figure("QD score", "Test QD score", True),
+    "members": Figure("members", "Members", True),
     "firing_rate": Figure("firing rate", "Firing rate (spikes per neuron per tick)"),
     "synaptic_operations": Figure("synaptic operations", "Synaptic operations per step"),
     "seconds": Figure("seconds", "Seconds in generations"),

@@ -71,7 +71,8 @@ class Training:
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
         # So that evolving further cannot end in something worse than a network that is good from the start.
-        self.start_competes = self.experiment.start is not None or self.fit is not None
+        # With an archive, this also shows at once if the score lacks a metric.
+        self.start_competes = any(x is not None for x in (self.experiment.start, self.fit, self.archivist))
         self.finished = Snapshot()
         self.centre: Policy | None = None  # the learner's, when it was last asked
         self.reporter: Reporter | None = None  # only the first process has one

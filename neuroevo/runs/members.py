@@ -128,7 +128,10 @@ class Members(Sequence[Member]):
         return archive_plots.draw(self._stored.goals, {"": [self._stored.drawn()]}, suffix)
 
 
-def policy_of(folder: Path, champion: Policy, member: int) -> Policy:
+def policy_of(folder: Path, champion: Policy, member: int | None) -> Policy:
+    """That of a member of the run in `folder`, or without one the champion."""
+    if member is None:
+        return champion
     if not (folder / ARCHIVE).exists():
         raise UsageError(
             f"{folder} has no members: only a run with --objectives or --descriptors does. Leave --member out."

@@ -70,7 +70,7 @@ def evolve(
         seeds: run each of these into a sub-folder, with one compilation.
         callback: `callback(report)` is called in each generation. See "Watching a run" in docs/runs.md.
         options: the settings at the top of a config file, such as generations, seed, minutes, target and backend.
-            `init` may also be a run or a policy.
+            `init` may also be a run or a policy, and `member` picks one of that run's front or repertoire.
 
     Returns:
         The run, or with `seeds` a list of runs.

@@ -28,7 +28,7 @@ from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import Task, data_set, is_data_set, seen_on
 from neuroevo.reports import terminal
-from neuroevo.runs import checkpoint, fingerprints, folder, trust
+from neuroevo.runs import checkpoint, fingerprints, folder, members, trust
 from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG
 
@@ -97,8 +97,13 @@ def _working_in(directory: Path) -> Iterator[None]:
 def resolve_new(*layers: Layer) -> Experiment:
     """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
     given = merge(*layers)
+    member = settings.convert("member", given.pop("member", None), int, None)
+
+    def from_run(place: Path, champion: Policy) -> Experiment:
+        return resolve(given, {"init": with_record(place, members.policy_of(place, champion, member))})
+
     if isinstance(given.get("init"), folder.Run):
-        return resolve(given, {"init": with_record(given["init"].folder, given["init"].policy)})
+        return from_run(given["init"].folder, given["init"].policy)
     if isinstance(given.get("init"), str | Path | settings.Words):
         place = settings.convert("init", given["init"], Path, None)
         if place is not None and (place / CONFIG).is_file():
@@ -106,9 +111,11 @@ def resolve_new(*layers: Layer) -> Experiment:
             given = merge({"network": own_code(place, named)}, given)
             policy = warm_start.read(place, settings.check("network", Network, given["network"]))
             assert policy is not None
-            return resolve(given, {"init": with_record(place, policy)})
+            return from_run(place, policy)
         if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
             folder.require_run(place)
+    if member is not None:
+        raise UsageError("--member picks a network of the run that --init names. Give --init the folder of that run.")
     return resolve(given)
 
 
@@ -124,8 +131,8 @@ def own_code(place: Path, named: Mapping[str, Any]) -> Table:
     return {name: code for name, code in found.items() if _names_a_file(code) and not configs.made_in_python(code)}
 
 
-def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
-    """With the user's neuron, chip and rule from the files that the config names. `moved` names any again."""
+def champion(place: Path, moved: Mapping[str, Any], member: int | None = None) -> Policy:
+    """Or else a `member`. The user's neuron and chip come from the config's files, unless `moved` names them."""
     moved, code = settings.check("network", Network, moved), own_code(place, moved)
     stated = folder.read_settings(place)
     for name in CODE:
@@ -134,7 +141,7 @@ def champion(place: Path, moved: Mapping[str, Any]) -> Policy:
                 f"the {name} of {place} was built in Python. Name a file that defines it with --network.{name} FILE, "
                 f"or use ne.load(folder, {name}=...).policy."
             )
-    policy = folder.load(place, **code | moved).policy
+    policy = folder.load(place, member=member, **code | moved).policy
     for name, given in moved.items():
         used = getattr(policy.network, name)
         if not _names_a_file(used) and set(_each(used)) != set(_each(given)):
@@ -264,7 +271,7 @@ class Retest(NamedTuple):
         return evaluate(self.policy, self.task, episodes=self.episodes, seed=self.seed, backend=backend, **self.faults)
 
 
-def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None) -> Retest:
+def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None, member: int | None = None) -> Retest:
     """`changes` has the user's settings of the task and of faults, and any file of `CODE` that has moved."""
     settings = config(place, changes)
     section, asked = settings["task"], changes["task"]
@@ -273,7 +280,7 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
             f"the {built[0]} of {place} was built in Python. Name a file that makes it with --{built[0]} FILE, or "
             "call ne.evaluate(ne.load(folder).policy, task)."
         )
-    policy = champion(place, changes["network"])
+    policy = champion(place, changes["network"], member)
     if section["name"] == "dataset" and not all(section[x].exists() for x in ("train", "validation") if section.get(x)):
         if not section.get("test"):
             raise UsageError(

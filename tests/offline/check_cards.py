@@ -36,7 +36,7 @@ def lower(devices, task, network, population=32, rank=0):
     return targets.lower_fitness(task, network, rank, devices[:1], population, MOSAIC)
 
 
-@pytest.mark.parametrize("name", ["bandit", "cartpole", "dock", "recall", "randman", "yinyang"])
+@pytest.mark.parametrize("name", ["bandit", "cartpole", "dock", "landing", "maze", "recall", "randman", "yinyang"])
 def test_a_default_run_of_a_built_in_task(devices, name):
     run = resolve({"task": name, "backend": "xla"})
     if run.network.plasticity is not None:  # which these kernels decline

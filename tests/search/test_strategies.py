@@ -14,7 +14,7 @@ from neuroevo.base import devices, plugins, settings
 from neuroevo.engine import catalog
 from neuroevo.engine.programs import Program
 
-FILES = list(plugins.builtin("strategies"))
+FILES = [name for name in plugins.builtin("strategies") if name not in ("map_elites", "nsga2")]  # those need goals
 # Compiling takes the time, so the quick suite leaves most of the registry to the slow one.
 EVERY = FILES + [pytest.param(name, marks=pytest.mark.slow) for name in catalog.strategy_names()]
 POPULATION, HORIZON = 32, 200
