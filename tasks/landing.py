@@ -13,7 +13,7 @@ GRAVITY, THRUST = 9.81, (-0.8, 0.5)  # the action is an acceleration, in g
 GROUND, ROOM, SETTLING, LONGEST = 0.05, 5.0, 0.5, 30.0  # in m, and in s
 SHORTEST_STEP = 0.02
 # What each episode draws uniformly: its step and the thrust's time constant in s, and the two noises of the sensor.
-LOW, HIGH = np.float32([SHORTEST_STEP, 0.005, 0.05, 0.0]), np.float32([0.0333, 0.04, 0.15, 0.25])
+LOW, HIGH = np.array([[SHORTEST_STEP, 0.005, 0.05, 0.0], [0.0333, 0.04, 0.15, 0.25]], np.float32)
 CRASH = 10.0  # what the score takes off for each m/s at the end, and for each m that is left
 
 

@@ -33,6 +33,7 @@ def export_command(
     file: str,
     /,
     *,
+    member: int | None = None,
     precision: str | None = None,
     readout: bool = True,
     dt: float | None = None,
@@ -47,6 +48,7 @@ def export_command(
     """Writes a run's champion or a policy.npz as FILE.c, as the NIR graph FILE.nir, or as a chip's arrays in FILE.npz.
 
     Args:
+        member: write this member of the run's front or repertoire instead.
         precision: round the weights to int8, int7, ... int2 or bfloat16, and test the network before and after.
         readout: NIR: end in the last layer's spikes.
         dt: NIR: the time step in ms of the tool that will run it (the run's).
@@ -75,8 +77,8 @@ def export_command(
 
     own = {"neuron": neuron, "chip": chip, "plasticity": plasticity}
     code = {name: reference for name, reference in own.items() if reference}
-    policy = policy_file.load_policy(place, **code) if place.is_file() else stored.champion(place, code)
-    test = functools.cache(lambda: _stored_test(place, code))
+    policy = stored.champion(place, code, member)
+    test = functools.cache(lambda: _stored_test(place, code, member))
     if precision is not None:
         policy = _rounded(policy, precision, test)
     if suffix == ".c":
@@ -104,10 +106,10 @@ def _check_target(place: Path, target: Path) -> None:
         nir.check_model(network.get("neuron", "lif"), on_chip=on_chip, plastic=plastic)
 
 
-def _stored_test(place: Path, code: dict[str, str]) -> stored.Retest:
+def _stored_test(place: Path, code: dict[str, str], member: int | None) -> stored.Retest:
     if place.is_file():
         raise UsageError("a policy's file holds no task. Export the run's folder to test on that.")
-    return stored.retest(place, {"task": {}, "network": code, "strategy": {}}, episodes=None, seed=None)
+    return stored.retest(place, {"task": {}, "network": code, "strategy": {}}, episodes=None, seed=None, member=member)
 
 
 def _rounded(policy: Policy, precision: str, test: Callable[[], stored.Retest]) -> Policy:

@@ -12,12 +12,14 @@ from neuroevo.base.errors import UsageError
 from neuroevo.cli import flags
 from neuroevo.data import Examples, read_examples
 from neuroevo.data.examples import within
-from neuroevo.formats import files, policy_file
+from neuroevo.formats import files
 from neuroevo.model.policy import Policy, probabilities
-from neuroevo.runs import folder, stored
+from neuroevo.runs import stored
 
 
-def predict_command(dir: str, file: str, /, *, out: Path | None = None, **given: Any) -> None:
+def predict_command(
+    dir: str, file: str, /, *, out: Path | None = None, member: int | None = None, **given: Any
+) -> None:
     """Writes the answers of a run's champion, or of a policy.npz, to a data file or a folder of recordings.
 
     The data needs no labels, and is read as the training data was. --task.NAME VALUE changes an option for reading it,
@@ -25,22 +27,19 @@ def predict_command(dir: str, file: str, /, *, out: Path | None = None, **given:
 
     Args:
         out: the .csv file to write. By default the answers are printed.
+        member: ask this member of the run's front or repertoire instead.
     """
     place, data = Path(dir), Path(file).expanduser()
     others = [name for name in given if name not in settings.SECTIONS]
     others += [f"network.{name}" for name in given["network"] if name not in stored.CODE]
     if others := others + [f"strategy.{name}" for name in given["strategy"]]:
-        raise flags.unknown_flag(others[0], ["out", "task.NAME"])
+        raise flags.unknown_flag(others[0], ["out", "member", "task.NAME"])
     options: dict[str, Any] = settings.check("task", read_examples, given["task"] | {"path": file})
     if out is not None:
         _check_target(out, data)
 
     code = {name: settings.convert(f"--network.{name}", words, str) for name, words in given["network"].items()}
-    if place.suffix.lower() == ".npz":
-        policy = policy_file.load_policy(place, **code)
-    else:
-        folder.require_run(place)
-        policy = stored.champion(place, code)
+    policy = stored.champion(place, code, member)
     if policy.decoding.actions or policy.decoding.action_space:
         raise UsageError(f"{place} has learnt a control task, and predict is for data. Use neuroevo eval.")
     options |= {"path": data, "like": policy}

@@ -110,7 +110,7 @@ def _places(goals: Goals, values: Table, errors: Table | None = None) -> np.ndar
 
 
 def _are_finite(values: Table) -> np.ndarray:
-    return np.isfinite(list(values.values())).all(0)
+    return np.logical_and.reduce([np.isfinite(x) for x in values.values()])
 
 
 def _rows(tree: Any, index: Any) -> Any:
@@ -214,7 +214,7 @@ class Archivist:
         task, network = self.experiment.task, self.experiment.network
         found = {SCORE: scored.scores} | figures.of_metrics(self.goals, scored.metrics, "score too")  # type: ignore[arg-type]
         costs = figures.of_costs(self.goals, task, network, weights.params, weights.scale, scored.tally)
-        return found | {name: x * np.float32([1, 0]) for name, x in costs.items()}
+        return found | {name: x * np.array([1, 0], np.float32) for name, x in costs.items()}
 
 
 def _in_batches(function: Any, table: Mapping[str, np.ndarray]) -> Table:

@@ -278,7 +278,7 @@ class InPrograms(Evaluator):
         return {"keys": devices.spread(of_key, (operands, data), _keys(words, first), self.mesh)}
 
     def _many_scores(self, words: Array, first: Array, weights: Weights, level: Array | None) -> Scored:
-        def of_network(fixed: tuple[Array, Array | None], own: Weights) -> Scored:
+        def of_network(fixed: tuple[Array, Array | None], own: Any) -> Scored:
             keys, level = fixed
             return jax.vmap(functools.partial(self._one, ((*own, level), None), final=True))(keys)
 

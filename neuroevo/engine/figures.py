@@ -55,10 +55,10 @@ def rounded(task: Task, network: Network, params: Params) -> Params:
     if not precision.is_integer(network.precision):
         return params
     names = [row.name for row in parameters.weight_rows(network, task.inputs, task.outputs)]
-    return params | {x: precision.for_kernels(formed(params[x]), network.precision, spikes=False) for x in names}  # type: ignore[misc]
+    return params | {x: precision.for_kernels(formed(params[x]), network.precision, spikes=False) for x in names}  # type: ignore[return-value]
 
 
-def _needed(network: Network, params: Mapping[str, Array]) -> list[Array]:
+def _needed(network: Network, params: Mapping[str, Array]) -> tuple[Array, ...]:
     """`trimming.needed`, for traced weights."""
     found: list[Array] = []
     live = (params["readout.weight"] != 0).any(1)
@@ -68,7 +68,7 @@ def _needed(network: Network, params: Mapping[str, Array]) -> list[Array]:
             live = _with_sources(recurrent != 0, live)
         found.insert(0, live)
         live = ((params[name_of(layer, "input")] != 0) & live).any(1)
-    return found
+    return tuple(found)
 
 
 def _with_sources(synapses: Array, live: Array) -> Array:

@@ -43,7 +43,7 @@ def draw(goals: Goals, runs: Mapping[str, Sequence[Drawn]], suffix: str) -> byte
 
 def _fronts(axes: Any, goals: Goals, other: int, runs: Sequence[Sequence[Drawn]], split: str) -> list[Any]:
     """The first objective against another. A line joins the members that are best in these two."""
-    up, along, marks = goals.objectives[0], goals.objectives[other], []
+    up, along, marks = goals.objectives[0], goals.objectives[other], list[Any]()
     for i, seeds in enumerate(runs):
         colour, marker = plots.COLOURS[i % len(plots.COLOURS)], plots.MARKERS[i % len(plots.MARKERS)]
         for values in (getattr(run, split) for run in seeds):

@@ -73,7 +73,9 @@ def shown(folder: Path) -> str:
     return str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder)
 
 
-def load(folder: str | Path, *, neuron: Any = None, chip: Any = None, plasticity: Any = None, member: int | None = None) -> Run:
+def load(
+    folder: str | Path, *, neuron: Any = None, chip: Any = None, plasticity: Any = None, member: int | None = None
+) -> Run:
     """Opens a run's folder. It never runs stored code, so pass your own `neuron`, `chip` or `plasticity` again.
 
     With `member`, its `policy` is that member of its front or repertoire, and not the champion.

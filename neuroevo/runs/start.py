@@ -79,7 +79,7 @@ def evolve(
     if seeds is not None and "seed" in options:
         raise UsageError("give seed or seeds, not both.")
     experiment = stored.resolve_new({"task": task, "network": network, "strategy": strategy, **options})
-    return _runs(begin(experiment, None if out is None else Path(out), seeds, caller, may_repeat=True))
+    return _runs(begin(experiment, None if out is None else Path(out), seeds, caller, may_repeat=out is not None))
 
 
 def resume(

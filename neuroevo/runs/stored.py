@@ -132,7 +132,12 @@ def own_code(place: Path, named: Mapping[str, Any]) -> Table:
 
 
 def champion(place: Path, moved: Mapping[str, Any], member: int | None = None) -> Policy:
-    """Or else a `member`. The user's neuron and chip come from the config's files, unless `moved` names them."""
+    """Or else a `member`. The user's neuron and chip come from the config's files, unless `moved` names them.
+
+    `place` may also be the file of a policy.
+    """
+    if place.suffix.lower() == ".npz" or place.is_file():
+        return members.policy_of(place, policy_file.load_policy(place, **moved), member)
     moved, code = settings.check("network", Network, moved), own_code(place, moved)
     stated = folder.read_settings(place)
     for name in CODE:

@@ -70,7 +70,9 @@ def store(table: Genome, rows: Array, strategy: Strategy, state: SearchState, po
         if strategy.decode:
             sign = [jnp.where(index < members, np.float32(1), np.float32(-1))] if strategy.mirrored else []
             genome = strategy.decode(state, genome, *sign)
-        whole = {name: x.base + x.left @ x.right if isinstance(x, LowRank) else x for name, x in genome.items()}
+        whole = {
+            name: jnp.asarray(x.base) + x.left @ x.right if isinstance(x, LowRank) else x for name, x in genome.items()
+        }
         return {name: table[name].at[rows[index]].set(whole[name].astype(table[name].dtype)) for name in table}
 
     return jax.lax.fori_loop(np.int32(0), is_kept.sum(dtype=jnp.int32), put, table)

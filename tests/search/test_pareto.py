@@ -57,7 +57,7 @@ def test_hypervolume_is_moocores(seed, objectives, levels):
 
 
 @pytest.mark.slow
-@given(SEEDS)
+@pytest.mark.parametrize("seed", range(4))
 def test_cells_and_thresholds_are_pyribs(seed):
     archives, rng, floor = pytest.importorskip("ribs.archives"), np.random.default_rng(seed), -3.0
     theirs = archives.GridArchive(
