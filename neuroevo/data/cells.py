@@ -143,7 +143,7 @@ def read_cells(
 
 def _different_texts(column: pd.Series, mark: Decimal) -> tuple[np.ndarray, list[str]]:
     """The different cells as a file would have them, and each row's index among them, which is -1 for none."""
-    codes, cells = pd.factorize(column.astype(str) if column.dtype.kind == "M" else column)
+    codes, cells = pd.factorize(column.astype(str) if column.dtype.kind == "M" else column, size_hint=1000)
     point = "." if mark == "point" else ","
     return codes, [str(cell).replace(".", point) if isinstance(cell, float) else str(cell) for cell in cells.tolist()]
 

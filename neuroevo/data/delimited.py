@@ -11,7 +11,7 @@ import itertools
 import re
 from array import array
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, TextIO
 
@@ -272,8 +272,9 @@ class _Top:
 # The rows
 
 
-def _read(opener: Opener, form: Form, source: str, text: Collection[int], ragged: bool) -> pd.DataFrame:
-    """All rows, indexed by their lines. A column is of float64, or of objects if it is `text` or has words."""
+def _read(opener: Opener, form: Form, source: str, types: Mapping[int, str], ragged: bool) -> pd.DataFrame:
+    """All rows, indexed by their lines. A column is of float64 unless `types` or its words need another type."""
+    text = {i for i, kind in types.items() if kind == "object"}
     columns = range(len(form.marks))
     usual_mark = Counter(form.marks).most_common(1)[0][0]
     parsed = [i for i in form.numeric if i not in text and form.marks[i] == usual_mark]
@@ -289,7 +290,7 @@ def _read(opener: Opener, form: Form, source: str, text: Collection[int], ragged
         "low_memory": False,
     }
     # Numbers grow in place, so that no second copy of the table is made.
-    lines, numbers = array("q"), {i: array("d") for i in form.numeric if i not in text}
+    lines, numbers = array("q"), {i: array(np.dtype(types.get(i, float)).char) for i in form.numeric - text}
     others: dict[int, list[pd.Series]] = {i: [] for i in columns}
     notes: list[int] = []
     with opener() as file:
@@ -300,17 +301,13 @@ def _read(opener: Opener, form: Form, source: str, text: Collection[int], ragged
             for i, column in rows.items():
                 if i in numbers:
                     values, words = _numbers_and_words(column, form.marks[i])
-                    numbers[i].frombytes(values.tobytes())
+                    numbers[i].frombytes(values.astype(numbers[i].typecode, copy=False).tobytes())
                     others[i] += [] if words is None else [words]
                 else:
                     others[i].append(column)
     if not lines:
         raise UsageError(f"{source}: there are no rows below the header.")
-    arrays = {i: np.frombuffer(numbers[i]) if i in numbers else np.empty(len(lines), object) for i in columns}
-    for i in columns:
-        for words in others.pop(i):
-            arrays[i] = arrays[i].astype(object, copy=False)
-            arrays[i][words.index] = words
+    arrays = {i: _joined(numbers.get(i), others.pop(i), len(lines)) for i in columns}
     index = pd.Index(np.frombuffer(lines, np.int64), name="line", copy=False)
     frame = pd.DataFrame({i: pd.Series(a, index, a.dtype, copy=False) for i, a in arrays.items()}, copy=False)
     last = arrays[0][-1]
@@ -320,6 +317,15 @@ def _read(opener: Opener, form: Form, source: str, text: Collection[int], ragged
         listed = ", ".join(map(str, notes[:5])) + (", ..." if len(notes) > 5 else "")
         warn(source, f"lines that look like notes or totals are skipped: {listed}.")
     return frame
+
+
+def _joined(numbers: array | None, pieces: list[pd.Series], rows: int) -> np.ndarray:
+    """A column, from its numbers and from the pieces that have its other cells."""
+    column = np.empty(rows, object) if numbers is None else np.frombuffer(numbers, numbers.typecode)
+    for words in pieces:
+        column = column.astype(object, copy=False)
+        column[words.index] = words
+    return column
 
 
 def _numbers_and_words(column: pd.Series, mark: Decimal) -> tuple[np.ndarray, pd.Series | None]:
@@ -343,8 +349,10 @@ def _pieces(
     line = form.first_line
     while text := file.read(max(PIECE, PIECE_PER_COLUMN * width)) + file.readline():
         text = text.removesuffix("\n") + "\n"
-        data, end = text.encode(), line + text.count("\n")
-        if not any(odd in text for odd in ("\ufeff", "\0", *header)) and _has_plain_rows(data, form.dialect, width):
+        data = text.encode()
+        end = line + int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # far faster than str.count
+        is_odd = any(odd in text for odd in ("\ufeff", "\0", *header))
+        if not is_odd and _has_plain_rows(data, form.dialect, end - line, width):
             yield data, np.arange(line, end)
             line = end
             continue
@@ -367,11 +375,11 @@ def _pieces(
             yield written.getvalue().encode(), np.array(lines, np.int64)
 
 
-def _has_plain_rows(data: bytes, dialect: Dialect, width: int) -> bool:
+def _has_plain_rows(data: bytes, dialect: Dialect, lines: int, width: int) -> bool:
     """Whether each line is a row of `width` cells that pandas reads rightly as it stands. As a rule they all are."""
     codes = np.frombuffer(data, np.uint8)
     ends = np.flatnonzero((codes == ord(dialect.separator)) | (codes == ord("\n")))  # of the cells
-    if len(ends) != width * data.count(b"\n") or (codes[ends[width - 1 :: width]] != ord("\n")).any():
+    if len(ends) != width * lines or (codes[ends[width - 1 :: width]] != ord("\n")).any():
         return False
     if b'"' in data:  # no separator or line break may stand between a pair of quotes
         cells = np.searchsorted(ends, np.flatnonzero(codes == ord('"')))
@@ -379,12 +387,11 @@ def _has_plain_rows(data: bytes, dialect: Dialect, width: int) -> bool:
             return False
     if b"'" in data and re.search(rb"(^|[\s,;|\"])'", data):
         return False
-    sizes = np.diff(ends, prepend=-1).reshape(-1, width) - 1
     if dialect.separator == " ":
-        return bool(sizes.all())
-    last = ends[width - 1 :: width]
-    ends_empty = (sizes[:, -1] == 0) | (codes[last - 1] == ord(" ")) | (codes[last - 2] == ord('"'))
-    return not (sizes[ends_empty, 1:] <= 2).all(1).any()  # such a line may be empty, or a note
+        return bool((np.diff(ends, prepend=-1) > 1).all())
+    before_last = codes[ends[width - 1 :: width] - 1], codes[ends[width - 1 :: width] - 2]
+    ends_empty = np.isin(before_last[0], list(f"{dialect.separator} \n".encode())) | (before_last[1] == ord('"'))
+    return not (np.diff(ends.reshape(-1, width)[ends_empty]) <= 3).all(1).any()  # such a line may be empty, or a note
 
 
 def _fitted_row(cells: list[str], width: int, ragged: bool, source: str, line: int, notes: list[int]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -44,11 +44,11 @@ def folder_as_table(folder: Path, files: Sequence[Path], as_table: Callable[[Pat
     columns = list(dict.fromkeys(column for name in (model, *places) for column in places[name]))
     columns = _usable(folder, columns, usual, places, like, has_header=bool(tables[model].header))
 
-    def read(text: Collection[int], ragged: bool) -> pd.DataFrame:
+    def read(types: Mapping[int, str], ragged: bool) -> pd.DataFrame:
         frames = []
         for name, own in places.items():
             renumbered = {own[column]: i for i, column in enumerate(columns) if column in own}
-            frame = tables[name].read([old for old, new in renumbered.items() if new in text], ragged)
+            frame = tables[name].read({old: types[new] for old, new in renumbered.items() if new in types}, ragged)
             frames.append(frame[list(renumbered)].rename(columns=renumbered))
         return pd.concat(frames, keys=list(places), names=["file"])
 

@@ -145,7 +145,7 @@ def refuse_leaks(
 
     `units` [rows] numbers the groups or examples that stay in one split, if there are any.
     """
-    classes, targets = pd.factorize(y)[0], _as_targets(y)
+    classes, targets = pd.factorize(y, size_hint=SAMPLE)[0], _as_targets(y)
     labelled = np.flatnonzero(classes >= 0)
     if len(labelled) < ENOUGH:
         return
@@ -244,7 +244,7 @@ def _doubt(
 
 def _as_targets(y: np.ndarray) -> np.ndarray | None:
     """y as numbers, if it looks like a regression's targets and not like classes."""
-    values = pd.to_numeric(pd.Series(pd.unique(y)).dropna(), errors="coerce")
+    values = pd.to_numeric(pd.Series(pd.factorize(y, size_hint=SAMPLE)[1]), errors="coerce")
     if values.hasnans or not (len(values) > 20 or (len(values) > 5 and (values % 1).any())):
         return None
     return pd.to_numeric(y).astype(np.float64)

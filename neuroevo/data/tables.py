@@ -8,7 +8,7 @@ import functools
 import itertools
 import re
 import shlex
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -56,8 +56,8 @@ class Table(NamedTuple):
         main: which of those rows has the names. The others have units, or names for sets of columns.
         marks: each column's decimal mark.
         top: each column's first cells, as text.
-        read: gives all rows. It takes the columns to leave as text, and whether a row may end early. The name of its
-            index is "line" or "row", for messages. The index of a folder has the level "file" before that.
+        read: gives all rows. It takes the type that suits some columns, "object" for text or "float32", and whether a
+            row may end early. Its index is named "line" or "row", for messages. A folder's has "file" before that.
         marks_gaps: whether missing cells have a mark of their own, as in a DataFrame. The label NA is then a class.
     """
 
@@ -66,7 +66,7 @@ class Table(NamedTuple):
     main: int
     marks: list[Decimal]
     top: list[list[str]]
-    read: Callable[[Collection[int], bool], pd.DataFrame]
+    read: Callable[[Mapping[int, str], bool], pd.DataFrame]
     marks_gaps: bool = False
 
 
@@ -86,7 +86,7 @@ def frame_as_table(frame: pd.DataFrame, source: str, like: Recipe) -> Table:
         elif column.dtype.kind == "O" and not all(map(pd.api.types.is_scalar, column[:100])):
             raise UsageError(f"{source}: a cell of column {frame.columns[i]!r} has several values. Give each a column.")
     top = rows[:100].astype(str).fillna("").to_numpy().T.tolist()
-    return Table(source, header, -1, [like.decimal or "point"] * len(top), top, lambda text, ragged: rows, True)
+    return Table(source, header, -1, [like.decimal or "point"] * len(top), top, lambda types, ragged: rows, True)
 
 
 class Roles(NamedTuple):
@@ -162,7 +162,8 @@ def from_table(
     text |= {i for i in (roles.example, roles.group) if i is not None}
     if roles.label is not None and not _has_targets(table.top[roles.label]):
         text.add(roles.label)
-    rows = Rows(table, names, table.read(text, roles.series), later)
+    types = {i: "float32" for i in roles.inputs if _is_measurement(table, i, names[i], like)}
+    rows = Rows(table, names, table.read(types | dict.fromkeys(text, "object"), roles.series), later)
     if roles.label is not None:
         missing = like.missing or () if table.marks_gaps else like.missing
         y = read_labels(rows.frame[roles.label], table.marks[roles.label], missing, classes, table.source)
@@ -202,6 +203,15 @@ def from_table(
         return series.from_long_table(examples, whose, _times(rows, roles, like, runs, optional=False))
     times = None if roles.time is None else _times_of_recordings(rows, roles, like, runs)
     return series.from_recordings(examples, whose, times, later=later, grouped=like.group is not None)
+
+
+def _is_measurement(table: Table, i: int, name: str, like: Recipe) -> bool:
+    """Whether a column's first cells show that float32 can hold it: it is no time or id, and needs no origin."""
+    if like.origin or like.missing or leaks.is_named_as_time(name) or len(table.top[i]) < 500:
+        return False
+    values = np.array([number(cell, table.marks[i]) for cell in table.top[i][:50]], float)
+    is_wide = np.ptp(values) > 2**-8 * np.abs(values).max()  # False for NaN
+    return bool(is_wide and len(set(values[values % 1 > 0])) > FEW and not leaks.is_sorted(values))
 
 
 def _has_targets(labels: list[str]) -> bool:

@@ -6,6 +6,7 @@ import io
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -194,3 +195,15 @@ def test_a_table_that_cannot_fit_in_memory_is_refused_from_its_top(read, monkeyp
     monkeypatch.setattr(machine, "memory", lambda: 2_000_000)
     with pytest.raises(UsageError, match=r"about 100,000 rows.*of memory"):
         read("1.5,2.5,0\n" * 99_999 + "too short\n", label="last")
+
+
+def test_long_columns_lose_no_digits_that_float32_or_an_origin_would_keep(tmp_path):
+    rng = np.random.default_rng(0)
+    columns = {"plain": rng.normal(size=800), "narrow": 1e7 + rng.random(800), "time": 3e4 + np.arange(800) / 1e3}
+    frame = pd.DataFrame(columns).round(9).assign(label=rng.choice(["a", "b"], 800))
+    frame.to_csv(tmp_path / "long.csv", index=False)
+    with pytest.warns(UserWarning, match="orders the rows in time"):
+        examples = read_examples(tmp_path / "long.csv")
+    assert np.array_equal(examples.x[:, 0, 0], frame.plain.astype(np.float32))
+    assert examples.x[:, 0, 1] == pytest.approx(frame.narrow - examples.recipe.origin[1], abs=1e-6)
+    assert len(np.unique(examples.times)) == 800
