@@ -29,6 +29,7 @@ from neuroevo.problems.simulators.task import simulator as simulator
 from neuroevo.problems.supervised import classification as classification
 from neuroevo.problems.supervised import regression as regression
 from neuroevo.problems.task import Task as Task
+from neuroevo.reports.circuit import show as show
 from neuroevo.reports.episodes import raster as raster
 from neuroevo.reports.episodes import video as video
 from neuroevo.runs.compare import compare as compare

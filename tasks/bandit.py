@@ -35,4 +35,13 @@ def bandit(*, arms: int = 5, pulls: int = 100, episodes: int = 32) -> ne.Task:
         "validation_episodes": 2048,  # the odds of one episode move its score by 17
         "test_episodes": 16384,
     }
-    return ne.control(reset, step, actions=ne.Discrete(arms), steps=pulls, episodes=episodes, defaults=tuned)
+    return ne.control(
+        reset,
+        step,
+        actions=ne.Discrete(arms),
+        steps=pulls,
+        episodes=episodes,
+        defaults=tuned,
+        input_names=[*(f"pulled {arm}" for arm in range(arms)), "paid"],
+        output_names=[f"pull {arm}" for arm in range(arms)],
+    )

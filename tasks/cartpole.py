@@ -45,5 +45,13 @@ def cartpole(*, steps: int = 500, episodes: int = 4) -> ne.Task:
     """
     tuned = {"network": {"ticks": 2}, "generations": 60}
     return ne.control(
-        reset, step, actions=ne.Discrete(2), steps=steps, episodes=episodes, render=render, defaults=tuned
+        reset,
+        step,
+        actions=ne.Discrete(2),
+        steps=steps,
+        episodes=episodes,
+        render=render,
+        defaults=tuned,
+        input_names=("position", "speed", "angle", "spin"),
+        output_names=("push left", "push right"),
     )

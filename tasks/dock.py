@@ -54,5 +54,13 @@ def dock(*, steps: int = 100, episodes: int = 16) -> ne.Task:
     """
     tuned = {"network": {"ticks": 2, "readout_gain": 2.0}, "generations": 200}
     return ne.control(
-        reset, step, actions=ne.Continuous(2), steps=steps, episodes=episodes, render=render, defaults=tuned
+        reset,
+        step,
+        actions=ne.Continuous(2),
+        steps=steps,
+        episodes=episodes,
+        render=render,
+        defaults=tuned,
+        input_names=("x", "y", "speed x", "speed y"),
+        output_names=("thrust x", "thrust y"),
     )

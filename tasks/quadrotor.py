@@ -17,6 +17,8 @@ ROTORS = 0.028 * np.array([[1, -1, 0], [-1, -1, 0], [-1, 1, 0], [1, 1, 0]], np.f
 LEVERS = np.stack([ROTORS[:, 1], -ROTORS[:, 0], 0.005964552 * np.array([-1, 1, -1, 1], np.float32)])
 FULL_THRUST = 3.16e-10 * 21_702**2  # newtons of one rotor
 MOTOR_LAG, HOVER = 0.15, 0.334  # seconds, and the action that carries the weight
+VECTORS = ("position ", "rotation x", "rotation y", "rotation z", "velocity ", "spin ")  # a matrix has three rows
+SENSORS = [vector + axis for vector in VECTORS for axis in "xyz"]
 SENSOR_NOISE = np.repeat(np.array([0.001, 0.002], np.float32), [12, 6])
 
 
@@ -72,8 +74,17 @@ def quadrotor(*, rotor_speeds: bool = True, steps: int = 500, episodes: int = 8)
         "validate_every": 50,
         "validation_episodes": 1024,  # few starts end in a crash, and they decide the score
     }
-    actions = ne.Continuous(4)
-    return ne.control(reset, step, actions=actions, steps=steps, episodes=episodes, render=render, defaults=tuned)
+    return ne.control(
+        reset,
+        step,
+        actions=ne.Continuous(4),
+        steps=steps,
+        episodes=episodes,
+        render=render,
+        defaults=tuned,
+        input_names=SENSORS + [f"rotor {i}" for i in range(4) if rotor_speeds],
+        output_names=[f"motor {i}" for i in range(4)],
+    )
 
 
 def _half_angle(share: Array) -> Array:

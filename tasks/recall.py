@@ -46,4 +46,8 @@ def recall(*, delay: int = 100, cues: int = 2, batch: int = 32, noise: float = 0
     network = {"neuron": "alif", "ticks": 1, "tau": 40.0, "tau_spread": 3.0, "adaptation": 0.3, "gain": 2.0}
     network |= {"readout_gain": 3.0, "evolve": ("weights", "bias", "tau", "tau_adapt")}
     defaults = {"network": network, "strategy": {"weight_decay": 0.005}, "generations": 500}
-    return ne.Task(fitness, inputs=inputs, outputs=cues, score=score, defaults=defaults)
+    answers = [f"cue {cue}" for cue in range(cues)]
+    channels = [f"{group}, channel {i}" for group in (*answers, "question") for i in range(CHANNELS_A_CUE)]
+    return ne.Task(
+        fitness, inputs=inputs, outputs=cues, score=score, defaults=defaults, input_names=channels, output_names=answers
+    )

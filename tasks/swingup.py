@@ -66,6 +66,8 @@ def swingup(*, hard: bool = False, steps: int = 1000, episodes: int | None = Non
         episodes=(8 if hard else 3) if episodes is None else episodes,
         render=render,
         defaults=TUNED,
+        input_names=("position", "speed", "cos angle", "sin angle", "spin"),
+        output_names=("force",),
     )
 
 

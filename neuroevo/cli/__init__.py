@@ -21,6 +21,7 @@ COMMANDS = {
     "resume": ("run", "go on with a run or a sweep where it stopped"),
     "eval": ("eval", "test a run's champion"),
     "predict": ("predict", "write a champion's answers to a file or folder of data"),
+    "show": ("show", "draw the circuit of a run's champion"),
     "export": ("export", "write a run's champion as a NIR graph, as C, or for a chip"),
     "compare": ("compare", "tabulate and plot runs side by side"),
     "bench": ("bench", "measure speed on this machine"),

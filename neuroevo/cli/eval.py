@@ -1,6 +1,7 @@
 """`neuroevo eval`."""
 
 import json as json_format
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
 from neuroevo.runs import result
-from neuroevo.runs.stored import retest
+from neuroevo.runs.stored import Retest, retest
 
 
 def eval_command(
@@ -51,14 +52,9 @@ def eval_command(
         video: draw that episode into this .gif or .mp4 file.
         speed: the steps that the video plays in a second.
     """
-    others = [name for name in given if name not in SECTIONS]
-    others += [f"network.{name}" for name in given["network"] if name not in CODE]
-    others += [configs.flag("strategy", name) for name in given["strategy"]]
-    if others:
-        raise flags.unknown_flag(others[0], [*flags.flags_of(eval_command), "task.NAME"])
     check_number("--speed", speed, low=0.1, high=10**4)
-    given |= {name: x for name, x in (("mismatch", mismatch), ("dead", dead)) if x is not None}
-    test = retest(Path(dir), given, episodes=episodes, seed=seed, member=member)
+    test = opened(eval_command, dir, given, episodes=episodes, seed=seed, member=member)
+    test.faults.update({name: x for name, x in (("mismatch", mismatch), ("dead", dead)) if x is not None})
     faults = Faults(**test.faults)
     episode_files.check(raster, video, test.task)
     score, unit = test.score(backend), "episodes" if test.task.data is None else "examples"
@@ -72,3 +68,13 @@ def eval_command(
             files.write(raster, episode_files.draw_raster(episode, test.policy.network.dt, raster.suffix))
         if video:
             files.write(video, episode_files.draw_video(test.task, episode, speed, video.suffix))
+
+
+def opened(command: Callable[..., None], dir: str, given: dict[str, Any], **options: Any) -> Retest:
+    """The run's champion and its task. `given` has the flags that are no arguments of the `command`."""
+    others = [name for name in given if name not in SECTIONS]
+    others += [f"network.{name}" for name in given["network"] if name not in CODE]
+    others += [configs.flag("strategy", name) for name in given["strategy"]]
+    if others:
+        raise flags.unknown_flag(others[0], [*flags.flags_of(command), "task.NAME"])
+    return retest(Path(dir), given, **options)

@@ -10,9 +10,9 @@ from jax import Array
 from neuroevo.base.errors import UsageError, check_choice, check_count, check_number
 from neuroevo.engine import evaluators
 from neuroevo.engine.evaluators import Evaluator, KeyWords, Operands
-from neuroevo.model import costs, matching
+from neuroevo.model import costs, matching, trimming
 from neuroevo.model.costs import Tally
-from neuroevo.model.faults import NO_FAULTS, Faults
+from neuroevo.model.faults import ALIVE, NO_FAULTS, Faults
 from neuroevo.model.policy import Policy
 from neuroevo.problems import baselines, supervised
 from neuroevo.problems.levels import FULL
@@ -49,9 +49,16 @@ class Scorer:
     def __init__(self, evaluator: Evaluator) -> None:
         self.evaluator, self.task = evaluator, evaluator.task
 
-    def __call__(self, policy: Policy, split: str, seed: int, episodes: int, level: float = FULL) -> Score:
-        """The score over the split's examples if the task gives one for each, and else over `episodes` keys."""
+    def __call__(
+        self, policy: Policy, split: str, seed: int, episodes: int, level: float = FULL, alive: np.ndarray | None = None
+    ) -> Score:
+        """The score over the split's examples if the task gives one for each, and else over `episodes` keys.
+
+        `alive` has a float32 for each hidden neuron, which is 0 for one that is to be dead.
+        """
         words, operands = stream(seed, STREAMS[split]), _operands(policy, self.task, level)
+        if alive is not None:
+            operands = ({**operands[0], ALIVE: alive}, *operands[1:])
 
         scored, by_example = self.evaluator.sample(operands, words, split, episodes)
         tally = scored.tally
@@ -157,6 +164,25 @@ def evaluate(
     check_choice("split", split, SPLITS)
     require_new_examples(task, split)
     return Scorer(_evaluator(policy, task, backend, Faults(mismatch, dead)))(policy, split, seed, episodes, level)
+
+
+def without_each_neuron(
+    policy: Policy, task: Task, *, episodes: int, seed: int, backend: str
+) -> tuple[Score, np.ndarray]:
+    """The validation score, and for each hidden neuron the score on the same episodes or examples when it is dead."""
+    task = _fitted(policy, task, to_score=True)
+    check_count("episodes", episodes, high=10**7)
+    check_count("seed", seed, low=0, high=2**32 - 1)
+    require_new_examples(task, "validation")
+    scorer, needed = Scorer(_evaluator(policy, task, backend, NO_FAULTS)), np.concatenate(trimming.needed(policy))
+
+    def without(neuron: int | None) -> Score:
+        alive = np.float32(1) - (np.arange(len(needed)) == neuron)
+        return scorer(policy, "validation", seed, episodes, alive=alive)
+
+    with scorer.evaluator.kept_ready(task):
+        intact = without(None)
+        return intact, np.array([without(neuron) if counts else intact for neuron, counts in enumerate(needed)])
 
 
 def rollout(

@@ -21,7 +21,7 @@ from neuroevo.base import noise
 from neuroevo.base.errors import check_number
 from neuroevo.kernels import axons
 from neuroevo.kernels.cell import SCALAR, Cell, plain_tracing
-from neuroevo.kernels.layer import Layer, LowRank, Quantised, Readout, Weights
+from neuroevo.kernels.layer import Layer, LowRank, Plastic, Quantised, Readout, Weights
 from neuroevo.model import batches, lowering
 from neuroevo.model import chip as chips
 from neuroevo.model import net as nets
@@ -118,7 +118,9 @@ def draw_faults(net: Net, key: Array) -> Net:
         return net
     network, faults = net._network, net._faults
     dead_key, mismatch_key = jax.random.split(jax.random.fold_in(key, STREAM))
-    alive = jnp.where(jax.random.bernoulli(dead_key, faults.dead, net._alive.shape), 0.0, net._alive)
+    alive = net._alive
+    if faults.dead:
+        alive = jnp.where(jax.random.bernoulli(dead_key, faults.dead, alive.shape), 0.0, alive)
     if network.chip is None:
         lives = jnp.split(alive, np.cumsum(network.hidden)[:-1])
     else:  # all its neurons are one layer, which ends with the outputs
@@ -169,7 +171,14 @@ def _mismatched(net: Faulty, index: int, factors: _Factors) -> Layer:
         bias=factors.times(layer.bias),
         coefficients=(layer.coefficients[0], *coefficients),
         readout=readout,
+        plastic=None if layer.plastic is None else _mismatched_rule(layer.plastic, factors),
     )
+
+
+def _mismatched_rule(plastic: Plastic, factors: _Factors) -> Plastic:
+    """The kernels have one strength for all plastic synapses that leave a neuron, so these share a factor."""
+    matrices = {part: x._replace(strength=factors.times(x.strength)) for part, x in sorted(plastic.matrices.items())}
+    return Plastic(matrices, jax.tree.map(factors.times, plastic.modulator))
 
 
 def _dense(weights: Weights) -> Array:

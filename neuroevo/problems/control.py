@@ -1,7 +1,7 @@
 """Control tasks: a network in a loop with an environment."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -30,6 +30,8 @@ def control(
     episodes: int = 4,
     render: Callable[[Any], Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
 ) -> Task:
     """A task whose fitness is the mean return of some episodes.
 
@@ -47,6 +49,8 @@ def control(
         episodes: episodes for each candidate in each generation.
         render: draws a state as a uint8 image `[height, width, 3]`, with NumPy values.
         defaults: tuned settings, as for `ne.Task`.
+        input_names: a name for each number of the flattened observation, for `ne.show`.
+        output_names: likewise for each continuous action, or for each choice.
     """
     devices.claim_cores()
     check_count("steps", steps, high=10**9)
@@ -91,6 +95,8 @@ def control(
         score=score,
         render=render,
         defaults=defaults,
+        input_names=input_names,
+        output_names=output_names,
         decoding=env.decoding,
         record=record,
         why_stepwise=why_stepwise,

@@ -144,7 +144,10 @@ def for_testing(policy: Policy, examples: Examples) -> Task:
     own, settings = policy.decoding, Settings(batch=1, noise=0.0, calibrate=False)
     examples = splits.prepare_test(examples, own.recipe or examples.recipe, policy.inputs, own.labels)
     pool = splits.collect_test(examples, own.labels)
-    return _for_policy(pool, settings, _decoding(examples, own.labels, settings), policy, "score")
+    task = _for_policy(pool, settings, _decoding(examples, own.labels, settings), policy, "score")
+    assert task._data_set is not None
+    gone = "the run's validation examples are gone with their file. Name it again with --task.train FILE."
+    return replace(task, _data_set=task._data_set._replace(spent={**task._data_set.spent, "validation": gone}))
 
 
 def adapted(task: Task, policy: Policy, purpose: Purpose) -> Task:

@@ -1,6 +1,6 @@
 """A task: a pure function of one network."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -58,6 +58,8 @@ class Task:
         render: draws one state of an episode, as a uint8 image `[height, width, 3]`.
         defaults: tuned settings, under "network", "strategy", "generations" and the other names of a config file.
         gradient_defaults: likewise, and laid over `defaults` under the strategy `gradient`.
+        input_names: a name for each input, for `ne.show`.
+        output_names: likewise for each output.
         decoding: what the readout means; stored with the policy.
         record: `record(net, key)`, with data as above, gives one `Episode` for `ne.rollout` and TensorBoard.
             If it takes `limit`, TensorBoard asks for at most that many steps.
@@ -77,6 +79,8 @@ class Task:
     render: Callable[[Any], Any] | None = None
     defaults: Mapping[str, Any] | None = None
     gradient_defaults: Mapping[str, Any] | None = None
+    input_names: Sequence[str] | None = None
+    output_names: Sequence[str] | None = None
     decoding: Decoding = field(default_factory=Decoding)
     record: Callable[..., Any] | None = None
     calibrate: Callable[..., Any] | None = None

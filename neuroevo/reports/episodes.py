@@ -40,10 +40,7 @@ def check(raster: Path | None, video: Path | None, task: Task) -> None:
     for flag, path, suffixes in (("--raster", raster, plots.FORMATS), ("--video", video, VIDEOS)):
         if path is None:
             continue
-        if path.suffix.lower() not in suffixes:
-            raise UsageError(f"the file of {flag} must end in {' or '.join(suffixes)}, not {path.suffix!r}.")
-        if not path.parent.is_dir() or path.is_dir():
-            raise UsageError(f"{flag} cannot write {path}. Name a file in a folder that exists.")
+        plots.check_file(flag, path, suffixes)
         if not evaluators.has_episodes(task):
             raise UsageError(f"{flag} needs an episode, and this task records none. Give its ne.Task a `record`.")
     if raster is not None:

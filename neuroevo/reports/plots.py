@@ -5,6 +5,7 @@ import io
 import math
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,14 @@ class Mark(NamedTuple):
     interval: tuple[float, float] | None  # of y
     seeds: Sequence[tuple[float | str, float]]  # each one's own x and y
     place: int | None  # on the Pareto front, counted from its cheapest point
+
+
+def check_file(flag: str, path: Path, suffixes: Sequence[str] = FORMATS) -> None:
+    """Refuses a picture that could not be written, before any long work."""
+    if path.suffix.lower() not in suffixes:
+        raise UsageError(f"the file of {flag} must end in {' or '.join(suffixes)}, not {path.suffix!r}.")
+    if not path.parent.is_dir() or path.is_dir():
+        raise UsageError(f"{flag} cannot write {path}. Name a file in a folder that exists.")
 
 
 @contextlib.contextmanager

@@ -277,7 +277,7 @@ class Retest(NamedTuple):
 
 
 def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | None, member: int | None = None) -> Retest:
-    """`changes` has the user's settings of the task and of faults, and any file of `CODE` that has moved."""
+    """`changes` has the user's settings of the task, and any file of `CODE` that has moved."""
     settings = config(place, changes)
     section, asked = settings["task"], changes["task"]
     if built := [configs.flag("task", name) for name, value in section.items() if configs.made_in_python(value)]:

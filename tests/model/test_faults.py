@@ -113,7 +113,7 @@ def by_hand(policy, net):
     return dataclasses.replace(policy, network=dataclasses.replace(policy.network, precision="float32"), params=params)
 
 
-@pytest.mark.parametrize("precision", ["int3", slow("bfloat16")])
+@pytest.mark.parametrize("precision", [slow("int3"), slow("bfloat16")])
 def test_every_weight_and_neuron_parameter_gets_a_factor_of_its_own(precision):
     policy = random_policy(ne.Network(hidden=(64, 64), threshold=3.0, max_delay=3, precision=precision), 8, 64)
     made = by_hand(policy, jax.jit(lambda: draw_faults(faulty(policy, mismatch=0.2), jax.random.key(0)))())
@@ -168,6 +168,7 @@ def test_a_chip_is_hit_after_its_rounding_and_its_outputs_never_die():
     np.testing.assert_array_equal(without.readout, cut_off.net()(x).readout)
 
 
+@pytest.mark.slow
 def test_candidates_meet_the_same_device_and_low_rank_weights_are_hit_whole():
     policy, rng = random_policy(ne.Network(hidden=(6,)), 3, 2), np.random.default_rng(1)
     base, left, right = policy.params["layer0.input"], rng.normal(size=(3, 1)), rng.normal(size=(1, 6))
@@ -177,6 +178,22 @@ def test_candidates_meet_the_same_device_and_low_rank_weights_are_hit_whole():
         return draw_faults(faulty(policy, params={"layer0.input": weights}, **BOTH), jax.random.key(0))._layers[0].input
 
     np.testing.assert_allclose(drawn(ne.LowRank(base, left, right)) / (base + left @ right), drawn(base) / base, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_plastic_network_is_hit_and_its_dead_neurons_stay_dead():
+    task, key = ne.task("bandit", pulls=20), jax.random.key(0)
+    network = ne.Network(hidden=(8,), plasticity="modulated", plastic=("input", "recurrent", "readout"), max_delay=1)
+    policy = random_policy(network, task.inputs, task.outputs, decoding=task.decoding)
+    before, after = policy.net()._layers[0], draw_faults(faulty(policy, **BOTH), key)._layers[0]
+    assert (before.plastic.matrices["readout"].strength != after.plastic.matrices["readout"].strength).all()
+    assert (before.plastic.modulator[0] != after.plastic.modulator[0]).all()
+    found, expected = (
+        jax.jit(task.score)(faulty(policy, x, **BOTH), key)[1]["activity"].counts[0] for x in ("events", "xla")
+    )
+    np.testing.assert_array_equal(found, expected)
+    is_dead = after.coefficients[0] == 0
+    assert is_dead.any() and found.any() and not found[is_dead].any()
 
 
 def series():
@@ -270,7 +287,7 @@ def test_a_simulators_episodes_meet_devices_of_their_own(tmp_path):
     assert run.history[-1]["firing_rate"] == run.result["test_firing_rate"] == 0
 
 
-@pytest.mark.parametrize("run", ["format1/control", slow("format2/control"), slow("format1/classification")])
+@pytest.mark.parametrize("run", [slow("format1/control"), slow("format2/control"), slow("format1/classification")])
 @pytest.mark.filterwarnings("ignore")
 def test_an_old_run_is_tested_under_faults(run, tmp_path):
     place = shutil.copytree(FIXTURES / run, tmp_path / "run")
