@@ -50,6 +50,8 @@ def _unknown_task(name: str, builtin: list[str]) -> UsageError:
         return UsageError(f"unknown task {name!r}. For a simulator, use the task gymnasium, with --task.env {name}.")
     if Path(name).suffix and os.path.isfile(name):
         return UsageError(f"unknown task {name!r}. For a data file, use the task dataset, with --task.train {name}.")
+    if os.path.isdir(name):
+        return UsageError(f"unknown task {name!r}. For recordings, use the task dataset, with --task.train {name}.")
     return unknown("task", name, builtin)
 
 
