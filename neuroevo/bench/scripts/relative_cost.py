@@ -3,6 +3,7 @@
     python -m neuroevo.bench.scripts.relative_cost sizes [WORKLOAD...]   ten times the population, batch or steps
     python -m neuroevo.bench.scripts.relative_cost delays [TASK...]      fixed and evolving delays of up to 16 ticks
     python -m neuroevo.bench.scripts.relative_cost plasticity            plastic recurrent weights, also in vmap(scan)
+    python -m neuroevo.bench.scripts.relative_cost archives              a front or a repertoire
 
 The runs take turns, a generation each, so that they see the same machine. The median of the ratios counts.
 """
@@ -90,6 +91,17 @@ def plasticity(_):
     compare("control-32", runs, range(20, 60), for_each_step=False, plain=baseline.compiled(shape, timing.Effort(1, 0)))
 
 
+def archives(_):
+    """No run has a firing target, since one with an archive takes none."""
+    front, grid = {"objectives": ["score", "firing_rate"]}, {"descriptors": ["x:-1:1:20", "y:-1:1:20"]}
+    rates = {"descriptors": ["firing_rate:0:0.4:20", "episode_length:0:1000:20"]}
+    for name, cells in (("swingup", rates), ("maze", grid)):
+        runs = {"plain": {}, "front": front, "repertoire": cells}
+        runs |= {"nsga2": front | {"strategy": "nsga2"}, "map_elites": cells | {"strategy": "map_elites"}}
+        usual = {"task": ne.task(name), "firing_target": None}
+        compare(name, {kind: usual | own for kind, own in runs.items()}, range(20, 200), for_each_step=False)
+
+
 if __name__ == "__main__":
     devices.claim_cores()
-    {"sizes": sizes, "delays": delays, "plasticity": plasticity}[sys.argv[1]](sys.argv[2:])
+    {"sizes": sizes, "delays": delays, "plasticity": plasticity, "archives": archives}[sys.argv[1]](sys.argv[2:])
