@@ -21,11 +21,11 @@ from neuroevo.search.strategy import Genome, Population, SearchState, Strategy, 
 
 STEADY, SEARCHERS = 6, 8  # the others are scouts
 LIFE = 16  # turns of a scout. After as many, a steady searcher may go on from the state of a better one
-LEAD = 0.7  # which must be this much nearer to its goal
-MEMORY = 0.7  # of a searcher's running values, from one of its turns to the next
+MEMORY = 0.85  # of a searcher's running values, from one of its turns to the next
 FINDS = 16  # candidates that are offered beside the searchers' centres
 # These are in units of each objective's range.
 FADE = 0.001  # what a find loses in a generation, since it may have been lucky
+LEAD = 0.15  # what makes that one better. Less would often be noise, and a good network would be lost
 BEYOND = 0.1  # the ideal point lies this far beyond the best, so that the best is pulled on too
 SMOOTH = 0.02  # of the maximum over the objectives
 EVERYTHING = 0.02  # the weight of a plain sum, so that no objective is given away for nothing
@@ -82,7 +82,7 @@ def for_front(inner: Strategy, objectives: int) -> Strategy:
         turn, is_due = state.generation % SEARCHERS, state.generation // SEARCHERS % LIFE == LIFE - 1
         # What one searcher has learnt helps the others, and one whose network has fallen silent is rescued.
         distances = distance(values, state.weights[turn])
-        source = jnp.where(is_due & (distances.min() < LEAD * distances[turn]), distances.argmin(), turn)
+        source = jnp.where(is_due & (distances.min() < distances[turn] - LEAD), distances.argmin(), turn)
         going_on = _row(searchers, source), state.weights[turn], values[source]
         starts = is_due & (turn >= STEADY) & (found > -np.inf).any()
         current, weights, value = jax.tree.map(

@@ -1,6 +1,7 @@
 """Fronts and repertoires whose best answers are known, as ordinary tasks. docs/archives.md has the commands.
 
-In `zdt1` and `sphere` the point that is searched for is the readout's bias, which is all that evolves.
+In `zdt1` and `sphere` the point that is searched for is the readout's bias, which is all that evolves. Its gain
+makes one unit of a gene one unit of the point.
 """
 
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ def _of_a_point(function, size: int, **defaults) -> ne.Task:  # type: ignore[no-
     def fitness(net, key):  # type: ignore[no-untyped-def]
         return function(net.step(net.reset(), jnp.zeros(1))[1])
 
-    network = {"hidden": 1, "ticks": 1, "readout_tau": 0.0, "evolve": ["readout.bias"], "readout_gain": 10.0}
+    network = {"hidden": 1, "ticks": 1, "readout_tau": 0.0, "evolve": ["readout.bias"], "readout_gain": 2.5}
     defaults |= {"network": network, "backend": "xla", "validation_episodes": 1, "test_episodes": 1}
     return ne.Task(fitness, inputs=1, outputs=size, defaults=defaults)
 
@@ -27,7 +28,7 @@ def zdt1() -> ne.Task:
     """Zitzler, Deb and Thiele's first problem, with 30 variables. Its best hypervolume is 0.8767."""
 
     def function(point: Array) -> tuple[Array, dict[str, Array]]:
-        x = jnp.clip(0.5 + point / 4, 0, 1)
+        x = jnp.clip(0.5 + point, 0, 1)
         g = 1 + 9 * x[1:].mean()
         return -g, {"f1": x[0], "f2": g - jnp.sqrt(x[0] * g)}
 
