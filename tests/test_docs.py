@@ -64,6 +64,12 @@ def test_examples_run(page, tmp_path):
         assert result.returncode == 0, f"{command}\n{result.stderr}"
 
 
+def test_the_readme_lists_every_page():
+    """Its table is also the site's list of pages."""
+    listed = re.findall(r"\]\(docs/(\w+\.\w+)\)", (ROOT / "README.md").read_text().partition("\n## Manual\n")[2])
+    assert {page.name for page in (ROOT / "docs").iterdir() if page.suffix in (".md", ".ipynb")} == set(listed)
+
+
 def prose(page):
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
 

@@ -51,7 +51,7 @@ def markdown(columns: Sequence[Column]) -> str:
 
 def html(columns: Sequence[Column]) -> str:
     def cells(column: Column) -> list[str]:
-        style = f'style="text-align: {"right" if column.numeric else "left"}"'
+        style = f'style="text-align: {"right; white-space: nowrap" if column.numeric else "left"}"'
         title, *rest = map(escape, _texts(column))
         rest = [cell.replace("+-", "&plusmn;") if column.numeric else cell for cell in rest]
         return [f"<th {style}>{title}</th>", *(f"<td {style}>{cell}</td>" for cell in rest)]
