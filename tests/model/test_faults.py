@@ -262,7 +262,7 @@ def test_a_run_does_not_depend_on_chunks_and_eval_repeats_its_test(tmp_path, cap
 @pytest.mark.slow
 def test_a_simulators_episodes_meet_devices_of_their_own(tmp_path):
     task = ne.simulator(f"{FIXTURES / 'simulators.py'}:Reach", workers=1)
-    network = ne.Network(hidden=(1,), neuron="relu", recurrence="none")
+    network = ne.Network(hidden=(1,), neuron="relu", recurrence="none", precision="int4")
     policy = ne.Policy(
         network,
         {"layer0.input": np.zeros((2, 1)), "layer0.bias": 1.0, "readout.weight": np.ones((1, 2))},

@@ -4,6 +4,7 @@
     python -m neuroevo.bench.scripts.relative_cost delays [TASK...]      fixed and evolving delays of up to 16 ticks
     python -m neuroevo.bench.scripts.relative_cost plasticity            plastic recurrent weights, also in vmap(scan)
     python -m neuroevo.bench.scripts.relative_cost archives              a front or a repertoire
+    python -m neuroevo.bench.scripts.relative_cost faults [TASK...]      10% dead neurons, and 20% mismatch
 
 The runs take turns, a generation each, so that they see the same machine. The median of the ratios counts.
 """
@@ -102,6 +103,15 @@ def archives(_):
         compare(name, {kind: usual | own for kind, own in runs.items()}, range(20, 200), for_each_step=False)
 
 
+def faults(names):
+    changes = {"none": {}, "dead": {"dead": 0.1}, "mismatch": {"mismatch": 0.2}}
+    for name in names or ("swingup", "randman", "yinyang"):
+        task = ne.task(name)
+        runs = {change: {"task": task} | own for change, own in changes.items()}
+        compare(name, runs, range(5, 25), for_each_step=True)
+
+
 if __name__ == "__main__":
     devices.claim_cores()
-    {"sizes": sizes, "delays": delays, "plasticity": plasticity, "archives": archives}[sys.argv[1]](sys.argv[2:])
+    kinds = {"sizes": sizes, "delays": delays, "plasticity": plasticity, "archives": archives, "faults": faults}
+    kinds[sys.argv[1]](sys.argv[2:])

@@ -19,7 +19,7 @@ from jax.flatten_util import ravel_pytree
 
 from neuroevo.kernels import layer
 from neuroevo.model import net as nets
-from neuroevo.model.faults import draw_faults
+from neuroevo.model.faults import Faulty, draw_faults
 from neuroevo.model.inputs import EncoderState
 from neuroevo.model.net import NetState
 from neuroevo.problems.simulators import networks
@@ -52,7 +52,8 @@ class Player:
     """Plays networks of one architecture on one simulator. Only a `recording` player can `record`.
 
     Many simulators must stay in the thread that made them. XLA keeps to the caller's thread only while it has little to
-    do side by side, so the net comes ready built, and is loaded in one go. Where XLA strays even so, steps are relayed.
+    do side by side, so the net comes ready built, gets any faults in a program of their own, and is loaded in one go.
+    Where XLA strays even so, steps are relayed.
     """
 
     def __init__(self, driver: Driver, setup: Setup, recording: bool) -> None:
@@ -67,7 +68,16 @@ class Player:
         self._call = _host_call(setup.backend, lambda: self._on_call(), self._sent, driver.latest)
 
         start = functools.partial(networks.start, setup)
-        self._shapes = jax.eval_shape(start, setup.weights.shapes())
+        sent = Form.of(jax.eval_shape(start, setup.weights.shapes()))
+
+        def drawn(vector: Array, key: Array) -> networks.Start:
+            start = sent.tree(vector)
+            return start._replace(net=draw_faults(start.net, jax.random.wrap_key_data(key)))
+
+        self._shapes = jax.eval_shape(drawn, np.zeros(sent.size, np.float32), np.zeros(2, np.uint32))
+        self._draw = (
+            jax.jit(lambda *given: networks.pack(drawn(*given))) if isinstance(self._shapes.net, Faulty) else None
+        )
         floats = Form.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, np.float32), self._shapes))
         self._vector = np.zeros(floats.size, np.float32)
         loaded = floats.tree(self._vector), driver.latest  # views, which see what is written later
@@ -80,7 +90,8 @@ class Player:
     def play(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Played:
         """`vector` is from `networks.vector`."""
         driver = self.driver
-        self._vector[:], driver.origin = vector, self._origin
+        self._vector[:] = vector if self._draw is None else self._draw(vector, seeds[1:])
+        driver.origin = self._origin
         driver.reset(int(seeds[0]), limit)
         activity = self._relayed(seeds) if self._is_relayed else self._run(seeds, self._step)
         driver.heartbeat[PHASE] = OURS
@@ -137,8 +148,7 @@ class Player:
         unread = key.astype(jnp.float32)  # so that the call is no constant
         start, latest = self._load(unread, unread)
         net, layers, counters = jax.tree.map(lambda x, like: x.astype(like.dtype), start, self._shapes)
-        key = jax.random.wrap_key_data(key)
-        decoding, rest, net = self.setup.decoding, net.reset(key), draw_faults(net, key)
+        decoding, rest = self.setup.decoding, net.reset(jax.random.wrap_key_data(key))
         unravel = ravel_pytree(networks.counters(rest))[1]
 
         def state_of(carry: Carry) -> NetState:
