@@ -22,6 +22,7 @@ from neuroevo.bench import cases
 from neuroevo.bench.cases import Case, Machine, Mode
 from neuroevo.bench.worker import GRACE_SECONDS, Outcome, Worker
 from neuroevo.engine.backend_choice import ENOUGH, Parity
+from neuroevo.formats import files
 
 CASE_SHARE = 1 / 4  # of the budget, after which a case is stopped
 LEAST_CASE_SECONDS = 120.0  # or compiling would be taken for a hang
@@ -167,9 +168,7 @@ def _require_writable(path: Path) -> None:
 def _save(path: Path, machine: Machine | None, outcomes: Outcomes) -> None:
     """Replaces the file in one step, so that it is whole whenever the command is stopped."""
     render = as_json if path.suffix.lower() == ".json" else as_markdown
-    unfinished = path.with_name(f".{path.name}.partial")
-    unfinished.write_text(render(machine, outcomes), encoding="utf-8")
-    unfinished.replace(path)
+    files.write(path, render(machine, outcomes))
 
 
 def summary(outcomes: Iterable[Outcome]) -> str:
