@@ -47,5 +47,6 @@ def frames(episode):
 episodes = sorted((ne.rollout(policy, task, key) for key in range(12)), key=lambda x: x.states.body.attitude[0, 0])
 film = [frame for episode in episodes[:THROWS] for frame in frames(episode)]
 palette = film[STEPS // 2 - 1].quantize(64)
+palette.putpalette([255 if value > 245 else value for value in palette.getpalette()])  # keeps the paper white
 first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in film)
 first.save(Path(__file__).with_name("quadrotor.gif"), save_all=True, append_images=rest, duration=40, loop=0)

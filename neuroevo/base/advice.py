@@ -8,13 +8,15 @@ from collections.abc import Iterator
 _on_command_line = False
 
 WORD = r"""(?:'[^']*'|[^\s,'`]*[^\s,.:;'`)])"""  # as a shell reads it, without the punctuation that follows
+# After a flag, these go on with the sentence.
+NO_VALUE = r"--|\(|(?:or|and|out|too|does|do|is|has|needs|names|evolved|instead|again|alone)(?![\w/-]|\.\w)"
 CLAUSE_ENDS = r"(?=[,.:;)]?$|[,.:;)]\s| (?:or|and|if|with|to|first)\b| \()"
 ADVICE = re.compile(
     # Users' text in quotes, and commands that have no call in Python, stay as they are.
     r"""(?<!\w)(?:'[^']*'|"[^"]*")|\b(?:tensorboard|neuroevo (?:run|sweep|eval|export|show|predict))(?:[^.,\n]|\.\S)*"""
     rf"|(?P<aside> \(\w+=[^()]*\))"  # such as "(label= in Python)"
     rf"|\bneuroevo (?P<command>resume|compare)(?: (?P<folder>{WORD}))?(?: --generations (?P<generations>\d+))?"
-    rf"|(?<![^\s`(])--(?P<flag>[a-z][\w-]*(?:\.[a-z][\w-]*)?)(?: (?!(?:or|and)\b|--)(?P<value>{WORD}){CLAUSE_ENDS})?"
+    rf"|(?<![^\s`(])--(?P<flag>[a-z][\w-]*(?:\.[a-z][\w-]*)?)(?: (?!{NO_VALUE})(?P<value>{WORD}){CLAUSE_ENDS})?"
 )
 CALLS = {"network": "ne.Network({})", "strategy": "ne.strategy(..., {})"}
 PLACEHOLDERS = ("DIR", "FILE", "VALUE", "NAME", "COLUMN", "STEPS", "N")
