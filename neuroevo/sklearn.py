@@ -182,22 +182,25 @@ def _champion(experiment: Experiment) -> Policy:
     experiment, learner, scorer, fit, *_ = prepared.compiled(prepared.checked(experiment), quiet=True)
     options, began = experiment.options, time.monotonic()
 
+    state, now = learner.init(options.seed), Snapshot()
+
     def validated(now: Snapshot) -> Snapshot:
         def entry(policy: Policy) -> champions.Entry:
             score = scorer(policy, "validation", options.seed, options.validation_episodes)
             return champions.enter(experiment, policy, now.generation, score)
 
-        centre = learner.policy(now.state)
+        centre = learner.policy(state)
         best = champions.better_readout(entry(centre), entry(fit(centre))) if fit else entry(centre)
         return now._replace(champion=champions.choose(experiment, now.champion, best))
 
-    now = Snapshot(state=learner.init(options.seed))
     now = validated(now) if fit or experiment.start else now
     while not champions.reason_to_stop(options, now, seconds=time.monotonic() - began, asked=False):
         last = min((now.generation // options.validate_every + 1) * options.validate_every, options.generations)
-        state, found = learner.advance(now.state, options.seed, range(now.generation + 1, last + 1))
+        state, found = learner.advance(state, options.seed, range(now.generation + 1, last + 1))
         if found[0].diverged:
             raise RunError("the search turned non-finite. Lower strategy.learning_rate or strategy.sigma in settings.")
-        now = now._replace(generation=now.generation + len(found), state=state)
+        now = now._replace(generation=now.generation + len(found))
         now = validated(now) if now.generation == last else now
-    return (now.champion or validated(now).champion).entry.policy
+    champion = now.champion or validated(now).champion
+    assert champion is not None
+    return champion.entry.policy
