@@ -280,7 +280,8 @@ class InPrograms(Evaluator):
     def _many_scores(self, words: Array, first: Array, weights: Weights, level: Array | None) -> Scored:
         def of_network(fixed: tuple[Array, Array | None], own: Any) -> Scored:
             keys, level = fixed
-            return jax.vmap(functools.partial(self._one, ((*own, level), None), final=True))(keys)
+            operands = own.params, own.shift, own.scale, level
+            return jax.vmap(functools.partial(self._one, (operands, None), final=True))(keys)
 
         return devices.spread(of_network, (_keys(words, first)[:KEYS_FOR_EACH], level), weights, self.mesh)
 
