@@ -29,10 +29,11 @@ def bandit(*, arms: int = 5, pulls: int = 100, episodes: int = 32) -> ne.Task:
         return chances, jnp.append(pulled, reward), reward, False
 
     tuned = {
-        "network": {"hidden": (16,), "recurrence": "none", "plasticity": "hebb"},
-        "generations": 400,
+        "network": {"hidden": (16,), "recurrence": "none", "ticks": 2, "plasticity": "modulated"},
+        "firing_target": None,  # a synapse only shows what it has learnt when its neuron fires
+        "generations": 600,
         "validate_every": 50,
-        "validation_episodes": 2048,  # the odds of one episode move its score by 17
+        "validation_episodes": 4096,  # the odds of one episode move its score by 17
         "test_episodes": 16384,
     }
     return ne.control(

@@ -26,7 +26,12 @@ ADDED: list[tuple[int, str, str | None, Table]] = [
     (2, "strategy", "open_es", {"noise": "exact"}),
     (2, "strategy", "low_rank_es", {"noise": "exact"}),
     (3, "", None, {"stop_early": False, "fit_readout": False}),
-    (3, "network", None, {"plasticity": "none", "plastic": ["readout"], "coefficients": "each"}),
+    (
+        3,
+        "network",
+        None,
+        {"plasticity": "none", "plastic": ["readout"], "coefficients": "each", "readout_post": "value"},
+    ),
     (3, "strategy", "open_es", {"average": 0.0}),
     (3, "strategy", "low_rank_es", {"average": 0.0}),
     (3, "task", "dataset", {"class_weight": "none", "keep": ["all"]}),

@@ -60,6 +60,8 @@ def rounded(task: Task, network: Network, params: Params) -> Params:
 
 def _needed(network: Network, params: Mapping[str, Array]) -> tuple[Array, ...]:
     """`trimming.needed`, for traced weights."""
+    if network.plasticity is not None:
+        return tuple(jnp.ones(size, bool) for size in network.hidden)
     found: list[Array] = []
     live = (params["readout.weight"] != 0).any(1)
     for layer in reversed(range(len(network.hidden))):

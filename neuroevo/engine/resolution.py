@@ -271,14 +271,13 @@ def _set_network(draft: Draft, source: Source, base: Table) -> None:
     draft.of_network.set(source, settings.check("network", Network, adapted))
 
 
-def plastic_matrices(draft: Draft) -> None:
-    """Unless someone has named them, those that `defaults.plastic_for` picks."""
-    section, task, source = draft.of_network, draft.task, draft.of_network.source("plastic")
+def plasticity(draft: Draft) -> None:
+    """What a rule changes and sees, unless someone has said so. A starting policy without a rule has no say."""
+    section, task = draft.of_network, draft.task
     if draft.network().plasticity is None:
         return
-    was_unused = source == Source.POLICY and draft.start is not None and draft.start.network.plasticity is None
-    if source == Source.DEFAULT or was_unused:
-        section.set(Source.USED, {"plastic": defaults.plastic_for(draft.network(), is_data=task.data is not None)})
+    source = Source.POLICY if draft.start is not None and draft.start.network.plasticity is None else Source.DEFAULT
+    section.set(source, defaults.for_plasticity(task.decoding.actions, is_data=task.data is not None))
     if task.calibrate is not None and "readout.weight" in networks.plastic_matrices(draft.network()).values():
         raise UsageError(
             "this task scales the readout after the network has run, which would change what a plastic one learns. "
@@ -435,7 +434,7 @@ RULES: list[Callable[[Draft], None]] = [
     from_the_policy,
     readout_fit,
     from_the_kind_of_task,
-    plastic_matrices,
+    plasticity,
     neuron_settings,
     precision,
     delays_that_evolve,

@@ -57,7 +57,16 @@ def delayed(inner: Cell, longest: int, *, packed: bool = True) -> Cell:
 
     source, rest, jaxpr = _update(inner, longest, packed)
     return Delayed(
-        source, rest, jaxpr, early, inner.fuses, rule=inner.rule, inner=inner, longest=longest, packed=packed
+        source,
+        rest,
+        jaxpr,
+        early,
+        inner.fuses,
+        rule=inner.rule,
+        chooses=inner.chooses,
+        inner=inner,
+        longest=longest,
+        packed=packed,
     )
 
 

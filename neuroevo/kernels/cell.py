@@ -48,6 +48,7 @@ class Cell:
     truncation: int | None = None  # no gradient passes through the neurons' state into a step that is a multiple of it
     accumulator: tuple[int, float, float] | None = None  # a chip's: the state that events add to, and its bounds
     rule: "Cell | None" = None  # how the layer's plastic synapses change: see `rules.trace`
+    chooses: bool = False  # whether the rule sees the readout as a choice: see `layer.py`
 
     @functools.cached_property
     def binary(self) -> bool:

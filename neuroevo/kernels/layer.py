@@ -15,7 +15,8 @@ added to it. With `Cell.unfused` no other operation is left to a compiler's choi
 In a plastic matrix, the weight from i to j is `weight[i, j] + strength[i] * w[i, j]`, where w is the first state
 variable of its synapses. After a step's last tick, the cell's rule updates each synapse from:
 
-    pre, post = the mean over the step of x * scale, or of the output. The readout's post is clip(readout, -1, 1)
+    pre, post = the mean over the step of x * scale, or of the output
+    the readout's post = clip(readout, -1, 1), or if the cell `chooses`, readout == max(readout)
     modulator = clip(mean output @ modulator weights + modulator bias, -1, 1)
 
 Later steps leave the state as it is, and their rows of the trace are zero.

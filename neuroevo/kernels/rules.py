@@ -55,36 +55,42 @@ class Rule:
             check_choice("shared coefficient", name, self.params)
 
 
-def _bounded(w: Array) -> Array:
-    return jnp.clip(w, -LIMIT, LIMIT)
+def _changed(p: Values, state: Values, change: Array, dt: float) -> Array:
+    return jnp.clip(jnp.exp(-dt / p["tau"]) * state["w"] + p["rate"] * change, -LIMIT, LIMIT)
 
 
 def _hebb(p: Values, state: Values, pre: Array, post: Array, modulator: Array, dt: float) -> Values:
     change = (p["a"] * post + p["b"]) * pre + (p["c"] * post + p["d"])
-    return {"w": _bounded(jnp.exp(-dt / p["tau"]) * state["w"] + p["rate"] * change)}
+    return {"w": _changed(p, state, change, dt)}
 
 
 def _stdp(p: Values, state: Values, pre: Array, post: Array, modulator: Array, dt: float) -> Values:
     x, y = jnp.exp(-dt / p["tau_plus"]) * state["x"], jnp.exp(-dt / p["tau_minus"]) * state["y"]
     change = p["plus"] * x * post - p["minus"] * y * pre
-    return {"w": _bounded(jnp.exp(-dt / p["tau"]) * state["w"] + p["rate"] * change), "x": x + pre, "y": y + post}
+    return {"w": _changed(p, state, change, dt), "x": x + pre, "y": y + post}
 
 
 def _modulated(p: Values, state: Values, pre: Array, post: Array, modulator: Array, dt: float) -> Values:
-    change = (p["a"] * post + p["b"]) * pre + (p["c"] * post + p["d"])
-    return {"w": _bounded(jnp.exp(-dt / p["tau"]) * state["w"] + p["rate"] * modulator * change)}
+    """The trace e is from earlier steps, since a reward is only observed in the step after its action."""
+    change = modulator * (p["a"] * state["e"] + p["b"] * pre)
+    return {"w": _changed(p, state, change, dt), "e": jnp.exp(-dt / p["tau_trace"]) * state["e"] + pre * post}
 
 
-_ABCD = dict.fromkeys("abcd", 0.0)
+_COMMON = {"rate": 1.0, "tau": 4000.0}
 RULES = {
-    "hebb": Rule(_hebb, params=_ABCD | {"rate": 0.5, "tau": 400.0}, shared=("rate", "tau")),
+    "hebb": Rule(_hebb, params=dict.fromkeys("abcd", 0.0) | _COMMON, shared=tuple(_COMMON)),
     "stdp": Rule(
         _stdp,
         state=dict.fromkeys("wxy", 0.0),
-        params={"plus": 0.0, "minus": 0.0, "tau_plus": 20.0, "tau_minus": 20.0, "rate": 0.5, "tau": 400.0},
-        shared=("tau_plus", "tau_minus", "rate", "tau"),
+        params={"plus": 0.0, "minus": 0.0, "tau_plus": 20.0, "tau_minus": 20.0} | _COMMON,
+        shared=("tau_plus", "tau_minus", *_COMMON),
     ),
-    "modulated": Rule(_modulated, params=_ABCD | {"rate": 0.5, "tau": 400.0}, shared=("rate", "tau")),
+    "modulated": Rule(
+        _modulated,
+        state=dict.fromkeys("we", 0.0),
+        params={"a": 1.0, "b": 0.0, "tau_trace": 2.0} | _COMMON,
+        shared=("tau_trace", *_COMMON),
+    ),
 }
 
 

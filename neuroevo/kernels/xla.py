@@ -98,7 +98,9 @@ def _learn(cell: Cell, plastic: Plastic, state: State, x: Array | None, outputs:
         modulator = jnp.clip(project(activity, plastic.modulator[0]) + plastic.modulator[1], -1, 1)
     for part, (_, scale, coefficients) in plastic.matrices.items():
         pre = x.sum(0, dtype=jnp.float32) * (1 / len(x)) * scale if part == "input" and x is not None else activity
-        post = jnp.clip(state.readout, -1, 1) if part == "readout" and state.readout is not None else activity
+        post = activity
+        if part == "readout" and (y := state.readout) is not None:
+            post = (y == y.max()).astype(jnp.float32) if cell.chooses else jnp.clip(y, -1, 1)
         given = jnp.broadcast_arrays(*coefficients, *state.synapses[part], pre[:, None], post, modulator)
         synapses[part] = tuple(rule(*given))
     return state._replace(synapses=synapses)

@@ -227,7 +227,7 @@ def cells_of(network: Network) -> tuple[cell.Cell, ...]:
     if precision.is_integer(network.precision):
         cells = [traced.unfused for traced in cells]
     for index in {index for index, _ in plastic_matrices(network)}:
-        cells[index] = replace(cells[index], rule=traced_rule(network))
+        cells[index] = replace(cells[index], rule=traced_rule(network), chooses=network.readout_post == "choice")
     return tuple(map(axons.delayed, cells, max_delays(network)[1:]))
 
 

@@ -134,6 +134,7 @@ class Network:
             file.py:name.
         plastic: the matrices that the rule changes: input, recurrent, readout, layer1.input, ...
         coefficients: the rule's coefficients evolve for each synapse, or are shared by a whole matrix.
+        readout_post: what the rule sees of an output: its value, or as a choice whether it is the largest.
         gain: scales all weights into hidden layers.
         readout_gain: scales the readout's weights.
         precision: of the weights: float32, bfloat16, or int8, int7, ... int2 with one scale for each matrix.
@@ -163,6 +164,7 @@ class Network:
     plasticity: str | Rule | None = None
     plastic: Sequence[str] = ("readout",)
     coefficients: str = _DefaultStr("each")
+    readout_post: str = _DefaultStr("value")
     gain: float = 1.0
     readout_gain: float = 1.0
     precision: str = _DefaultStr("float32")
@@ -249,6 +251,7 @@ class Network:
     def _checked_rule(self, hidden: Sequence[Settings]) -> str | Rule | None:
         """Like `_checked_chip`. Masks are checked when they are read."""
         check_choice("network.coefficients", self.coefficients, ("each", "shared"))
+        check_choice("network.readout_post", self.readout_post, ("value", "choice"))
         if self.plasticity == "none":
             object.__setattr__(self, "plasticity", None)
         if self.plasticity is None:

@@ -11,6 +11,7 @@ import numpy as np
 
 from neuroevo.data import Examples
 from neuroevo.data.examples import within
+from neuroevo.model.actions import Discrete
 from neuroevo.model.network import Network, layers
 
 Layer = dict[str, Any]  # laid out like a config file
@@ -45,7 +46,10 @@ def for_control(steps: int, size: int, chosen: Chosen) -> Layer:
     network = {"hidden": (32 if size <= 32 else 64,), "ticks": 4, "tau": 4.0, "gain": 2.0, "readout_gain": 2.0}
     strategy = {"sigma": 0.3, "learning_rate": 0.15, "learning_rate_decay": 0.2, "weight_decay": 0.01}
     generations = _rounded(CONTROL_WORK / steps, 300, 2000)
-    return {"generations": generations, "network": network, "strategy": {} if chosen.gradient else strategy}
+    run: Layer = {"generations": generations, "network": network, "strategy": {} if chosen.gradient else strategy}
+    if chosen.network.get("plasticity") is not None:  # a synapse only shows what it has learnt when its neuron fires
+        run["firing_target"] = 0.3
+    return run
 
 
 def for_simulator(chosen: Chosen) -> Layer:
@@ -177,9 +181,10 @@ def noise_for(train: Examples) -> float:
     return min(0.9, 0.07 * train.channels) * math.sqrt(size / (size + labels))
 
 
-def plastic_for(network: Network, *, is_data: bool) -> tuple[str, ...]:
-    """The matrices that a rule changes. On a data set the readout is calibrated or fitted, so it stays as it is."""
-    return ("input",) if is_data else ("readout",)
+def for_plasticity(actions: object, *, is_data: bool) -> Layer:
+    """On a data set the readout is calibrated or fitted, so no rule may change it."""
+    chooses = isinstance(actions, Discrete) and np.size(actions.count) == 1
+    return {"plastic": ("input",) if is_data else ("readout",), "readout_post": "choice" if chooses else "value"}
 
 
 def precision_for(network: Network, inputs: int, *, spike_inputs: bool) -> str:

@@ -1,13 +1,15 @@
 """Plastic synapses: the rules against numbers worked out by hand, the back ends and C against each other, and runs."""
 
 import dataclasses
+import re
+import subprocess
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from c_helpers import need_multiply_add, random_inputs, random_policy, run_c, run_policy
-from run_helpers import neuroevo, result
+from c_helpers import BOARD_TOOLS, need, need_multiply_add, random_inputs, random_policy, run_c, run_policy
+from run_helpers import FIXTURES, neuroevo, result
 
 import neuroevo as ne
 from neuroevo.engine.resolution import resolve
@@ -48,8 +50,9 @@ def test_hebb_by_hand(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_modulated_by_hand(backend):
     modulator = {"layer0.modulator.weight": -3.0, "layer0.modulator.bias": 0.5}  # 0.5, or -1 at a spike
-    w = one_synapse("modulated", STEPS, backend, modulator, a=1.0, b=0.5, c=-2.0, d=0.25, rate=2.0, tau=HALF)
-    np.testing.assert_allclose(w[0], [0.75, 0.875, 3.9375, 2.21875], rtol=1e-5)
+    w = one_synapse("modulated", STEPS, backend, modulator, a=1.5, b=0.5, rate=2.0, tau=HALF, tau_trace=HALF)
+    # The trace is 0, 0, 1 and 0.5 as the steps begin, so the changes are b, -2 b, -2 a and a / 2.
+    np.testing.assert_allclose(w[0], [0.5, -0.75, -3.375, -0.9375], rtol=1e-5)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -105,7 +108,9 @@ def by_numpy(policy, x):
         for k, name in enumerate(names):
             i = min(k // 2, len(sizes) - 1)
             pre = ([z, *rates][i] if name.endswith("input") else rates[i])[:, None]
-            post = np.clip(y, -1, 1) if name == "readout.weight" else rates[i]
+            post = rates[i]
+            if name == "readout.weight":
+                post = np.clip(y, -1, 1) if policy.network.readout_post == "value" else 1.0 * (y == y.max())
             m = np.clip(rates[i] @ p[f"layer{i}.modulator.weight"] + p[f"layer{i}.modulator.bias"], -1, 1)
             new = w[name] + p[f"{name}.a"] * pre * post + m * last[name] * p[f"{name}.b"] - 0.25 * post
             w[name], last[name] = np.round(np.clip(new, -2, 2) * 16) / 16, pre
@@ -116,9 +121,9 @@ X = np.random.default_rng(1).integers(-4, 5, (3, 40, 3)).astype(np.float32) / 4
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("hidden", [(9,), pytest.param((70, 5), marks=slow)])
-def test_each_example_starts_afresh_and_follows_the_equations(hidden, backend):
-    policy, lengths = dyadic_policy(hidden), np.array([40, 17, 40])
+@pytest.mark.parametrize(("hidden", "post"), [((9,), "choice"), pytest.param((70, 5), "value", marks=slow)])
+def test_each_example_starts_afresh_and_follows_the_equations(hidden, post, backend):
+    policy, lengths = dyadic_policy(hidden, readout_post=post), np.array([40, 17, 40])
     net = policy.net(backend=backend)
     found = jax.jit(jax.vmap(lambda x, length: net(x, length=length).readout))(X, lengths)
     for readout, x, length in zip(found, X, lengths, strict=True):
@@ -127,7 +132,7 @@ def test_each_example_starts_afresh_and_follows_the_equations(hidden, backend):
 
 @slow
 def test_policy_step_and_c_follow_the_equations(tmp_path):
-    policy = dyadic_policy((9, 5))
+    policy = dyadic_policy((9, 5), outputs=3, readout_post="choice")
     ne.to_c(policy, tmp_path / "net.c")
     np.testing.assert_array_equal(run_policy(policy, X[0]), by_numpy(policy, X[0]))
     np.testing.assert_array_equal(run_c(tmp_path, X[0])[0], by_numpy(policy, X[0]))
@@ -137,7 +142,7 @@ def test_policy_step_and_c_follow_the_equations(tmp_path):
 @pytest.mark.parametrize("hidden", [(9, 5), (70,)])
 def test_whole_episodes_equal_the_reference(hidden):
     task = ne.task("bandit", arms=3, pulls=30, episodes=11)
-    policy = dyadic_policy(hidden, 4, 3, task.decoding)
+    policy = dyadic_policy(hidden, 4, 3, task.decoding, readout_post="choice")
     assert task.why_stepwise(policy.network, "events") is None
 
     def play(backend):
@@ -166,7 +171,7 @@ C_CASES = {
 def test_c_gives_each_bit_of_a_built_in_rule(rule, tmp_path):
     need_multiply_add()
     policy, rng = random_policy(plasticity=rule, plastic=ALL, **C_CASES[rule]), np.random.default_rng(0)
-    still = run_policy(policy, x := random_inputs(policy))  # its coefficients are zero
+    still = run_policy(policy, x := random_inputs(policy))  # its coefficients or its modulator are zero
     zeros = [name for name, value in policy.params.items() if name.count(".") == 2 and not value.any()]
     coefficients = {name: 0.2 * rng.normal(size=policy.params[name].shape) for name in zeros}
     policy = dataclasses.replace(policy, params=policy.params | coefficients)
@@ -185,8 +190,8 @@ def test_costs_count_the_rule():
         return np.array(costs.measure(policy, total))
 
     more = costs.Costs(*measure(plasticity="modulated") - measure())
-    # Eight synapses have w and four coefficients. Strength, rate and tau are shared. The modulator has 4 + 1.
-    assert more == (4 * (8 * 5 + 3 + 5), 0, 8 + 4, 0, 8 + 4, 0)
+    # Eight synapses have w, e, a and b. The strength, the rate and two taus are shared. The modulator has 4 + 1.
+    assert more == (4 * (8 * 4 + 4 + 5), 0, 8 + 4, 0, 8 + 4, 0)
 
 
 @pytest.mark.parametrize(
@@ -251,3 +256,56 @@ def test_a_data_task_learns_its_rule(strategy, tmp_path):
     run = ne.evolve(task, network, strategy, generations=3, fit_readout=False, out=tmp_path, quiet=True)
     assert run.policy.params["layer0.input.a"].any()
     assert ne.evaluate(run.policy, task) == pytest.approx(run.result["test_score"])
+
+
+# In place of the self-test, the board plays bandits with random numbers of its own. Its report then begins with the
+# total reward. With FORGETS, what the synapses have learnt is wiped after each pull.
+PLAYER = """
+#include "net.h"
+static uint32_t seed;
+static uint32_t draw(void)
+{
+    seed ^= seed << 13, seed ^= seed >> 17, seed ^= seed << 5;
+    return seed;
+}
+int net_self_test(int (*step)(net_state *, const float *, float *))
+{
+    static net_state state;
+    static float input[6], output[5];
+    int total = 0;
+    seed = 2463534242u;
+    for (int episode = 0; episode < EPISODES; episode++) {
+        uint32_t chances[5];
+        int arm = -1, reward = 0;
+        for (int i = 0; i < 5; i++) chances[i] = draw();
+        net_reset(&state);
+        for (int pull = 0; pull < 100; pull++) {
+            for (int i = 0; i < 6; i++) input[i] = (float)(i < 5 ? i == arm : reward);
+            arm = step(&state, input, output);
+            total += reward = draw() < chances[arm];
+            for (int i = 0; FORGETS && i < 80; i++) state.layer0_readout_var_w[i / 5][i % 5] = 0.0f;
+        }
+    }
+    return total;
+}
+"""
+
+
+def play_on_the_board(policy, folder, episodes, forgets):
+    """The mean reward of an episode, and all that the board says."""
+    ne.to_c(policy, folder / "net.c", self_test=np.zeros((1, 6)), board=True)
+    (folder / "player.c").write_text(f"#define EPISODES {episodes}\n#define FORGETS {int(forgets)}\n{PLAYER}")
+    top = (folder / "net_board.c").read_text().replace("\\\n *", "").replace("net_test.c", "player.c")
+    compiler, emulator = re.findall(r"^ \*     (\w.*)", top, re.MULTILINE)
+    subprocess.run(compiler.split(), cwd=folder, check=True)
+    done = subprocess.run(emulator.split(), cwd=folder, input="", capture_output=True, text=True, timeout=300)
+    said = done.stdout + done.stderr
+    return int(said.split()[0]) / episodes, said
+
+
+@slow
+def test_exported_c_learns_the_bandit_on_a_cortex_m3(tmp_path):
+    need(*BOARD_TOOLS)
+    policy = ne.load_policy(FIXTURES / "bandit.npz")  # from `neuroevo run bandit`
+    learning, forgetting = (play_on_the_board(policy, tmp_path, 100, forgets)[0] for forgets in (False, True))
+    assert learning > 71 and learning > forgetting + 4

@@ -44,15 +44,25 @@ def learning(
         modulator = f"clipped({total}, -1.0f, 1.0f)"
     for part, synapses in layer.plastic.matrices.items():
         name = f"layer{index}_{part}"
-        _define(source, network, name, cell.rule, synapses, layer.matrix(part).shape, clips=part == "readout")
+        _define(source, network, name, cell.rule, synapses, layer.matrix(part).shape)
         pre = mean(f"given{index}", x, is_held) if part == "input" else activity
-        post = "state->readout" if part == "readout" else activity
-        after.append(f"{name}_learn(state, {pre}, {post}, {modulator});")
+        if part == "readout":
+            after += _of_readout(source, cell, layer.matrix(part).shape[1])
+        after.append(f"{name}_learn(state, {pre}, {'answer' if part == 'readout' else activity}, {modulator});")
     return before, each_tick, after
 
 
+def _of_readout(source: Source, cell: Cell, size: int) -> Lines:
+    """Fills the array `answer` with the readout as the rule sees it."""
+    lines, level = [source.local("float", "answer", size)], "state->readout[i]"
+    if not cell.chooses:
+        return lines + loop("i", size, [f"answer[i] = clipped({level}, -1.0f, 1.0f);"])
+    lines += ["float highest = state->readout[0];", *loop("i", size, [f"if ({level} > highest) highest = {level};"])]
+    return lines + loop("i", size, [f"answer[i] = {level} == highest ? 1.0f : 0.0f;"])
+
+
 def _define(
-    source: Source, network: Network, name: str, traced: Cell, synapses: Synapses, shape: tuple[int, int], clips: bool
+    source: Source, network: Network, name: str, traced: Cell, synapses: Synapses, shape: tuple[int, int]
 ) -> None:
     try:
         program = scalar.translate(traced.jaxpr)[0]
@@ -71,10 +81,10 @@ def _define(
         source.table(f"{name}_rule{k}", np.asarray(values))(f"pre * {columns} + post") if k in read else ""
         for k, values in enumerate(synapses.coefficients)
     ]
-    pre, post = "x[pre]", "clipped(y[post], -1.0f, 1.0f)" if clips else "y[post]"
+    pre = "x[pre]"
     if len(constants) + len(variables) in read and (np.asarray(synapses.scale) != 1).any():
         pre = f"flushed(x[pre] * {source.table(f'{name}_pre_scale', np.asarray(synapses.scale))('pre')})"
-    inputs = [*constants, *variables, pre, post, "modulator"]
+    inputs = [*constants, *variables, pre, "y[post]", "modulator"]
     body, new = expressions.statements(source, f"{name}_rule", program, inputs, fuses=True, flushes=True)
     body += [f"{variable} = {value};" for variable, value in zip(variables, new, strict=True)]
     source.function(

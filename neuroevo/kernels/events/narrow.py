@@ -159,7 +159,10 @@ class Narrow:
     def _learn(self, memory: _Memory, x: plasticity.Given) -> None:
         """Updates the synapses, whose state stays with the episode's, and then the slot."""
         code, lane, held = self.code, memory.lane, self.spec.x.shape[0]
-        episode = code.scalar(typed(lane["episode"], I64))
+        episode, readout = (
+            code.scalar(typed(lane["episode"], I64)),
+            lane["readout"]._replace(shape=(self.spec.outputs,)),
+        )
         layers, states = self.lanes.batch.pick((self.lanes.layers, self.lanes.states), episode)
         for i, (cell, layer, state) in enumerate(zip(self.spec.cells, layers, states, strict=True)):
             activity, each_tick = lane[i, "activity"], constant(1 / self.spec.ticks, self.width)
@@ -168,7 +171,7 @@ class Narrow:
                 code.write(lane[i, "counted"], offset, now)
                 code.write(activity, offset, code.fmul(code.sitofp(code.sub(now, before), each_tick.type), each_tick))
             if layer.plastic is not None:
-                plasticity.learn(code, cell, layer, state._replace(readout=lane["readout"]), x, held, activity)
+                plasticity.learn(code, cell, layer, state._replace(readout=readout), x, held, activity)
             x, held = functools.partial(code.scalar, activity), 1
         slots.refresh(code, memory.slot, self._weights(episode), self.forms)
 

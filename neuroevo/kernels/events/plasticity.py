@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events import programs
@@ -12,6 +11,7 @@ from neuroevo.kernels.events.sparse import Changed
 VECTORS = 4  # of a row that are updated together, while their `post` stays in registers
 
 Given = Callable[[Value], Value]  # from a place in a step's x `[H * I]` to the float there
+Post = Callable[[Value, int], Value]  # from an offset and a width to the vector there
 
 
 def present(layer: Tree, state: Tree) -> Tree:
@@ -45,13 +45,23 @@ def learn(code: Code, cell: Cell, layer: Tree, state: Tree, x: Given, held: int,
         modulator = _clipped(code, code.load(total))
     for part, synapses in matrices.items():
         pre = of_input if part == "input" else functools.partial(code.scalar, outputs)
-
-        def post(at: Value, width: int, part: str = part) -> Value:
-            if part == "readout":
-                return _clipped(code, code.read(state.readout, at, width))
-            return code.read(outputs, at, width)
-
+        post = _of_readout(code, cell, state.readout) if part == "readout" else functools.partial(code.read, outputs)
         _update(code, cell, synapses.coefficients, state.synapses[part], pre, post, modulator)
+
+
+def _of_readout(code: Code, cell: Cell, readout: Buffer) -> Post:
+    if not cell.chooses:
+        return lambda at, width: _clipped(code, code.read(readout, at, width))
+    largest = code.variable(code.scalar(readout))
+    with code.loop(readout.shape[0], start=1) as i:
+        old, new = code.load(largest), code.scalar(readout, i)
+        code.store(code.select(code.fcmp_ordered(">", new, old), new, old), largest)
+
+    def chosen(at: Value, width: int) -> Value:
+        is_largest = code.fcmp_ordered("==", code.read(readout, at, width), code.splat(code.load(largest), width))
+        return code.select(is_largest, constant(1, width), constant(0, width))
+
+    return chosen
 
 
 def _clipped(code: Code, vector: Value) -> Value:
@@ -61,7 +71,7 @@ def _clipped(code: Code, vector: Value) -> Value:
 
 
 def _update(
-    code: Code, cell: Cell, coefficients: Tree, variables: Tree, pre: Given, post: Any, modulator: Value
+    code: Code, cell: Cell, coefficients: Tree, variables: Tree, pre: Given, post: Post, modulator: Value
 ) -> None:
     assert cell.rule is not None
     program, (rows, columns) = programs.program_of(cell.rule.jaxpr, "rule"), variables[0].shape
