@@ -78,4 +78,14 @@ def landing(*, episodes: int = 4) -> ne.Task:
     """
     actions, steps = ne.Continuous(1, low=THRUST[0], high=THRUST[1]), round(LONGEST / SHORTEST_STEP)
     tuned = {"network": {"hidden": 20, "ticks": 1}}
-    return ne.control(reset, step, actions=actions, steps=steps, episodes=episodes, render=render, defaults=tuned)
+    return ne.control(
+        reset,
+        step,
+        actions=actions,
+        steps=steps,
+        episodes=episodes,
+        render=render,
+        defaults=tuned,
+        input_names=("divergence", "its change"),
+        output_names=("thrust",),
+    )

@@ -53,4 +53,13 @@ def maze(*, steps: int = 100, episodes: int = 2) -> ne.Task:
         steps: the longest episode. The reward of each step is minus the distance to the goal.
         episodes: episodes for each candidate in a generation.
     """
-    return ne.control(reset, step, actions=ne.Continuous(2), steps=steps, episodes=episodes, render=render)
+    return ne.control(
+        reset,
+        step,
+        actions=ne.Continuous(2),
+        steps=steps,
+        episodes=episodes,
+        render=render,
+        input_names=("x", "y"),
+        output_names=("move x", "move y"),
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.engine import evaluators
-from neuroevo.engine.scoring import evaluate, require_new_examples, rollout
+from neuroevo.engine.scoring import require_new_examples, rollout
 from neuroevo.formats import c, nir, policy_file
 from neuroevo.formats.c.selftest import Recording, joined
 from neuroevo.formats.chip_arrays import to_chip
@@ -115,8 +115,7 @@ def _stored_test(place: Path, code: dict[str, str], member: int | None) -> store
 def _rounded(policy: Policy, precision: str, test: Callable[[], stored.Retest]) -> Policy:
     rounded = policy.rounded(precision)
     try:
-        task, options = test().task, {"episodes": test().episodes, "seed": test().seed}
-        before, after = (evaluate(each, task, **options) for each in (policy, rounded))  # type: ignore[arg-type]
+        before, after = (test()._replace(policy=each).score("auto") for each in (policy, rounded))
     except UsageError as reason:
         warnings.warn(f"the rounded network is not tested, since {reason}", stacklevel=1)
     else:
