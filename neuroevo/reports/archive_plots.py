@@ -32,7 +32,8 @@ def draw(goals: Goals, runs: Mapping[str, Sequence[Drawn]], suffix: str) -> byte
         figure,
         marks,
     ):
-        panels = [figure.add_subplot(rows, across, i + 1) for i in range(count)]
+        panels = [figure.add_subplot(rows, across, 1)]
+        panels += [figure.add_subplot(rows, across, i + 1, sharey=panels[0]) for i in range(1, count)]
         if goals.objectives:
             for other, axes in enumerate(panels, 1):
                 marks[:] = _fronts(axes, goals, other, list(runs.values()), split)
@@ -52,7 +53,7 @@ def _fronts(axes: Any, goals: Goals, other: int, runs: Sequence[Sequence[Drawn]]
             best = best[np.argsort(gains[best, 0])]
             axes.plot(x[best], y[best], color=colour, lw=0.8, alpha=0.6, drawstyle="steps-post")
             marks[i:] = axes.plot(x, y, marker, color=colour, ms=3.5)
-    titles = [f"{printable(x.name)} ({split}; {'more' if x.sign > 0 else 'less'} is better)" for x in (along, up)]
+    titles = [f"{printable(x.name)}\n({split}; {'more' if x.sign > 0 else 'less'} is better)" for x in (along, up)]
     axes.set(xlabel=titles[0], ylabel=titles[1])
     axes.grid(alpha=0.25, lw=0.5)
     return marks

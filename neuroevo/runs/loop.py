@@ -268,6 +268,8 @@ class Training:
         if self.archivist:
             archive = self.archivist.updated(now.archive, now.state, self.options.seed, now.generation, whole=is_last)
             now = now._replace(archive=archive)
+            if now.generation:  # a fresh network does nothing, and may well have no value
+                members.warn_of_mistakes(self.options.goals, archive.values, is_last=is_last)
         entry = self.validate(now.generation, now.archive)
         return now._replace(champion=champions.choose(self.experiment, now.champion, entry)), entry
 

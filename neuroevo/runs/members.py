@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError, check_count
+from neuroevo.base.errors import UsageError, check_count, warn
 from neuroevo.engine import archive as archives
 from neuroevo.engine.archive import Archive, Table
 from neuroevo.engine.experiment import Options
@@ -16,7 +16,7 @@ from neuroevo.formats import files
 from neuroevo.model.policy import Policy
 from neuroevo.reports import archive_plots, console, notebook, plots, tables
 from neuroevo.reports.logs import plain
-from neuroevo.search.goals import Goals
+from neuroevo.search.goals import SCORE, Goals
 
 if TYPE_CHECKING:
     import pandas
@@ -65,12 +65,12 @@ class Stored:
     def columns(self) -> Table:
         """Those of archive.csv."""
         values, generations = self.archive.values, self.archive.generations
-        found = {"member": np.arange(len(generations))} | self.test
-        found |= {f"validation_{name}": x for name, x in values.items()}
+        found = {f"validation_{name}": x for name, x in values.items()}
         if self.goals.descriptors:
             places = np.unravel_index(self.goals.cell(values), self.goals.shape)
             found |= {f"cell_{axis.name}": x for axis, x in zip(self.goals.descriptors, places, strict=True)}
-        return found | {"generation": generations}
+        first, last = {"member": np.arange(len(generations))}, found | {"generation": generations}
+        return first | {f"task/{name}" if name in first | last else name: x for name, x in self.test.items()} | last
 
     def result(self, reference: np.ndarray | None = None) -> dict[str, Any]:
         """For result.json. Runs are compared from one `reference`."""
@@ -119,13 +119,25 @@ class Members(Sequence[Member]):
         return f"Archive({len(self):,} members, by {', '.join(axis.name for axis in self._stored.goals.axes)})"
 
     def _repr_html_(self) -> str:
-        prefix = "" if self._stored.is_tested else "validation_"
-        names, columns = ["member", *(prefix + name for name in self._stored.goals.names)], self._stored.columns()
-        shown = [tables.Column(name, list(map(console.number, columns[name])), numeric=True) for name in names]
+        split, values = (
+            ("test", self._stored.test) if self._stored.is_tested else ("validation", self._stored.archive.values)
+        )
+        columns = {"member": np.arange(len(self))} | {f"{split} {name}": x for name, x in values.items()}
+        shown = [tables.Column(name, list(map(console.number, x)), numeric=True) for name, x in columns.items()]
         return notebook.table_and_figure(shown, self._draw)
 
     def _draw(self, suffix: str) -> bytes:
         return archive_plots.draw(self._stored.goals, {"": [self._stored.drawn()]}, suffix)
+
+
+def warn_of_mistakes(goals: Goals, values: Table, *, is_last: bool) -> None:
+    """Where the members' values show that the goals were probably not meant so."""
+    if not len(values[SCORE]):
+        warn(f"the archive is empty: no network has had a finite value for each of {', '.join(goals.names)}.")
+    for name, low, high, _ in goals.descriptors if is_last else ():
+        if 2 * np.sum((values[name] < low) | (values[name] > high)) > len(values[name]):
+            seen = f"{values[name].min():.3g} to {values[name].max():.3g}"
+            warn(f"most members lie outside the range {low:g} to {high:g} of {name!r}. Theirs is {seen}.")
 
 
 def policy_of(folder: Path, champion: Policy, member: int | None) -> Policy:

@@ -115,7 +115,7 @@ def resolve_new(*layers: Layer) -> Experiment:
         if place is not None and place.is_dir() and not (place / folder.POLICY).exists():
             folder.require_run(place)
     if member is not None:
-        raise UsageError("--member picks a network of the run that --init names. Give --init the folder of that run.")
+        raise UsageError("a member is one network of an earlier run. Give the folder of that run as --init.")
     return resolve(given)
 
 

@@ -94,8 +94,8 @@ def _objective(text: str) -> Objective:
     name, _, last = rest.rpartition(":")
     worst = _number(last) if name else None
     name = rest if worst is None else name
-    if not name:
-        raise UsageError(f"the objective {text!r} has no name. Write, for example: score min:firing_rate.")
+    if not name or last in SIGNS or name.startswith("-"):
+        raise UsageError(f"an objective is NAME, or min:NAME where less is better. {text!r} is not.")
     return Objective(name, SIGNS.get(prefix) or COSTS.get(name, 1), worst)
 
 

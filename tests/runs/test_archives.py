@@ -133,6 +133,18 @@ def test_costs_are_those_of_a_test_and_a_network_can_shrink(precision):
 
 
 @pytest.mark.slow
+def test_goals_that_miss_are_pointed_out():
+    with pytest.warns(UserWarning, match="the archive is empty"):
+        assert len(ne.evolve(ECHO, objectives=["score", "never"], quiet=True).archive) == 0
+    with pytest.warns(UserWarning, match="outside the range 10 to 20"):
+        run = ne.evolve(ECHO, descriptors=["generation:10:20:3"], quiet=True)
+    (row,) = rows(run.folder)  # the metric keeps a column beside ours of that name
+    assert (row["task/generation"], row["generation"]) == pytest.approx(
+        (run.archive[0].test["generation"], run.archive[0].generation)
+    )
+
+
+@pytest.mark.slow
 def test_a_strategy_of_ones_own_gets_the_columns():
     inner = ne.strategy("open_es", population=16, horizon=40)
 

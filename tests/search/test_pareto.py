@@ -91,7 +91,7 @@ def test_the_directions_and_bounds_of_objectives():
     [
         (["score"], None, "2 to 6 names"),
         (["score", "min:score"], None, "named twice"),
-        (["score", "min:"], None, "has no name"),
+        *((["score", text], None, "or min:NAME") for text in ("min:", "energy:min", "-energy")),
         (["score", "x"], ["x:0:1:2"], "not both"),
         *((None, [text], "NAME:LOW:HIGH:CELLS") for text in ("x", "x:1:0:5", "x:0:1:2.5", "x:0:inf:3", "x:0:1:0")),
     ],
