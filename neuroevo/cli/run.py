@@ -15,7 +15,8 @@ from neuroevo.cli import failures, flags
 from neuroevo.cluster import join
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Options
-from neuroevo.engine.resolution import Table, merge, resolve
+from neuroevo.engine.layers import Table, merge
+from neuroevo.engine.resolution import resolve
 from neuroevo.model.network import Network
 from neuroevo.runs import config as configs
 from neuroevo.runs import fingerprints, folder, start, stored

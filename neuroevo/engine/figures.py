@@ -2,15 +2,14 @@
 
 from collections.abc import Mapping
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.base.errors import UsageError, unknown
-from neuroevo.model import costs, parameters, precision
+from neuroevo.model import costs, parameters, precision, trimming
 from neuroevo.model.costs import Candidate, Tally
 from neuroevo.model.network import Network
-from neuroevo.model.parameters import Params, formed, name_of
+from neuroevo.model.parameters import Params, formed
 from neuroevo.problems.task import Task
 from neuroevo.search.goals import COSTS, SCORE, Goals
 
@@ -44,7 +43,7 @@ def of_costs(
         return {}
     whole = {name: formed(x) for name, x in params.items()}
     candidate = Candidate(network, whole, scale, task.decoding, task.inputs, task.outputs)
-    found = costs.figures(candidate, _needed(network, whole), tally)
+    found = costs.figures(candidate, trimming.needed_among(network, whole), tally)
     if missing := [name for name in names if name not in found]:
         raise UsageError(f"{missing[0]} is counted from the spikes. Return `activity` among the task's metrics.")
     return {name: jnp.asarray(found[name], jnp.float32) for name in names}
@@ -56,28 +55,3 @@ def rounded(task: Task, network: Network, params: Params) -> Params:
         return params
     names = [row.name for row in parameters.weight_rows(network, task.inputs, task.outputs)]
     return params | {x: precision.for_kernels(formed(params[x]), network.precision, spikes=False) for x in names}  # type: ignore[return-value]
-
-
-def _needed(network: Network, params: Mapping[str, Array]) -> tuple[Array, ...]:
-    """`trimming.needed`, for traced weights."""
-    if network.plasticity is not None:
-        return tuple(jnp.ones(size, bool) for size in network.hidden)
-    found: list[Array] = []
-    live = (params["readout.weight"] != 0).any(1)
-    for layer in reversed(range(len(network.hidden))):
-        recurrent = params.get(name_of(layer, "recurrent"))
-        if recurrent is not None and recurrent.ndim == 2:
-            live = _with_sources(recurrent != 0, live)
-        found.insert(0, live)
-        live = ((params[name_of(layer, "input")] != 0) & live).any(1)
-    return tuple(found)
-
-
-def _with_sources(synapses: Array, live: Array) -> Array:
-    """The `live` neurons, and all from which a path of synapses leads to one."""
-
-    def grow(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        more = state[0] | (synapses & state[0]).any(1)
-        return more, (more != state[0]).any()
-
-    return jax.lax.while_loop(lambda state: state[1], grow, (live, jnp.array(True)))[0]

@@ -1,16 +1,13 @@
-"""From settings to an experiment. This is the one place where settings are merged, and where defaults are decided.
+"""From settings to an experiment. This is the one place where defaults are decided.
 
-A layer of settings is laid out like a config file, and may leave out anything. In place of a section's table it may
-hold a name, a file or a record. The user's layers, such as a config file and then the flags, are merged first. The
-`RULES` then fill in the rest, in their order. Each value keeps its `Source`, and gives way only to a higher one.
+The user's layers of settings, such as a config file and then the flags, are merged first. The `RULES` then fill in the
+rest, in their order. Each value keeps its `Source`, and gives way only to a higher one.
 """
 
 import dataclasses
 import enum
-import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -33,6 +30,7 @@ from neuroevo.engine import (
     warm_start,
 )
 from neuroevo.engine.experiment import Experiment, Options, require_memory
+from neuroevo.engine.layers import Layer, Table, is_gradient, make_task, merge, tuning_of, with_tables
 from neuroevo.kernels.neurons import MODELS
 from neuroevo.model import network as networks
 from neuroevo.model.actions import Discrete
@@ -43,9 +41,6 @@ from neuroevo.problems import defaults, supervised
 from neuroevo.problems.task import Task, data_set
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy, takes_columns
-
-Layer = Mapping[str, Any]
-Table = dict[str, Any]  # the settings of one section
 
 GENOME_COPIES = 6  # on each device, at the least: the state before and after, and a candidate
 TUNED_WITH = ("open_es", "low_rank_es")  # the strategies that suggestions are made for
@@ -93,8 +88,8 @@ class Draft:
 
     def __init__(self, given: Table, tuned: bool) -> None:
         self.task = make_task(given["task"])
-        self.tuning = _tuning(self.task, given["strategy"]) if tuned else _with_tables({})
-        self.tuned, self.suggested = tuned, _with_tables({})
+        self.tuning = tuning_of(self.task, given["strategy"]) if tuned else with_tables({})
+        self.tuned, self.suggested = tuned, with_tables({})
         self.record = given["strategy"] if isinstance(given["strategy"], Strategy) else None
         self.of_run = Section({name: value for name, value in given.items() if name not in SECTIONS})
         self.of_network = Section(settings.check("network", Network, given["network"]))
@@ -110,7 +105,7 @@ class Draft:
 
     def is_gradient(self) -> bool:
         own = self.record or self.of_strategy.values
-        return _is_gradient(own if self.record or "name" in self.of_strategy.values else self.tuning["strategy"])
+        return is_gradient(own if self.record or "name" in self.of_strategy.values else self.tuning["strategy"])
 
     def strategy(self) -> Strategy:
         values = dict(self.of_strategy.values)
@@ -136,84 +131,6 @@ def _require_gradient(task: Task, network: Network) -> None:
         raise UsageError(f"this task gives no gradient: {reason}. {descent.EVOLVE_INSTEAD}")
     if network.chip is not None:
         raise UsageError("a chip's whole numbers have no gradient. Train without it, then evolve on with --init.")
-
-
-# Layers
-
-
-def merge(*layers: Layer) -> Table:
-    """The user's layers as one, which has every section."""
-    return functools.reduce(_override, map(_with_tables, layers))
-
-
-def make_task(section: Task | Table) -> Task:
-    if isinstance(section, Task):
-        return section
-    values = dict(section)
-    return catalog.task(values.pop("name"), **values)
-
-
-def _tuning(task: Task, own: Strategy | Table) -> Table:
-    """The task's tuning for the user's strategy. Gradient descent has no use for the step sizes of evolution."""
-    tuning = _with_tables(task.defaults or {})
-    names_one = isinstance(own, Strategy) or "name" in own
-    if not _is_gradient(own if names_one else tuning["strategy"]):
-        return tuning
-    if _is_gradient(tuning["strategy"]):
-        return merge(tuning, task.gradient_defaults or {}, {"strategy": tuning["strategy"]})
-    return merge(tuning | {"strategy": catalog.GRADIENT}, task.gradient_defaults or {})
-
-
-def _is_gradient(strategy: Strategy | Table) -> bool:
-    return isinstance(strategy, Descent) if isinstance(strategy, Strategy) else strategy.get("name") == catalog.GRADIENT
-
-
-def _with_tables(layer: Layer) -> Table:
-    """The layer with a table for each section, but for a task or strategy that exists only as a Python object."""
-    task, network, strategy = (layer.get(section) for section in SECTIONS)
-    if isinstance(network, Network):
-        network = networks.given(network)
-    if isinstance(strategy, Strategy) and strategy._origin is not None:  # it is made again, with the task's tuning
-        strategy = {"name": strategy._origin.name, **strategy._origin.given}
-    if not isinstance(network, Mapping | None):
-        raise UsageError(f"the network must be a ne.Network, but is a {type(network).__name__}.")
-    tables = {"task": _table(task, Task), "network": dict(network or {}), "strategy": _table(strategy, Strategy)}
-    return {**layer, **tables}
-
-
-def _table(section: object, record: type) -> Any:
-    if isinstance(section, record):
-        return section
-    if isinstance(section, str | Path):
-        return {"name": section}
-    if isinstance(section, Mapping | None):
-        return dict(section or {})
-    kind, found = record.__name__, type(section).__name__
-    mend = "If it makes one, call it."
-    if record is Task and hasattr(section, "reset") and hasattr(section, "step"):
-        mend = "For a simulator, pass ne.simulator(env)."
-    raise UsageError(f"the {kind.lower()} must be a ne.{kind}, but is a {found}. {mend}")
-
-
-def _override(lower: Table, upper: Table) -> Table:
-    merged = lower | upper
-    if "generations" in upper and "stop_early" in lower:  # whoever names a number of generations gets them all
-        merged["stop_early"] = upper.get("stop_early", False)
-    for section in SECTIONS:
-        below, above = lower[section], upper[section]
-        if not (isinstance(below, dict) and isinstance(above, dict)):  # an object has no settings to merge
-            merged[section] = above or below
-            continue
-        if section == "strategy" and _names_another(below, above):
-            below = {name: value for name, value in below.items() if name == "population" and not _is_gradient(above)}
-        merged[section] = below | above
-    return merged
-
-
-def _names_another(below: Table, above: Table) -> bool:
-    """Whether `above` picks another strategy, to which the settings `below` mean nothing. A file may have moved."""
-    old = str(below.get("name", catalog.DEFAULT_STRATEGY))
-    return Path(str(above.get("name", old))).name != Path(old).name
 
 
 # Rules
@@ -243,16 +160,16 @@ def readout_fit(draft: Draft) -> None:
     draft.of_run.set(
         Source.DEFAULT, {"fit_readout": bool(draft.tuned and data and data.usual and learns and not reason)}
     )
-    if reason and settings.convert("fit_readout", draft.of_run.values["fit_readout"], bool):
+    if reason and draft.options().fit_readout:
         raise UsageError(f"the readout cannot be fitted: {reason}. Set fit_readout to false.")
 
 
 def from_the_kind_of_task(draft: Draft) -> None:
     """What it suggests for the choices so far. A fresh network takes that, under the task's tuning."""
     if draft.tuned:
-        fits = settings.convert("fit_readout", draft.of_run.values["fit_readout"], bool)
+        fits = draft.options().fit_readout
         chosen = defaults.Chosen(_given_network(draft), draft.is_gradient(), fits)
-        draft.suggested = _with_tables(draft.task._suggest(chosen))
+        draft.suggested = with_tables(draft.task._suggest(chosen))
         draft.of_run.set(Source.DEFAULT, {name: x for name, x in draft.suggested.items() if name not in SECTIONS})
     if draft.start is None:
         base = draft.suggested["network"] | draft.tuning["network"]

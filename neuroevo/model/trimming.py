@@ -1,30 +1,51 @@
 """A policy without the neurons that its output does not depend on. Exports and costs start from it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+import jax
 import numpy as np
 
 from neuroevo.model import parameters, precision
+from neuroevo.model.network import Network
 from neuroevo.model.parameters import Parameter, Role
 from neuroevo.model.policy import Policy
 
 
 def needed(policy: Policy) -> tuple[np.ndarray, ...]:
     """For each hidden layer, `[N]` booleans: whether a path of nonzero weights leads from the neuron to the readout."""
-    if policy.network.plasticity is not None:  # a weight of zero may grow, and any neuron may feed the modulator
-        return tuple(np.ones(size, bool) for size in policy.network.hidden)
-    found: list[np.ndarray] = []
-    onward = policy.params["readout.weight"]
-    for index in reversed(range(len(policy.network.hidden))):
-        live = (onward != 0).any(1)
-        recurrent = policy.params.get(parameters.name_of(index, "recurrent"))
-        newest = live
-        while recurrent is not None and recurrent.ndim == 2 and newest.any():
-            newest = (recurrent[:, newest] != 0).any(1) & ~live
-            live = live | newest
+    return needed_among(policy.network, policy.params)
+
+
+def needed_among(network: Network, params: Mapping[str, Any]) -> tuple[Any, ...]:
+    """`needed`, also for traced weights."""
+    if network.plasticity is not None:  # a weight of zero may grow, and any neuron may feed the modulator
+        return tuple(np.ones(size, bool) for size in network.hidden)
+    found: list[Any] = []
+    live = (params["readout.weight"] != 0).any(1)
+    for layer in reversed(range(len(network.hidden))):
+        recurrent = params.get(parameters.name_of(layer, "recurrent"))
+        if recurrent is not None and recurrent.ndim == 2:
+            live = _with_sources(recurrent != 0, live)
         found.insert(0, live)
-        onward = policy.params[parameters.name_of(index, "input")][:, live]
+        live = ((params[parameters.name_of(layer, "input")] != 0) & live).any(1)
     return tuple(found)
+
+
+def _with_sources(present: Any, live: Any) -> Any:
+    """The `live` neurons, and all from which a path of `present` synapses leads to one."""
+
+    def grow(state: tuple[Any, Any]) -> tuple[Any, Any]:
+        more = state[0] | (present & state[0]).any(1)
+        return more, (more != state[0]).any()
+
+    state = live, np.True_
+    if isinstance(live, jax.Array):
+        return jax.lax.while_loop(lambda state: state[1], grow, state)[0]
+    while state[1]:
+        state = grow(state)
+    return state[0]
 
 
 def synapses(policy: Policy) -> int:

@@ -14,7 +14,7 @@ from neuroevo.base.errors import UsageError, unknown
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Experiment, Options
-from neuroevo.engine.resolution import Table
+from neuroevo.engine.layers import Table
 from neuroevo.formats import files
 from neuroevo.model import network as networks
 from neuroevo.model.network import Network

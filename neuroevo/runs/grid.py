@@ -16,7 +16,7 @@ from neuroevo.base.errors import UsageError, unknown
 from neuroevo.base.settings import SECTIONS, Setting, Words
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Experiment, Options
-from neuroevo.engine.resolution import Layer, Table, make_task, merge
+from neuroevo.engine.layers import Layer, Table, make_task, merge
 from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
 from neuroevo.runs import config as configs

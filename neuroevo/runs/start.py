@@ -12,7 +12,8 @@ from neuroevo.base import settings
 from neuroevo.base.errors import UsageError, warn
 from neuroevo.base.settings import SECTIONS
 from neuroevo.engine.experiment import Experiment, Options
-from neuroevo.engine.resolution import Layer, merge, resolve
+from neuroevo.engine.layers import Layer, merge
+from neuroevo.engine.resolution import resolve
 from neuroevo.model.network import Network
 from neuroevo.problems.task import Task
 from neuroevo.reports.terminal import quoted

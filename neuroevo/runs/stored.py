@@ -20,7 +20,8 @@ from neuroevo.data import read_examples
 from neuroevo.data.seen import NOWHERE, Seen
 from neuroevo.engine import catalog, warm_start
 from neuroevo.engine.experiment import Experiment
-from neuroevo.engine.resolution import Layer, Table, make_task, merge, resolve
+from neuroevo.engine.layers import Layer, Table, make_task, merge
+from neuroevo.engine.resolution import resolve
 from neuroevo.engine.scoring import Score, evaluate
 from neuroevo.formats import files, policy_file
 from neuroevo.model.network import CODE, Network
