@@ -17,6 +17,7 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from neuroevo.data.recipe import Column
 from neuroevo.data.splits import NO_TEST
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.readout import ReadoutFit
@@ -87,9 +88,20 @@ class _Spiking(BaseEstimator):
 
         whole = experiment(validation=0)
         if not whole.options.fit_readout:
-            return _champion(whole)
+            return self._with_names(_champion(whole))
         policy = replace(_champion(experiment()), decoding=whole.task.decoding, seen=seen_on(whole.task))
-        return ReadoutFit(whole.task, whole.network, whole.options.backend, whole.options.faults)(policy)
+        return self._with_names(
+            ReadoutFit(whole.task, whole.network, whole.options.backend, whole.options.faults)(policy)
+        )
+
+    def _with_names(self, policy: Policy) -> Policy:
+        """So that the policy and its C know a DataFrame's columns by name, as those of a run do."""
+        columns = tuple(map(Column, getattr(self, "feature_names_in_", ())))
+        if not columns or policy.decoding.recipe is None:
+            return policy
+        return replace(
+            policy, decoding=replace(policy.decoding, recipe=replace(policy.decoding.recipe, columns=columns))
+        )
 
     def _layers(self) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         """The arguments of the task, and the other settings."""

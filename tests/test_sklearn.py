@@ -100,3 +100,11 @@ def test_series_may_have_any_lengths_and_all_of_them_are_learnt_from():
 def test_bad_settings_are_refused(arguments, message, wine):
     with pytest.raises(ne.UsageError, match=message):
         SpikingClassifier(**arguments).fit(*wine)
+
+
+@pytest.mark.slow
+def test_the_policy_finds_a_frames_columns_by_name():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(60, 3)), columns=["a", "B", "c"])
+    model = cheap(SpikingClassifier).fit(x, x["a"] > 0)
+    assert model.policy_.predict(x[["c", "B", "a"]]).tolist() == model.predict(x).tolist()
+    assert model.score(x, x["a"] > 0) > 0.8

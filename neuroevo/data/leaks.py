@@ -4,6 +4,7 @@ Row numbers, subjects and times are told by their names and their values, and st
 settles the label may be a leak or an honest input. Only the user knows, so the table is refused until they say.
 """
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ FEWEST = 10  # rows, below which the order of values may well be chance
 ENOUGH = 20  # rows, below which a match with the label may well be chance
 SAMPLE = 2000  # rows, which clear most columns before the whole of them is looked at
 CLOSE, EXACT = 0.995, 0.99999  # shares of a column's variance that the label explains
+DRIFT = 0.9  # the correlation of a column with the time, from which it is a clock
 
 IDS = {"id", "uid", "uuid", "guid", "identifier"}
 COUNTERS = {"index", "idx", "row", "rownames", "no", "nr", "num", "number", "serial", "key", "record", "obs", "case"}
@@ -98,6 +100,24 @@ def counts_steps(cells: Cells, recordings: np.ndarray) -> bool:
     if is_named_as_time(cells.name) or name_parts(cells.name) <= COUNTERS | {"sample", "packet", "counter", "seq"}:
         return bool(np.abs(np.bincount(recordings[1:], steps)).sum() > max(FEWEST, 0.8 * np.abs(steps).sum()))
     return bool((steps > 0).sum() > 0.99 * (np.diff(recordings) == 0).sum())
+
+
+def drifts(cells: Cells, recordings: np.ndarray, y: np.ndarray | None) -> bool:
+    """Whether a column follows the time, as a battery's charge does, in recordings that go through several classes."""
+    if cells.words or y is None or y.ndim > 1 or _as_targets(y) is not None:
+        return False
+    rows = pd.DataFrame({"value": cells.values, "label": pd.factorize(y)[0]})
+    each = [part for _, part in itertools.islice(rows.groupby(recordings), FEWEST)]
+    if not 2 <= np.median([np.count_nonzero(np.diff(part["label"])) for part in each]) < len(each[0]) / FEWEST:
+        return False
+
+    def trend(part: pd.DataFrame) -> float:
+        """An honest signal may rise from class to class too. But it does so in jumps, where the label changes."""
+        moves = part["value"].ffill().diff()[part["label"].diff() == 0].sum()
+        is_steady = abs(moves) > (part["value"].max() - part["value"].min()) / 2
+        return part["value"].corr(part.index.to_series()) if is_steady else 0.0
+
+    return bool(abs(np.median(list(map(trend, each)))) > DRIFT)
 
 
 def _is_clock(values: np.ndarray) -> bool:

@@ -82,7 +82,7 @@ def conform(examples: Examples, recipe: Recipe, channels: int, owner: str) -> Ex
         examples = dataclasses.replace(examples, x=x, channels=channels)
     if examples.channels != channels:
         hint = "If both come from one sensor, set channels." if binned else "Channels are the last axis of x."
-        if recipe.columns is not None or examples.recipe.columns is not None:
+        if any(x.categories for each in (recipe, examples.recipe) for x in each.columns or ()):
             hint = "A table's column of text has a channel for each category. Read the file with like=."
         raise UsageError(f"{examples.source} has {examples.channels} channels, but {owner} has {channels}. {hint}")
     if not examples.spikes and examples.recipe.origin != recipe.origin:

@@ -24,11 +24,12 @@ class Column:
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The options of `read_examples`, with what the data settled among them, and three things that it learned.
+    """The options of `read_examples`, with what the data settled among them, and four things that it learned.
 
     Attributes:
         recordings: whether a table's rows are the steps of recordings. Without a `window`, each of those is an example.
         columns: a table's inputs, in the order of the channels.
+        interval: between the rows of recordings, in the units of their times.
         origin: for each channel, what was subtracted in float64, if float32 could not tell its values apart.
         fill: for each channel, the training mean that stands in for a missing value.
     """
@@ -51,6 +52,7 @@ class Recipe:
     window: int | None = None
     stride: int | None = None
     columns: tuple[Column, ...] | None = None
+    interval: float | None = None
     origin: tuple[float, ...] | None = None
     fill: tuple[float, ...] | None = None
 

@@ -12,12 +12,15 @@ import pandas as pd
 from neuroevo.base.errors import UsageError
 from neuroevo.data.examples import BLOCKS, Examples, interpolate, padded_shape, warn
 from neuroevo.data.labels import from_text, listing
+from neuroevo.data.leaks import PERSONS
 
 Names = Mapping[str, np.ndarray]  # [rows] each: the "file", "group" and "example" of a row, as far as there are any
 
 LONGEST_TRIAL, FEWEST_TRIALS = 500, 20  # steps and recordings, for each of them to be one example by default
 LONGEST_WINDOW = 64  # steps, by default
 SHORTEST_CLASS = 8  # steps. Labels that change more often are a regression's targets
+OTHER_RATE = 1.5  # times as fast or as slow, from where recordings do not go together
+PERSON = re.compile(rf"(?<![a-z])(?:p|sub|{'|'.join(sorted(PERSONS))})[ _-]?\d+")  # in a path, such as p03
 PAUSE = 5  # times the longest usual interval between two rows
 
 
@@ -81,12 +84,18 @@ def from_recordings(rows: Examples, names: Names, times: np.ndarray | None, *, l
     classes = labels if lasting >= SHORTEST_CLASS else np.zeros_like(labels)
     window = rows.recipe.window or (None if later else _default_window(rows.source, recording, labels, classes))
 
-    folders = [_top_folders(names["file"])] if "file" in names else []
+    by_paths = _by_paths(names["file"]) if "file" in names and rows.recipe.group != "file" else []
     subjects = [] if rows.groups is None else [pd.factorize(rows.groups)[0]]
-    candidates = [*subjects, *folders, files, recording]  # for groups, the largest first
+    candidates = [*subjects, *by_paths, files, recording]  # for groups, the largest first
     units = next((each for each in candidates if (grouped and subjects) or _are_enough(each, classes)), None)
     few = units is None
     units = next((each for each in candidates if each.max() >= 2), files) if units is None else units
+    if not (later or few) and any(units is each for each in by_paths) and units.max() < files.max():
+        together = listing(pd.unique(names["file"][units == 0]))
+        undo = "If they are unrelated, give --task.group file."
+        warn(rows.source, f"files such as {together} count as one subject, and stay in one split. {undo}")
+    if times is not None:
+        rows = _with_interval(rows, times[order], files, names.get("file"), later=later)
     if not any(units is each for each in subjects):
         rows = dataclasses.replace(rows, groups=_named_by_content(rows.x, units))
     if window is None:
@@ -168,9 +177,38 @@ def _are_enough(units: np.ndarray, classes: np.ndarray) -> bool:
     return bool(pd.Series(units[known]).groupby(classes[known]).nunique().median() >= 3)
 
 
-def _top_folders(files: np.ndarray) -> np.ndarray:
+def _by_paths(files: np.ndarray) -> list[np.ndarray]:
+    """[rows] each: the ways in which the paths may name subjects, the likeliest first."""
     codes, paths = pd.factorize(files)
-    return pd.factorize(pd.Index([path.partition("/")[0] for path in paths]))[0][codes]
+    persons = [PERSON.search(path.casefold()) for path in paths]
+    ways = [[found[0] for found in persons if found]] if all(persons) else []
+    if any("/" in path for path in paths):
+        ways.append([path.partition("/")[0] for path in paths])
+    # The parts of names such as anna_2.csv: words first, since numbers more often count the trials.
+    parts = zip(*(re.split(r"[\s._-]+", PurePath(path).stem.casefold()) for path in paths), strict=False)
+    repeating = [list(part) for part in parts if 2 * len(set(part)) <= len(paths)]
+    ways += sorted(repeating, key=lambda part: not "".join(part).isalpha())
+    return [pd.factorize(pd.Index(way))[0][codes] for way in ways]
+
+
+def _with_interval(
+    rows: Examples, times: np.ndarray, files: np.ndarray, paths: np.ndarray | None, *, later: bool
+) -> Examples:
+    """A network counts in steps, so it is right only at the rate at which it has learnt."""
+    steps = pd.Series(np.where(np.diff(files) == 0, np.diff(times), np.nan))
+    steps = steps.where(steps >= 0)
+    # Means, without the pauses: a coarse clock may give one time to several rows.
+    each = steps.where(steps <= PAUSE * steps[steps > 0].median()).groupby(files[1:]).mean()
+    each = each[each > 0]
+    if each.empty or (usual := rows.recipe.interval if later else float(each.median())) is None:
+        return rows
+    if len(others := each[np.maximum(each / usual, usual / each) > OTHER_RATE]):
+        name = "" if paths is None else f" in {paths[files == others.index[0]][0]!r}"
+        found = f"rows are {others.iloc[0]:.3g} apart in time{name}, but {usual:.3g} in most of the training set."
+        if later:
+            raise UsageError(f"{rows.source}: {found} Resample it to that rate, and write its times in the same unit.")
+        warn(rows.source, f"{found} A network learns best from recordings of one rate.")
+    return dataclasses.replace(rows, recipe=dataclasses.replace(rows.recipe, interval=usual))
 
 
 def _named_by_content(x: np.ndarray, units: np.ndarray) -> np.ndarray:

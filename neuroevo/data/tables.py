@@ -231,7 +231,8 @@ def _recipe(rows: Rows, roles: Roles, like: Recipe) -> Recipe:
         label=name(roles.label) or like.label,
         example=name(roles.example),
         time=name(roles.time),
-        group=name(roles.group),
+        group=name(roles.group) or ("file" if like.group == "file" else None),
+        interval=like.interval,
         ignore=ignore,
         keep=like.keep,
         decimal=like.decimal,
@@ -310,7 +311,8 @@ def _assign_roles(
             raise UsageError(f"{source} has no column {wanted!r} for {role}. Give 0 to {width - 1}, first or last.")
         raise UsageError(f"{source}: {role}: {unknown('column', wanted, names[:40])}")
 
-    label, group = find("label", like.label if has_label else None), find("group", like.group)
+    label = find("label", like.label if has_label else None)
+    group = find("group", like.group, optional=later or (like.recordings and like.group == "file"))
     example = find("example", like.example, optional=later and like.window is not None)
     time = find("time", like.time, optional=later and example is None)
     if like.columns is not None:
@@ -405,6 +407,8 @@ def _choose_inputs(
                     times.append(i)
                 else:
                     leave_out(i, "it rises through each recording, as a clock does")
+            elif i not in times and len(inputs) > 1 and leaks.drifts(cells, runs, y):
+                leave_out(i, "it drifts through each recording, and so tells the order of the labels")
     for i in sorted(times, key=lambda i: -len(pd.unique(inputs[i].keys))):  # the finest first
         if roles.time is None and roles.example is None:
             roles = roles._replace(time=i)

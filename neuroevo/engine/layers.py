@@ -73,6 +73,8 @@ def _table(section: object, record: type) -> Any:
     mend = "If it makes one, call it."
     if record is Task and hasattr(section, "reset") and hasattr(section, "step"):
         mend = "For a simulator, pass ne.simulator(env)."
+    if record is Task and found == "Examples":
+        mend = "Pass ne.classification(train=examples), or ne.regression."
     raise UsageError(f"the {kind.lower()} must be a ne.{kind}, but is a {found}. {mend}")
 
 

@@ -73,7 +73,8 @@ class Scorer:
         if (data := data_set(self.task)) and self.task.score is data.fields["score"]:
             score.name = data.score
         if data and by_example and (clusters := data.clusters[split]) is not None and len(clusters) == len(scores):
-            score.stderr = _clustered_error(scores, clusters)
+            # A few groups may agree by chance, and the examples of one are no better than independent ones.
+            score.stderr = None if (error := _clustered_error(scores, clusters)) is None else max(error, score._margin)
         score.count, score.metrics, score.balanced_accuracy = len(scores), metrics, None
         if self.task.decoding.labels and {"label", "prediction"} <= set(metrics):
             labelled = metrics["label"] >= 0

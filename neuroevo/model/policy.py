@@ -198,7 +198,8 @@ def probabilities(outputs: np.ndarray) -> np.ndarray:
 
 def _check_size(size: int, given: int) -> None:
     if given != size:
-        raise UsageError(f"the policy takes one observation of {size} numbers, but got {given}. Use jax.vmap for more.")
+        hint = " Use jax.vmap for more." * (given > size and given % size == 0)
+        raise UsageError(f"the policy takes one observation of {size} numbers, but got {given}.{hint}")
 
 
 def _from_origin(observation: Observation, decoding: Decoding) -> Observation:

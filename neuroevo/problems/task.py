@@ -44,7 +44,7 @@ class DataSet(NamedTuple):
     for_policy: ForPolicy | None  # makes the task again for a policy. None if it was made so
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Task:
     """What to evolve a network for.
 
@@ -91,6 +91,9 @@ class Task:
     _data_set: DataSet | None = field(default=None, repr=False)
     _passes_level: bool = field(default=False, repr=False)  # from the net to an environment that takes it
     _origin: Origin | None = field(default=None, init=False, repr=False)  # `dataclasses.replace` drops it
+
+    def __repr__(self) -> str:
+        return f"Task({f'{self._origin.name!r}, ' if self._origin else ''}inputs={self.inputs}, outputs={self.outputs})"
 
     def __post_init__(self) -> None:
         if not callable(self.fitness):

@@ -195,7 +195,7 @@ class Driver:
 
     def _has_other_settings(self, place: Path, config: Mapping[str, Any], before: Mapping[str, Any]) -> bool:
         now, found = configs.comparable(config), False
-        for name in now:
+        for name in sorted(now, key=lambda name: name == "strategy.horizon"):  # it follows from the generations
             if name not in before or name in OF_THE_MACHINE or str(now[name]) == str(before[name]):
                 continue
             if _means_the_same(place, config, name, now[name], before[name]):

@@ -232,6 +232,8 @@ def _caller(quiet: bool, callback: Callback | None) -> Caller:
 
 def _options(options: Mapping[str, Any]) -> dict[str, Any]:
     """None lifts an optional setting, as `none` does after a flag. For any other, it means "not given"."""
+    for name in options.keys() - {*settings.describe(Options), "member"}:
+        raise configs.misplaced("setting", name, settings.describe(Options))
     required = [field.name for field in dataclasses.fields(Options) if type(None) not in settings.options(field.type)]
     return {name: value for name, value in options.items() if value is not None or name not in required}
 

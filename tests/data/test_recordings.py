@@ -180,3 +180,39 @@ def test_faults_are_named(change, options, message, tmp_path):
     saved(tmp_path, {"0.csv": session(0), "1.csv": (change or pd.DataFrame)(session(1))})
     with pytest.raises(UsageError, match=message):
         prepare_splits(read_examples(tmp_path, **options), None, None, classes=True)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["s{trial}_P0{person}.csv", "{name}-{trial}.csv", "{trial}_{name}.csv", "day{trial}/sub-{person}.csv"]
+)
+def test_the_files_of_one_person_stay_in_one_split(pattern, tmp_path):
+    names = ["anna", "ben", "cleo", "dev", "eli", "fay"]
+    frames = {pattern.format(person=i // 3, name=names[i // 3], trial=i % 3): session(i) for i in range(18)}
+
+    def persons(**options):
+        sets = prepare_splits(read_examples(saved(tmp_path, frames), window=20, **options), None, None, classes=True)[0]
+        return [{file // 3 for file in files_of(examples)} for examples in sets.values()]
+
+    with pytest.warns(UserWarning, match="count as one subject"):
+        assert sum(map(len, persons())) == 6
+    assert sum(map(len, persons(group="file"))) > 6
+
+
+def test_a_battery_is_no_input_but_a_signal_that_rises_with_the_class_is(tmp_path):
+    def frame(i):
+        rows = session(i, "abcd")
+        return rows.assign(battery=100 - np.arange(len(rows)) // 20, load=rows.index // 45 + 0.2 * rows["noise"] ** 2)
+
+    with pytest.warns(UserWarning, match="'battery' is no input: it drifts"):
+        windows = read_examples(saved(tmp_path, {f"{i}.csv": frame(i) for i in range(4)}), window=20)
+    assert [column.name for column in windows.recipe.columns] == ["mark", "noise", "load"]
+
+
+def test_a_later_recording_at_another_rate_is_refused(tmp_path):
+    def at(hertz, i):
+        return session(i).assign(time=np.arange(270) / hertz)
+
+    train = read_examples(saved(tmp_path / "train", {f"{i}.csv": at(10, i) for i in range(4)}), window=20)
+    assert len(read_examples(saved(tmp_path / "near", {"a.csv": at(11, 5)}), like=train))
+    with pytest.raises(UsageError, match=r"0\.02 apart in time in 'a.csv', but 0\.1"):
+        read_examples(saved(tmp_path / "fast", {"a.csv": at(50, 5)}), like=train)
