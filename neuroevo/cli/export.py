@@ -77,7 +77,7 @@ def export_command(
 
     own = {"neuron": neuron, "chip": chip, "plasticity": plasticity}
     code = {name: reference for name, reference in own.items() if reference}
-    policy = stored.champion(place, code, member)
+    policy = stored.champion_as_scored(place, code, member)
     test = functools.cache(lambda: _stored_test(place, code, member))
     if precision is not None:
         policy = _rounded(policy, precision, test)

@@ -39,7 +39,7 @@ def predict_command(
         _check_target(out, data)
 
     code = {name: settings.convert(f"--network.{name}", words, str) for name, words in given["network"].items()}
-    policy = stored.champion(place, code, member)
+    policy = stored.champion_as_scored(place, code, member)
     if policy.decoding.actions or policy.decoding.action_space:
         raise UsageError(f"{place} has learnt a control task, and predict is for data. Use neuroevo eval.")
     options |= {"path": data, "like": policy}

@@ -23,7 +23,7 @@ def show_command(
     """Draws a run's champion into a .png, .svg or .pdf FILE. --task.NAME VALUE changes a setting of the task.
 
     Each neuron is marked by the validation score that is lost without it. DIR may also be a policy.npz, which has
-    no task, so only its weights are drawn.
+    no task, so only its weights are drawn. Your own code for it is named as in --network.neuron FILE.
 
     Args:
         member: draw this member of its front or repertoire instead.

@@ -191,6 +191,8 @@ def _set_network(draft: Draft, source: Source, base: Table) -> None:
 def plasticity(draft: Draft) -> None:
     """What a rule changes and sees, unless someone has said so. A starting policy without a rule has no say."""
     section, task = draft.of_network, draft.task
+    if "plasticity" not in section.values and section.source("plastic") == Source.USER:
+        raise UsageError("network.plastic only says where a rule acts. Also give one, as in --network.plasticity hebb.")
     if draft.network().plasticity is None:
         return
     source = Source.POLICY if draft.start is not None and draft.start.network.plasticity is None else Source.DEFAULT

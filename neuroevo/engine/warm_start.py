@@ -73,6 +73,8 @@ def _with_settings(start: Policy, network: Network) -> dict[str, np.ndarray]:
         row = after.get(name)
         if row is None and before[name].role in (Role.DELAY, Role.RULE):  # the user has turned it off
             continue
+        if before[name].role is Role.RULE and old.plasticity != network.plasticity:  # a name may mean another thing
+            continue
         if row is None:  # `Policy` will name it
             params[name] = values
         elif row.role in (Role.WEIGHT, Role.BIAS):

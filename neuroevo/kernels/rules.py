@@ -1,6 +1,9 @@
 """Learning rules. Each is one elementwise function, from which every back end derives how synapses change."""
 
 import functools
+import inspect
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
@@ -11,7 +14,7 @@ from jax import Array
 from jax.extend.core import Jaxpr
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from neuroevo.base.errors import UsageError, check_choice, check_number
+from neuroevo.base.errors import UsageError, check_choice, check_number, unknown
 from neuroevo.kernels import cell
 from neuroevo.kernels.cell import SCALAR, Cell
 from neuroevo.kernels.neurons import Values
@@ -41,8 +44,10 @@ class Rule:
     shared: Sequence[str] = ()
 
     def __post_init__(self) -> None:
-        if not callable(self.step):
-            raise UsageError("a Rule's step must be a function of (params, state, pre, post, modulator, dt).")
+        try:
+            inspect.signature(self.step).bind(*range(6))
+        except TypeError:
+            raise UsageError("a Rule's step must be a function of (params, state, pre, post, modulator, dt).") from None
         if not isinstance(self.state, Mapping) or "w" not in self.state or not isinstance(self.params, Mapping):
             raise UsageError("a Rule's state and params are dicts of numbers, and its state has w: state={'w': 0.0}.")
         for name, value in (*self.state.items(), *self.params.items()):
@@ -106,7 +111,10 @@ def trace(rule: Rule, dt: float) -> Cell:
 
     def step(params: Values, values: Sequence[Array]) -> list[Array]:
         *state, pre, post, modulator = values
-        result: Any = rule.step(params, dict(zip(names, state, strict=True)), pre, post, modulator, dt)
+        try:
+            result: Any = rule.step(params, dict(zip(names, state, strict=True)), pre, post, modulator, dt)
+        except KeyError as error:
+            raise unknown("name in a rule's step", error.args[0], [*rule.params, *names]) from None
         if not isinstance(result, Mapping) or set(result) != set(names):
             raise UsageError(f"a rule's step must return its new state, as a dict with the keys {names}.")
         results = [jnp.asarray(result[name], jnp.float32) for name in names]
@@ -115,7 +123,22 @@ def trace(rule: Rule, dt: float) -> Cell:
         return results
 
     with cell.plain_tracing():
-        return cell.staged(step, rule.params, tuple(float(rule.state[name]) for name in names), 3)
+        traced = cell.staged(step, rule.params, tuple(float(rule.state[name]) for name in names), 3)
+    if rule not in RULES.values():
+        _require_finite(rule, dt)
+    return traced
+
+
+def _require_finite(rule: Rule, dt: float) -> None:
+    """A NaN in the weights would pass for a network that always chooses its first action."""
+    with jax.ensure_compile_time_eval():
+        params, state = ({name: jnp.float32(x) for name, x in each.items()} for each in (rule.params, rule.state))
+        for pre, post in itertools.product((0, 1), repeat=2):
+            after = rule.step(dict(params), dict(state), jnp.float32(pre), jnp.float32(post), jnp.float32(0), dt)
+            if not all(map(math.isfinite, after.values())):
+                raise UsageError(
+                    f"the rule's step is not finite for pre = {pre} and post = {post}. Look for a division by zero."
+                )
 
 
 def _reads(jaxpr: Jaxpr, result: int | None = None) -> list[bool]:

@@ -14,6 +14,7 @@ from neuroevo.engine import scoring
 from neuroevo.model import parameters, synapses, trimming
 from neuroevo.model.actions import Discrete
 from neuroevo.model.decoding import Decoding
+from neuroevo.model.network import plastic_matrices
 from neuroevo.model.policy import Policy, require_policy
 from neuroevo.problems.task import Task
 from neuroevo.reports import plots
@@ -68,13 +69,15 @@ def show(
     caption = f"{count:,} neuron{'s' * (count != 1)} and {trimming.synapses(policy):,} synapses."
     if count < total:
         caption += f" Not drawn: {total - count:,} with no path to an output."
-    if policy.network.plasticity is not None:
-        caption += " Plastic weights are drawn as they start."
+    if plastic := plastic_matrices(policy.network).values():
+        caption += f" A rule changes {' and '.join(plastic)} during an episode. These weights are drawn as they start."
     if task is not None and episodes:
         intact, without = scoring.without_each_neuron(policy, task, episodes=episodes, seed=seed, backend=backend)
         lost, tally = np.pad(intact - without, (starts[1], policy.outputs)), intact._tally
         name = (intact.name or "score").replace("_", " ").replace("r2", "R2")
-        caption += f" Validation {name}: {intact:.4g}" + (f" ± {intact.stderr:.2g}." if intact.stderr else ".")
+        caption += f" Validation {name} of the intact network: {intact:.4g}" + (
+            f" ± {intact.stderr:.2g}." if intact.stderr else "."
+        )
         caption += " No single neuron changes it." * (not lost.any())
 
     power = synapses.power(policy, tally)
@@ -159,6 +162,11 @@ def _graph(circuit: Circuit, suffix: str) -> bytes:
     listed, present, caption = circuit.synapses, _present(circuit), circuit.caption
     drawn = _chosen(circuit, present)
     caption += "\nOrange arrows excite and blue ones inhibit. A wider one has a larger weight, within its matrix."
+    plastic = plastic_matrices(circuit.policy.network).values()
+    learns = listed.flatten(
+        {name: np.full(x.shape, name in plastic) for name, x in listed.unflatten(listed.weight).items()}
+    )
+    caption += " Dashed ones are plastic." * bool(plastic)
     if len(drawn) < present.sum():
         caption += f" Only {len(drawn)} synapses are drawn, which carry most to the outputs."
     if circuit.lost is not None:
@@ -174,7 +182,7 @@ def _graph(circuit: Circuit, suffix: str) -> bytes:
         numbered: list[Point] | None = [] if len(drawn) <= MOST_NUMBERED else None
         for index in drawn:
             weight, ends = listed.weight[index], (boxes[listed.source[index]], boxes[listed.target[index]])
-            _draw_synapse(axes, *ends, weight, abs(weight) / peaks[index], numbered)
+            _draw_synapse(axes, *ends, weight, abs(weight) / peaks[index], numbered, dashed=bool(learns[index]))
         _write_caption(figure, caption)
     return file.getvalue()
 
@@ -210,13 +218,13 @@ def _short(value: float) -> str:
 
 
 def _draw_synapse(
-    axes: Any, source: Any, target: Any, weight: float, share: float, numbered: list[Point] | None
+    axes: Any, source: Any, target: Any, weight: float, share: float, numbered: list[Point] | None, *, dashed: bool
 ) -> None:
     """`numbered` has the places at which weights are written so far, or is None if they are not to be written."""
     (x, y), (to_x, to_y) = source.get_position(), target.get_position()
     colour = EXCITES if weight > 0 else INHIBITS
     look = {"color": colour, "lw": 0.3 + 2.0 * share, "alpha": 0.45 + 0.45 * share, "shrinkA": 2, "shrinkB": 2}
-    look |= {"arrowstyle": "-|>", "mutation_scale": 7, "patchA": None, "patchB": None}
+    look |= {"arrowstyle": "-|>", "mutation_scale": 7, "patchA": None, "patchB": None, "ls": "--" if dashed else "-"}
     # Each end is a point of its box, from (0, 0) at the lower left to (1, 1). Arcs run down the right and up the left.
     start: Point
     end: Point
@@ -265,7 +273,7 @@ def _matrices(circuit: Circuit, suffix: str) -> bytes:
                     panels.append(("from itself", weights[own, None], np.zeros(0, int)))
                 elif row.layer == index:
                     sources = circuit.columns[column]
-                    title = {0: "from inputs", index + 1: "from each other"}.get(column, f"from layer {row.source}")
+                    title = {0: "from inputs", index + 1: "from its own layer"}.get(column, f"from layer {row.source}")
                     panels.append((title, weights[sources - starts[column]][:, own].T, sources))
             widths = [min(len(others), MOST_NAMED) + 4.0 for _, _, others in panels]
             widths += [sum(widths) / 5] * has_bars

@@ -133,14 +133,14 @@ def own_code(place: Path, named: Mapping[str, Any]) -> Table:
 
 
 def champion(place: Path, moved: Mapping[str, Any], member: int | None = None) -> Policy:
-    """Or else a `member`. The user's neuron and chip come from the config's files, unless `moved` names them.
+    """Or else a `member`. The user's own code comes from the config's files, unless `moved` names it.
 
     `place` may also be the file of a policy.
     """
+    moved = settings.check("network", Network, moved)
     if place.suffix.lower() == ".npz" or place.is_file():
         return members.policy_of(place, policy_file.load_policy(place, **moved), member)
-    moved, code = settings.check("network", Network, moved), own_code(place, moved)
-    stated = folder.read_settings(place)
+    code, stated = own_code(place, moved), folder.read_settings(place)
     for name in CODE:
         if name not in moved and configs.made_in_python(stated["network"].get(name)):
             raise UsageError(
@@ -157,6 +157,19 @@ def champion(place: Path, moved: Mapping[str, Any], member: int | None = None) -
             )
     if isinstance(stated.get("prune_until"), int) and not (place / folder.RESULT).exists():
         warnings.warn(f"{place} has not finished, so its champion may not be pruned in full yet.", stacklevel=1)
+    return policy
+
+
+def champion_as_scored(place: Path, moved: Mapping[str, Any], member: int | None = None) -> Policy:
+    """`champion`, for a use that tests nothing. A neuron, chip or rule that has been edited makes another network."""
+    policy = champion(place, moved, member)
+    if place.is_dir():
+        code = {"task": {}, "network": own_code(place, moved), "strategy": {}}
+        if edited := [path for path, changed in fingerprints.files_of(place, code).values() if changed]:
+            raise UsageError(
+                f"{edited[0]} has changed since {place} was run, so this may be another network than the one that was "
+                "tested. Restore the file. To use it as it is now, name it again by its flag, which --help lists."
+            )
     return policy
 
 

@@ -245,6 +245,9 @@ def test_a_rule_of_ones_own_evolves_resumes_and_exports(tmp_path, monkeypatch):
         ne.load("run")
     eta = ne.load("run", plasticity="mine.py:rule").policy.params["readout.weight.eta"]
     assert eta.min() > 0 and len(np.unique(eta)) > 1
+    (tmp_path / "mine.py").write_text(f"{OWN_RULE}# edited\n")
+    assert neuroevo("export", "run", "other.c") == 2 and not (tmp_path / "other.c").exists()
+    assert neuroevo("export", "run", "other.c", "--plasticity", "mine.py:rule") == 0
 
 
 @slow
@@ -309,3 +312,26 @@ def test_exported_c_learns_the_bandit_on_a_cortex_m3(tmp_path):
     policy = ne.load_policy(FIXTURES / "bandit.npz")  # from `neuroevo run bandit`
     learning, forgetting = (play_on_the_board(policy, tmp_path, 100, forgets)[0] for forgets in (False, True))
     assert learning > 71 and learning > forgetting + 4
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        (lambda p, state, pre, post, dt: state, "function of"),
+        (lambda p, state, pre, post, modulator, dt: {"w": p["etta"]}, "Did you mean 'eta'"),
+        (lambda p, state, pre, post, modulator, dt: {"w": post / pre}, "not finite for pre = 0"),
+    ],
+)
+def test_a_mistake_in_a_rule_is_named_at_once(step, message):
+    with pytest.raises(ne.UsageError, match=message):
+        resolve({"task": "cartpole", "network": {"plasticity": ne.Rule(step, params={"eta": 1.0})}})
+
+
+def test_matrices_without_a_rule_are_refused_and_another_rule_starts_afresh():
+    with pytest.raises(ne.UsageError, match="Also give one"):
+        resolve({"task": "cartpole", "network": {"plastic": "recurrent"}})
+    params = {"layer0.input": np.ones((4, 2)), "readout.weight": np.ones((2, 2)), "readout.weight.b": 3.0}
+    start = ne.Policy(ne.Network(hidden=2, recurrence="none", plasticity="modulated"), params)
+    for rule, b in (("modulated", 3), ("hebb", 0)):
+        found = resolve({"task": "cartpole", "init": start, "network": {"plasticity": rule}}).start
+        assert (found.params["readout.weight.b"] == b).all()
