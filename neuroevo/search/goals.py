@@ -51,7 +51,7 @@ class Goals(NamedTuple):
                 f"--objectives takes 2 to {MOST_OBJECTIVES} names, as in: score min:firing_rate. It has {len(names)}."
             )
         if twice := [name for name in names if names.count(name) > 1]:
-            raise UsageError(f"{twice[0]!r} is named twice. Each objective or descriptor needs a name of its own.")
+            raise UsageError(f"{twice[0]!r} is named twice among the objectives or descriptors. Remove one.")
         return goals
 
     def __bool__(self) -> bool:
@@ -95,7 +95,7 @@ def _objective(text: str) -> Objective:
     worst = _number(last) if name else None
     name = rest if worst is None else name
     if not name or last in SIGNS or name.startswith("-"):
-        raise UsageError(f"an objective is NAME, or min:NAME where less is better. {text!r} is not.")
+        raise UsageError(f"objectives are NAME, or min:NAME where less is better. {text!r} is not.")
     return Objective(name, SIGNS.get(prefix) or COSTS.get(name, 1), worst)
 
 
@@ -104,7 +104,7 @@ def _descriptor(text: str) -> Descriptor:
     low, high, cells = map(_number, words) if len(words) == 3 else (None, None, None)
     if not name or low is None or high is None or cells is None or low >= high or cells < 1 or cells % 1:
         raise UsageError(
-            f"a descriptor is NAME:LOW:HIGH:CELLS, with LOW under HIGH and a whole number of cells, as in "
+            f"descriptors are NAME:LOW:HIGH:CELLS, with LOW under HIGH and a whole number of cells, as in "
             f"firing_rate:0:0.3:20. {text!r} is not."
         )
     return Descriptor(name, low, high, int(cells))

@@ -45,7 +45,7 @@ def test_members_do_not_dominate_each_other_and_the_best_is_the_champion(front):
         assert (np.diff([row[name] for row in found]) < 0).all()
     assert result(front)["test_score"] == pytest.approx(found[0]["score"], rel=1e-5)
     volumes = [line["hypervolume"] for line in history(front) if "hypervolume" in line]
-    assert len(volumes) == 3 and volumes == sorted(volumes) and volumes[-1] > 0
+    assert len(volumes) == 4 and volumes == sorted(volumes) and volumes[-1] > 0
 
 
 def test_a_member_is_tested_as_eval_tests_it(front, capsys):
