@@ -123,7 +123,9 @@ class Members(Sequence[Member]):
             ("test", self._stored.test) if self._stored.is_tested else ("validation", self._stored.archive.values)
         )
         columns = {"member": np.arange(len(self))} | {f"{split} {name}": x for name, x in values.items()}
-        shown = [tables.Column(name, list(map(console.number, x)), numeric=True) for name, x in columns.items()]
+        shown = [
+            tables.Column(name, list(map(console.number, x.tolist())), numeric=True) for name, x in columns.items()
+        ]
         return notebook.table_and_figure(shown, self._draw)
 
     def _draw(self, suffix: str) -> bytes:
