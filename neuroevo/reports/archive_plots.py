@@ -10,7 +10,7 @@ import numpy as np
 from neuroevo.reports import plots
 from neuroevo.reports.terminal import printable
 from neuroevo.search import pareto
-from neuroevo.search.goals import SCORE, Goals
+from neuroevo.search.goals import COSTS, SCORE, Goals
 
 ACROSS = 3  # panels in a row
 
@@ -53,6 +53,11 @@ def _fronts(axes: Any, goals: Goals, other: int, runs: Sequence[Sequence[Drawn]]
             best = best[np.argsort(gains[best, 0])]
             axes.plot(x[best], y[best], color=colour, lw=0.8, alpha=0.6, drawstyle="steps-post")
             marks[i:] = axes.plot(x, y, marker, color=colour, ms=3.5)
+    paid = np.concatenate([getattr(run, split)[along.name] for seeds in runs for run in seeds])
+    if along.name in COSTS and (paid > 0).any() and paid.max() > plots.LOG_SPAN * (usual := np.median(paid[paid > 0])):
+        linear = 10 ** np.floor(np.log10(usual))  # up to here, so that the axis reaches zero
+        axes.set_xscale("symlog", linthresh=linear)
+        axes.xaxis.set_major_formatter(lambda x, _: "" if 0 < x < linear / 2 else f"{x:,.10g}")
     titles = [f"{printable(x.name)}\n({split}; {'more' if x.sign > 0 else 'less'} is better)" for x in (along, up)]
     axes.set(xlabel=titles[0], ylabel=titles[1])
     axes.grid(alpha=0.25, lw=0.5)
