@@ -58,7 +58,7 @@ def test_a_large_network_gets_matrices_with_each_weight_in_its_place(tmp_path, m
     policy = ne.Policy(ne.Network(hidden=(30, 3), recurrence=("full", "self")), params)
     monkeypatch.setattr("matplotlib.axes.Axes.imshow", lambda self, x, **_: seen.append(x))
     found = drawn(tmp_path, policy, adder()[1], episodes=0)
-    assert {"$ a $\\bad", "_sum", "from inputs", "from each other", "from layer 0", "from itself"} <= set(found)
+    assert {"$ a $\\bad", "_sum", "from inputs", "from its own layer", "from layer 0", "from itself"} <= set(found)
     for shown, name in zip(seen, params, strict=False):
         np.testing.assert_allclose(shown, params[name] if name == "readout.weight" else np.atleast_2d(params[name]).T)
 

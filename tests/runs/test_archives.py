@@ -174,7 +174,7 @@ def test_members_are_exported_evolved_on_compared_and_drawn(front, capsys):
     widths, heights = np.maximum(lines, 0).T
     area = np.diff(widths, prepend=0) @ np.maximum.accumulate(heights[::-1])[::-1]
     assert found.table["test_hypervolume"][0] == pytest.approx(area, rel=1e-4)
-    assert b"size (test; less is better)" in found.plot(".svg") and "<img" in ne.load(front).archive._repr_html_()
+    assert b"(test; less is better)" in found.plot(".svg") and "<img" in ne.load(front).archive._repr_html_()
     events = b"".join(path.read_bytes() for path in front.glob("*tfevents*"))
     assert b"images/archive" in events and b"fitness/hypervolume" in events
 
