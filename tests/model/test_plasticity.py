@@ -220,7 +220,7 @@ def test_pallas_and_nir_refuse_and_auto_falls_back(tmp_path):
         policy.net(backend="pallas")(np.zeros((2, 5)))
     with pytest.raises(ne.UsageError, match="NIR has no node for synapses that change"):
         ne.to_nir(policy, tmp_path / "net.nir")
-    odd = random_policy(hidden=(4,), plasticity=ne.Rule(lambda p, state, *_: {"w": jax.lax.digamma(state["w"])}))
+    odd = random_policy(hidden=(4,), plasticity=ne.Rule(lambda p, state, *_: {"w": jax.lax.digamma(1 + state["w"])}))
     with pytest.warns(UserWarning, match="slower xla back end, not events: the rule's step uses `digamma`"):
         assert odd.net()._backend == "xla"
     with pytest.raises(ne.UsageError, match="the rule cannot become C"):

@@ -44,7 +44,7 @@ def test_a_graph_has_names_weights_signs_and_losses_on_validation(tmp_path):
     found = drawn(tmp_path, *adder(), episodes=2)
     assert {"$ a $\\bad", "<b>&\\n", "_sum", "#0: 6", "#1: \N{MINUS SIGN}2", "#2: silent"} <= set(found)
     assert not any(text.startswith("#3") for text in found)
-    assert any("Not drawn: 1 " in text and "Validation score: 4." in text for text in found)
+    assert any("Not drawn: 1 " in text and "network: 4." in text for text in found)
     styles = {each.text: each.get("style") for each in ElementTree.parse(tmp_path / "circuit.svg").iter(f"{SVG}text")}
     assert all(plots.COLOURS[1] in styles[weight] for weight in "2439")
     assert all(plots.COLOURS[0] in styles[f"\N{MINUS SIGN}{weight}"] for weight in ("5", "0.5"))
