@@ -103,6 +103,10 @@ class Draft:
         values = {name: value for name, value in self.of_run.values.items() if name != "init"}
         return Options(**settings.check("", Options, values))
 
+    def option(self, name: str) -> Any:
+        """One of the options, for a rule that comes before they all fit together."""
+        return settings.check("", Options, {name: self.of_run.values.get(name, getattr(Options, name))})[name]
+
     def is_gradient(self) -> bool:
         own = self.record or self.of_strategy.values
         return is_gradient(own if self.record or "name" in self.of_strategy.values else self.tuning["strategy"])
@@ -155,19 +159,20 @@ def readout_fit(draft: Draft) -> None:
     """A data set's readout is fitted where it may be: if it learns at all, and by the usual loss."""
     given, data = _given_network(draft), data_set(draft.task)
     prunes = any(draft.of_run.values.get(name) not in (None, 0, "none") for name in ("prune", "fan_in", "fan_out"))
-    reason = readout.why_not(draft.task, given, prunes=prunes, keeps_many=bool(draft.options().goals))
+    keeps_many = bool(draft.option("objectives") or draft.option("descriptors"))
+    reason = readout.why_not(draft.task, given, prunes=prunes, keeps_many=keeps_many)
     learns = {"weights", "readout", "readout.weight"} & set(np.ravel(given.get("evolve", "weights")))
     draft.of_run.set(
         Source.DEFAULT, {"fit_readout": bool(draft.tuned and data and data.usual and learns and not reason)}
     )
-    if reason and draft.options().fit_readout:
+    if reason and draft.option("fit_readout"):
         raise UsageError(f"the readout cannot be fitted: {reason}. Set fit_readout to false.")
 
 
 def from_the_kind_of_task(draft: Draft) -> None:
     """What it suggests for the choices so far. A fresh network takes that, under the task's tuning."""
     if draft.tuned:
-        fits = draft.options().fit_readout
+        fits = draft.option("fit_readout")
         chosen = defaults.Chosen(_given_network(draft), draft.is_gradient(), fits)
         draft.suggested = with_tables(draft.task._suggest(chosen))
         draft.of_run.set(Source.DEFAULT, {name: x for name, x in draft.suggested.items() if name not in SECTIONS})

@@ -214,3 +214,12 @@ def test_many_labels_lower_a_weight_decay_and_never_turn_one_on():
     task = ne.classification(train=(np.random.default_rng(0).normal(size=(1600, 2)), np.arange(1600) % 2))
     decays = {name: search(task, 8, strategy=name)[3] for name in ("pgpe", "snes", "sep_cma_es")}
     assert decays == {"pgpe": 0.005, "snes": 0, "sep_cma_es": 0}
+
+
+def test_pruning_may_end_anywhere_within_the_length_that_a_task_suggests():
+    assert (
+        resolve(
+            {"task": "maze", "prune": 0.5, "prune_until": 900, "backend": "xla", "network": {"readout_gain": 2.0}}
+        ).options.generations
+        == 2000
+    )
