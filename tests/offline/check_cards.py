@@ -89,7 +89,7 @@ def lower_layer(devices, case, backend):
 
 def test_what_mosaic_declines_is_explained(devices):
     neuron = ne.Neuron(lambda p, state, current, dt: (state, jax.lax.digamma(current)), state={"v": 0.0})
-    with pytest.raises(ne.UsageError, match=r"digamma.*--backend xla"):
+    with pytest.raises(ne.UsageError, match=r"digamma.*backend='xla'"):
         lower_layer(devices, Case(neuron=neuron), MOSAIC)
     with pytest.raises(ne.UsageError, match=r"holds 1,024 neurons"):
         lower_layer(devices, Case(neurons=1100, recurrence="self"), MOSAIC)

@@ -175,7 +175,7 @@ def test_a_planted_overflow_fails(devices):
 
 def test_a_primitive_that_the_compiler_lacks_is_explained(devices):
     neuron = ne.Neuron(lambda p, state, current, dt: (state, jax.lax.digamma(current)), state={"v": 0.0})
-    with pytest.raises(ne.UsageError, match=r"digamma.*--backend xla"):
+    with pytest.raises(ne.UsageError, match=r"digamma.*backend='xla'"):
         compile_op(devices, Case(neuron=neuron), BACKEND)
 
 
