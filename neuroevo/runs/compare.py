@@ -16,6 +16,7 @@ from neuroevo.reports.tables import Column
 from neuroevo.runs import folder, members
 from neuroevo.runs import groups as grouping
 from neuroevo.runs.groups import FIGURES, Figure, Group
+from neuroevo.search.goals import SIGNS
 
 if TYPE_CHECKING:
     import pandas
@@ -26,7 +27,6 @@ OF_ARCHIVES = ("members", "test_hypervolume", "test_coverage", "test_qd_score")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
 AS_NUMBERS = {"network.hidden": "Hidden neurons", "network.precision": "Bits of a weight"}
-SIGNS = {"min": -1, "max": 1}
 # Settings that stand for a cost, and whether a higher value is the cheaper one.
 SIZES = {"prune": True, "spike_cost": True} | dict.fromkeys(
     (

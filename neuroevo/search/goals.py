@@ -13,10 +13,17 @@ from neuroevo.search import pareto
 
 SCORE = "score"
 SIGNS = {"min": -1, "max": 1}
-# The costs, each with its direction. Those of the size follow from the weights alone.
-OF_SIZE = {"synapses": -1, "footprint": -1, "dense_operations": -1, "connection_sparsity": 1}
-COSTS = OF_SIZE | {"effective_acs": -1, "effective_macs": -1, "synaptic_operations": -1}
-COSTS |= {"firing_rate": -1, "activation_sparsity": 1}
+COSTS = {  # each with its direction
+    "synapses": -1,
+    "footprint": -1,
+    "dense_operations": -1,
+    "connection_sparsity": 1,
+    "effective_acs": -1,
+    "effective_macs": -1,
+    "synaptic_operations": -1,
+    "firing_rate": -1,
+    "activation_sparsity": 1,
+}
 MOST_OBJECTIVES = 6  # the hypervolume takes ten times as long with each further one
 Named = Mapping[str, Any]  # for each name, an array `[N]` of NumPy's or of JAX's
 
