@@ -6,12 +6,17 @@ cannot be read or written is compiled again.
 
 import contextlib
 import hashlib
+import math
 import os
 import stat
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from jax.stages import Lowered
 
 MOST_BYTES = 2**28  # beyond this, the entries that were used longest ago are deleted
 SUFFIX = "-cache"
@@ -68,12 +73,41 @@ _current: Cache | None = None
 
 def fetch(key: str, compile: Callable[[], bytes]) -> bytes:
     """What `compile` gives. The key must cover all that this depends on."""
-    content = _current and _current.get(key)
+    content = get(key)
     if not content:
-        content = compile()
-        if _current:
-            _current.put(key, content)
+        put(key, content := compile())
     return content
+
+
+def get(key: str) -> bytes | None:
+    return _current.get(key) if _current else None
+
+
+def put(key: str, content: bytes) -> None:
+    if _current:
+        _current.put(key, content)
+
+
+def keeps_programs() -> bool:
+    """Whether XLA's programs go here."""
+    import jax
+
+    is_ours = _current is not None and "JAX_COMPILATION_CACHE_DIR" not in os.environ
+    return is_ours and jax.config.values["jax_enable_compilation_cache"]
+
+
+def without_jax(lowered: "Lowered") -> contextlib.AbstractContextManager[object]:
+    """Inside this, JAX's cache neither keeps nor finds this program, which has a key of its own.
+
+    A program that was loaded is stored again without its machine code, and fails only when it is run. So the text gets
+    a mark, which no entry of JAX's has.
+    """
+    from jax._src import config
+    from jaxlib.mlir import ir
+
+    module: Any = lowered.compiler_ir()
+    module.operation.attributes["neuroevo.keyed_by_trace"] = ir.UnitAttr.get(module.context)
+    return config.persistent_cache_min_compile_time_secs(math.inf)
 
 
 def turn_on() -> None:

@@ -71,18 +71,23 @@ def require_memory(each: float, subject: str, mend: str) -> None:
     machine.require_memory(each * sharing, subject, mend, present=memory(first))
 
 
-def compile_for(lowered: Lowered, over: Mesh, quickly: bool) -> Compiled:
-    """Compiles a run's program. On a CPU, `quickly` halves the wait by optimising XLA's own loops less."""
+def options_for(over: Mesh, quickly: bool) -> dict[str, int]:
+    """XLA's, for a run's program. On a CPU, `quickly` halves the wait by optimising XLA's own loops less."""
     if over.devices.flat[0].platform != "cpu":
-        return lowered.compile()
+        return {}
     # XLA aborts the process if one CPU device waits long for another, as it does when their episodes differ.
     options = {f"xla_cpu_collective_call_{name}_seconds": 10**6 for name in ("terminate_timeout", "warn_stuck")}
     if quickly:
         options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": machine.cores()}
     if quickly and jaxlib.__version__.startswith("0.10."):  # later series have only the newer, slower emitters
         options["xla_cpu_use_fusion_emitters"] = False
+    return options
+
+
+def compile_for(lowered: Lowered, over: Mesh, quickly: bool) -> Compiled:
+    options = options_for(over, quickly)
     try:
-        return lowered.compile(options)  # type: ignore[arg-type]
+        return lowered.compile(options or None)  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError as error:
         if not any(name in str(error) for name in options):  # a later XLA may not know one of them
             raise

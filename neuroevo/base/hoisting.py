@@ -10,6 +10,8 @@ from jax import Array
 from jax.extend.core import JaxprEqn, Literal, Primitive, Var
 from jax.interpreters import ad, batching, mlir
 
+from neuroevo.base import traces
+
 Example = TypeVar("Example")
 Shared = TypeVar("Shared")
 Call = Callable[..., Array]  # of the leaves of the example, and then those of what is shared
@@ -67,6 +69,14 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: Call, own: 
     return jax.jvp(call, tuple(primals), tuple(map(ad.instantiate_zeros, tangents)))
 
 
+def _meaning(equation: JaxprEqn) -> object:
+    with equation.ctx.manager:
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = [(name, mesh.shape[name]) for name in mesh.manual_axes]
+        return jax.make_jaxpr(equation.params["call"], axis_env=axes)(*(x.aval for x in equation.invars))
+
+
+traces.MEANINGS[_per_example] = _meaning
 _per_example.def_impl(_run)
 _per_example.def_abstract_eval(_shape)
 batching.primitive_batchers[_per_example] = _batched

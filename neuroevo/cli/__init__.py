@@ -1,12 +1,13 @@
 """The `neuroevo` command. Nothing heavy is imported until a command needs it."""
 
 import atexit
+import contextlib
 import gc
 import importlib
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from neuroevo.base import advice, cache
 from neuroevo.base.errors import unknown
@@ -37,10 +38,15 @@ def _usage() -> str:
     )
 
 
-def _collect_garbage_less_often() -> None:
+@contextlib.contextmanager
+def _collecting_garbage_less_often() -> Iterator[None]:
     """Importing and tracing make many objects that stay. Searching them for cycles would add a second to each run."""
     gc.set_threshold(50_000, 50)
     atexit.register(gc.freeze)  # the last search, as Python ends, then has nothing to look at
+    gc.disable()
+    yield
+    gc.freeze()  # what was imported in the block is never searched
+    gc.enable()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -55,11 +61,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         try:
             if command not in COMMANDS:
                 raise unknown("command", command, COMMANDS)
-            if own_process:
-                _collect_garbage_less_often()
-            if own_process and command != "bench":  # it times compiling too
-                cache.turn_on()
-            module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
+            with _collecting_garbage_less_often() if own_process else contextlib.nullcontext():
+                if own_process and command != "bench":  # it times compiling too
+                    cache.turn_on()
+                module = importlib.import_module(f"neuroevo.cli.{COMMANDS[command][0]}")
             flags.call(command, getattr(module, f"{command}_command"), rest)
             return 0
         except (Exception, KeyboardInterrupt) as error:

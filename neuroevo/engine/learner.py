@@ -69,15 +69,15 @@ class Learner:
         self._data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
 
         self.state_shapes: LearnerState = self._start.trace(stream(0, 0), self._no_shifts)[0]
+        self._start.compile(stream(0, 0), self._no_shifts)  # on another core, while this one traces
         self.counts_spikes = self._run.trace(self.state_shapes).steps is not None
         self._centre.trace(self.state_shapes, self._data_shapes)
         self.parameters, self.population = generation.coding.size, generation.population(self.state_shapes)
 
     def start_compiling(self) -> None:
         """Begins the slow preparation, in the background."""
-        self._start.compile(stream(0, 0), self._no_shifts)
-        self._run.compile(self.state_shapes)
         self._centre.compile(self.state_shapes, self._data_shapes)
+        self._run.compile(self.state_shapes)
 
     def check_memory(self) -> None:
         """Waits for the compiler, and refuses what cannot fit."""

@@ -1,8 +1,13 @@
 """Compiled programs, shared by every run of the process that lowers to the same code."""
 
 import collections
+import contextlib
+import functools
 import hashlib
+import os
+import sys
 import threading
+import zlib
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -10,19 +15,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.stages import Compiled, Lowered, Traced
 from jax.tree_util import PyTreeDef
 
-from neuroevo.base import devices
+from neuroevo.base import cache, devices, traces
+from neuroevo.base.version import VERSION
 
 Tree = Any  # a pytree of arrays, or of their shapes and types
 KEPT = 32  # compiled programs; the oldest goes first
 
-# XLA compiles on this thread, one program after another, while Python lowers the next.
+# Kernels and programs are compiled on this thread, one after another, while Python traces or lowers the next.
 _compiler = ThreadPoolExecutor(1, "neuroevo-compiler")
 # The devices of one program wait for each other, so two programs at once could each hold a device that the other needs.
 _running = threading.Lock()
@@ -40,7 +47,7 @@ class _Known(NamedTuple):
     """A program that was sent to the compiler. An equal jaxpr need not be lowered, nor an equal text compiled."""
 
     context: tuple[Any, ...]  # all but the code that it depends on
-    jaxpr: ClosedJaxpr
+    identity: traces.Identity
     digest: bytes | None  # of its lowered text; None if that does not say all
     executable: Future[Compiled]
 
@@ -83,23 +90,66 @@ class Program:
 
     def _executable(self, signature: Hashable) -> Future[Compiled]:
         if signature not in self._executables:
-            self._executables[signature] = self._lower(signature)
+            self._executables[signature] = self._find(signature)
         return self._executables[signature]
 
-    def _lower(self, signature: Hashable) -> Future[Compiled]:
-        traced, constants, results = self._version(signature)
-        structures = signature, len(constants), jax.tree.structure(results)
+    def _find(self, signature: Hashable) -> Future[Compiled]:
+        """In this process by its trace, on disk by its trace, in this process by its text, or else by compiling."""
+        traced, _, results = self._version(signature)
+        structures = jax.tree.structure(traced.args_info), jax.tree.structure(results)
         context = self._mesh, self._quickly, structures, dict(jax.config.values)
         usable = [x for x in list(_known) if x.context == context and not _failed(x.executable)]
-        for earlier in usable:
-            if same_trace(earlier.jaxpr, traced.jaxpr):
+        kernels: list[Future[object]] = []  # are compiled while Python goes on
+        with traces.handing_over(lambda work: kernels.append(_compiler.submit(work))):
+            identity = traces.identify(traces.live(traced.jaxpr))
+            if earlier := next((x for x in usable if x.identity.matches(identity)), None):
                 return earlier.executable
-        lowered = traced.lower()
-        digest = _digest(lowered)
+            key, digest = _key_on_disk(identity, self._mesh, self._quickly), None
+            if key and (content := cache.get(key)):
+                make = functools.partial(self._load, content, key, traced, structures)
+            else:
+                lowered = traced.lower()
+                digest = _digest(lowered)
+                make = functools.partial(self._compile, lowered, key if digest else None)
+
+        def after_kernels() -> Compiled:
+            for kernel in kernels:
+                kernel.result()
+            return make()
+
         executable = next((x.executable for x in usable if digest and x.digest == digest), None)
-        executable = executable or _compiler.submit(devices.compile_for, lowered, self._mesh, self._quickly)
-        _known.append(_Known(context, traced.jaxpr, digest, executable))
+        executable = executable or _compiler.submit(after_kernels)
+        _known.append(_Known(context, identity, digest, executable))
         return executable
+
+    def _compile(self, lowered: Lowered, key: str | None) -> Compiled:
+        with cache.without_jax(lowered) if key else contextlib.nullcontext():
+            compiled = devices.compile_for(lowered, self._mesh, self._quickly)
+        if key:  # now, since a program that sorts cannot be stored once it has run
+            with contextlib.suppress(Exception):  # a cache never fails a run
+                cache.put(key, zlib.compress(serialize(compiled)[0], 1))
+        return compiled
+
+    def _load(self, content: bytes, key: str, traced: Traced, structures: tuple[PyTreeDef, PyTreeDef]) -> Compiled:
+        own = list(self._mesh.devices.flat)
+        try:
+            return deserialize_and_load(zlib.decompress(content), *structures, own[0].client, own)
+        except Exception:  # a cache never fails a run
+            return self._compile(traced.lower(), key)
+
+
+def _key_on_disk(identity: traces.Identity, mesh: Mesh, quickly: bool) -> str | None:
+    """Covers all that the machine code depends on. Other programs are left to JAX, which knows them by their text."""
+    own = list(mesh.devices.flat)
+    if identity.opaque or own[0].platform != "cpu" or not cache.keeps_programs():
+        return None
+    try:
+        processor = jaxlib.xla_client.get_topology_for_devices(own).fingerprint()
+    except (AttributeError, jax.errors.JaxRuntimeError):  # it is no public part of JAX
+        return None
+    versions = VERSION, sys.version, jax.__version__, jaxlib.__version__, own[0].client.platform_version
+    settings = os.environ.get("XLA_FLAGS"), sorted(jax.config.values.items()), devices.options_for(mesh, quickly)
+    return f"program-{traces.identify([identity.digest, mesh, processor, versions, repr(settings)]).digest}"
 
 
 def _failed(executable: Future[Compiled]) -> bool:
@@ -183,69 +233,3 @@ def scan_some(
     length = len(jax.tree.leaves(rows)[0])
     results = jax.tree.map(lambda x: jnp.zeros((length, *x.shape), x.dtype), shapes[1])
     return jax.lax.fori_loop(np.int32(0), count, one, (state, results))
-
-
-DERIVATIVE_RULES = {"custom_jvp_call": "jvp_jaxpr_fun"}  # new objects in every trace, and no part of what is compiled
-
-
-def same_trace(a: Any, b: Any) -> bool:
-    """For jaxprs, arrays, other parameters of primitives, and lists or tuples of those. In doubt, it says no.
-
-    Comparing two traces takes a small part of the time of lowering one.
-    """
-    if a is b:
-        return True
-    if type(a) is not type(b):
-        return False
-    if isinstance(a, ClosedJaxpr) and a.jaxpr is not a:
-        return same_trace(a.consts, b.consts) and same_trace(a.jaxpr, b.jaxpr)
-    if isinstance(a, Jaxpr):
-        return same_trace(getattr(a, "consts", ()), getattr(b, "consts", ())) and _same_jaxpr(a, b)
-    if isinstance(a, list | tuple):
-        return len(a) == len(b) and all(map(same_trace, a, b))
-    if isinstance(a, float):
-        return repr(a) == repr(b)  # tells 0.0 from -0.0, and takes NaN for itself
-    if isinstance(a, np.ndarray | np.generic | jax.Array) or hasattr(a, "__array__"):
-        return _same_array(a, b)
-    try:
-        return bool(a == b)
-    except (TypeError, ValueError):  # a record that holds arrays
-        return False
-
-
-def _same_array(a: Any, b: Any) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype:
-        return False
-    if jax.dtypes.issubdtype(a.dtype, jax.dtypes.prng_key):
-        a, b = jax.random.key_data(a), jax.random.key_data(b)
-    return np.asarray(a).tobytes() == np.asarray(b).tobytes()
-
-
-def _same_jaxpr(a: Jaxpr, b: Jaxpr) -> bool:
-    twin: dict[Var, Var] = {}  # for each variable of `a`, that of `b`
-
-    def define(ours: list[Var], theirs: list[Var]) -> bool:
-        twin.update(zip(ours, theirs, strict=False))
-        return [x.aval for x in ours] == [x.aval for x in theirs]
-
-    def reads_alike(x: Var | Literal, y: Var | Literal) -> bool:
-        if isinstance(x, Literal):
-            return isinstance(y, Literal) and x.aval == y.aval and same_trace(x.val, y.val)
-        return twin[x] is y
-
-    def read(ours: Any, theirs: Any) -> bool:
-        return len(ours) == len(theirs) and all(map(reads_alike, ours, theirs))
-
-    if len(a.eqns) != len(b.eqns) or not define(a.constvars, b.constvars) or not define(a.invars, b.invars):
-        return False
-    for x, y in zip(a.eqns, b.eqns, strict=True):
-        if not (read(x.invars, y.invars) and _same_operation(x, y) and define(x.outvars, y.outvars)):
-            return False
-    return read(a.outvars, b.outvars)
-
-
-def _same_operation(a: JaxprEqn, b: JaxprEqn) -> bool:
-    if a.primitive is not b.primitive or a.params.keys() != b.params.keys() or a.ctx != b.ctx:
-        return False
-    ignored = DERIVATIVE_RULES.get(a.primitive.name)
-    return all(same_trace(value, b.params[name]) for name, value in a.params.items() if name != ignored)

@@ -13,7 +13,7 @@ from run_helpers import TINY, outcome
 
 import neuroevo as ne
 from neuroevo.base import devices
-from neuroevo.engine import evaluators, programs, resolution
+from neuroevo.engine import evaluators, resolution
 from neuroevo.runs import prepared
 
 TASK = """import neuroevo as ne
@@ -86,21 +86,6 @@ def test_another_sigma_step_size_cost_or_length_needs_no_compilation(strategy):
         second = run("b", {"sigma": 0.1, "learning_rate": 0.01}, generations=3, spike_cost=2.0, firing_target=0.3)
     assert (first[0]["learning_rate"], second[0]["learning_rate"]) == pytest.approx((0.2, 0.01))
     assert second[0]["sigma"] < 0.11 < first[0]["sigma"]
-
-
-def test_only_equal_traces_count_as_the_same():
-    def trace(factor=2.0, table=(1, 2), axis=0, swap=False, zero=0.0):
-        def inner(carry, x):
-            return carry, ne.spike(x * factor) + zero + jax.numpy.asarray(np.array(table))[0]
-
-        def function(a, b):
-            return jax.lax.scan(inner, 0, (b - a if swap else a - b).sum(axis))[1]
-
-        return jax.make_jaxpr(function)(*[np.ones((2, 2), np.float32)] * 2)
-
-    assert programs.same_trace(trace(), trace())
-    for change in ({"factor": 3.0}, {"table": (1, 3)}, {"axis": 1}, {"swap": True}, {"zero": -0.0}):
-        assert not programs.same_trace(trace(), trace(**change)), change
 
 
 def test_a_loop_of_ones_own_traces_its_generation_once():

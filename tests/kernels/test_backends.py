@@ -21,7 +21,7 @@ PARAMS = {"layer0.input": [[0.9, 0.6]], "readout.weight": [[1.0], [2.0]]}
 @pytest.fixture
 def unchecked():
     """Forgets what is known of this installation, before and after the test."""
-    caches = ffi.check_installation, ffi._register, backends._say
+    caches = ffi.check_installation, ffi._generate, backends._say
     for cache in caches:
         cache.cache_clear()
     yield

@@ -52,7 +52,7 @@ def test_the_vector_widths_of_other_cpus_give_the_same_bits(monkeypatch, case):
     """Those of Arm, of AVX2 and of AVX-512. LLVM builds each from the vectors that this CPU has."""
     results = case.run if isinstance(case, Case) else lambda backend: case.play(backend)[0]
     expected, own = results("xla"), code.machine()
-    monkeypatch.setattr(ffi, "_register", ffi._register.__wrapped__)  # its cache knows of one CPU only
+    monkeypatch.setattr(ffi, "_generate", ffi._generate.__wrapped__)  # its cache knows of one CPU only
     for lanes, accumulators in {(4, 24), (8, 12), (16, 24)} - {(own.lanes, own.accumulators)}:
         other = own._replace(lanes=lanes, accumulators=accumulators, compresses=lanes == 16)
         monkeypatch.setattr(code, "_host", lambda other=other: other)

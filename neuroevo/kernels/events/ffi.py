@@ -17,12 +17,12 @@ import jax.numpy as jnp
 import llvmlite.binding as llvm
 import numpy as np
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 from jax.tree_util import PyTreeDef
 from llvmlite import ir
 
-from neuroevo.base import cache
+from neuroevo.base import cache, traces
 from neuroevo.base.version import VERSION
 from neuroevo.kernels.cell import outside_transforms
 from neuroevo.kernels.events import helping
@@ -221,9 +221,18 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, kernel: Kerne
 
 def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
     """Compiles here, not while tracing: only now are all batch axes known, and they become constants."""
-    name = _register(kernel, tuple((aval.shape, aval.dtype.name) for aval in context.avals_in))
+    name = _register(kernel, _signature(context.avals_in))
     aliases = {i: i for i in range(kernel.updated)}
     return jax.ffi.ffi_lowering(name, operand_output_aliases=aliases)(context, *operands)
+
+
+def _meaning(equation: JaxprEqn) -> tuple[str, int]:
+    kernel = equation.params["kernel"]
+    return _register(kernel, _signature([x.aval for x in equation.invars])), kernel.updated
+
+
+def _signature(avals: Sequence[Any]) -> Signature:
+    return tuple((aval.shape, aval.dtype.name) for aval in avals)
 
 
 _primitive = Primitive("events")
@@ -232,22 +241,37 @@ _primitive.def_impl(jax.jit(lambda *x, kernel: _primitive.bind(*x, kernel=kernel
 _primitive.def_abstract_eval(_shapes)
 batching.primitive_batchers[_primitive] = _batch
 mlir.register_lowering(_primitive, _lower, platform="cpu")
+traces.MEANINGS[_primitive] = _meaning
 
 _engines: dict[str, llvm.ExecutionEngine] = {}  # XLA keeps the function pointers for good, so their code must stay
+_sources: dict[str, str] = {}  # of the kernels that are not compiled yet
+
+
+def _register(kernel: Kernel, signature: Signature) -> str:
+    """Has a kernel compiled for these operands, and gives the name under which XLA will know it."""
+    name = _generate(kernel, signature)
+    if name not in _engines:
+        traces.before_compiling(functools.partial(_load, name))
+    return name
 
 
 @functools.cache
-def _register(kernel: Kernel, signature: Signature) -> str:
-    """Compiles a kernel for these operands, and gives the name under which XLA knows it."""
+def _generate(kernel: Kernel, signature: Signature) -> str:
+    source = str(_module(kernel, signature))
+    name = "neuroevo_events_" + hashlib.sha256(source.encode()).hexdigest()[:24]
+    if name not in _engines:
+        _sources[name] = source
+    return name
+
+
+def _load(name: str) -> None:
     with LLVM_LOCK:
-        source = str(_module(kernel, signature))
-        name = "neuroevo_events_" + hashlib.sha256(source.encode()).hexdigest()[:24]
         if name not in _engines:
-            engine = _compile(source)
+            engine = _compile(_sources[name])
             handler = jax.ffi.pycapsule(engine.get_function_address("handler"))
             jax.ffi.register_ffi_target(name, handler, platform="cpu")
             _engines[name] = engine
-    return name
+            del _sources[name]
 
 
 def _compile(source: str) -> llvm.ExecutionEngine:
