@@ -9,9 +9,10 @@ import hashlib
 import math
 import os
 import stat
+import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -118,7 +119,9 @@ def turn_on() -> None:
         return
     _current = cache = Cache(folder)
 
-    import jax
+    # JAX imports etils, which is slow, only so that its cache may be in a cloud's bucket.
+    with contextlib.nullcontext() if "JAX_COMPILATION_CACHE_DIR" in os.environ else _hidden("etils"):
+        import jax
     from jax._src import compilation_cache
 
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -127,6 +130,17 @@ def turn_on() -> None:
         # JAX's own files follow the umask, have no checksum, and are never replaced.
         compilation_cache.get_file_cache = lambda path: (cache, path)  # type: ignore[assignment,return-value]
         jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+@contextlib.contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    """Inside this, it cannot be imported, unless it was before."""
+    sys.modules.setdefault(package, None)  # type: ignore[arg-type]
+    try:
+        yield
+    finally:
+        if sys.modules[package] is None:
+            del sys.modules[package]
 
 
 def _private_folder() -> Path | None:

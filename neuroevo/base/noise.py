@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -20,6 +20,10 @@ def _shifted(x: Array, bits: int) -> Array:
 
 def _masked(x: Array, mask: int) -> Array:
     return lax.bitwise_and(x, np.uint32(mask))
+
+
+def _times(x: Array, factor: float) -> Array:
+    return lax.mul(x, np.float32(factor))
 
 
 def _as_float(x: Array) -> Array:
@@ -51,12 +55,12 @@ def normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:
     """
     words = jax.random.key_data(key)
     bits = _mix(lax.bitwise_xor(_mix(lax.add(_positions(shape, _word(start)), words[0])), words[-1]))
-    uniform = (_as_float(_shifted(bits, 12)) + 0.5) * 2.0**-20
-    angle = (_as_float(_masked(bits, 0xFFF)) - 2047.5) * (math.pi / 4096)
-    series = 1.0
+    uniform = _times(lax.add(_as_float(_shifted(bits, 12)), np.float32(0.5)), 2.0**-20)
+    angle = _times(lax.sub(_as_float(_masked(bits, 0xFFF)), np.float32(2047.5)), math.pi / 4096)
+    square, series = lax.mul(angle, angle), cast(Array, np.float32(1))
     for k in (4, 3, 2, 1):  # Taylor's sine on (-pi/2, pi/2), good to 4e-6; XLA's own is scalar on some versions
-        series = 1 - angle * angle * (1 / (2 * k * (2 * k + 1))) * series  # type: ignore[assignment]
-    return jnp.sqrt(-2 * jnp.log(uniform)) * angle * series
+        series = lax.sub(np.float32(1), lax.mul(_times(square, 1 / (2 * k * (2 * k + 1))), series))
+    return lax.mul(lax.mul(lax.sqrt(_times(lax.log(uniform), -2)), angle), series)
 
 
 def quick_normal(key: Array, shape: Sequence[int], *, start: int = 0) -> Array:

@@ -28,10 +28,13 @@ class Prepared(NamedTuple):
     archivist: Archivist | None
 
 
-def checked(experiment: Experiment) -> Prepared:
-    """Refuses all that can be refused without compiling."""
+def checked(experiment: Experiment, *, runs_next: bool = True) -> Prepared:
+    """Refuses all that can be refused without waiting for the compiler, which starts if the experiment `runs_next`."""
     collectives.require_same(configs.comparable(configs.describe(experiment)), SAME_COMMAND)
     learner, scorer = trace(experiment)
+    if runs_next:
+        learner.start_compiling()
+    scorer.evaluator.check()
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
     fit = (
@@ -49,7 +52,6 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
         terminal.say(console.describe(experiment, learner))
 
     def compile_all() -> None:
-        learner.start_compiling()
         if collectives.is_first():  # no other process validates
             scorer.evaluator.start_compiling()
         learner.check_memory()
@@ -59,7 +61,7 @@ def compiled(ready: Prepared, quiet: bool) -> Prepared:
 
 
 def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
-    """Calls every function of the user's on shapes alone, so that a mistake shows before any long work."""
+    """Calls the user's functions for a generation on shapes alone, so that a mistake shows before any long work."""
     task, network, options = experiment.task, experiment.network, experiment.options
     for split in ("test", "validation"):
         require_new_examples(task, split)
@@ -69,5 +71,4 @@ def trace(experiment: Experiment) -> tuple[Learner, Scorer]:
         learner = Learner(experiment, evaluator(options.backend))
     else:
         learner = PruningLearner(experiment, evaluator(options.backend), scorer)
-    scorer.evaluator.check()
     return learner, scorer

@@ -203,7 +203,7 @@ class Sweep(Driver):
             if own & untried and not (self.out and (self.out / job.folder / RESULT).exists()):
                 untried -= own
                 with naming(point):
-                    prepared.checked(job.shared)
+                    prepared.checked(job.shared, runs_next=False)
 
     def title(self) -> str:
         return f"{super().title()}-sweep"

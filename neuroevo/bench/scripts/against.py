@@ -9,7 +9,7 @@ network, population and firing target.
     gain      this checkout on two cores, over the other on two cores
     of both   a run on two cores, over the sum of two runs that have one core each and go at once
     busy      a run on two cores with a busy loop on one of them, over one of those one-core runs
-    start     the time until the first generation of `neuroevo run cartpole`, as a share of the other checkout's
+    start     the time until the first generation of `neuroevo run cartpole`, and its end, as shares of the other's
 """
 
 import argparse
@@ -121,11 +121,13 @@ def generations(other, cores, names, rounds):
             print(f"{name:12}{gain:6.2f}{share:9.0%}{busy:6.2f}   {each}".replace("nan", "   "), flush=True)
 
 
-def first_generation(checkout, cores, cache):
+def first_generation_and_end(checkout, cores, cache):
     began = time.perf_counter()
     with python(checkout, cores, "-m", "neuroevo", "run", "cartpole", "--out", "run", cache=cache) as process:
         await_line(process, "generation 1/")
-        return time.perf_counter() - began
+        first = time.perf_counter() - began
+        process.communicate()  # only a run that ends fills the cache
+        return first, time.perf_counter() - began
 
 
 def starts(other, cores, rounds):
@@ -135,11 +137,14 @@ def starts(other, cores, rounds):
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
             for pairs in times.values():
-                pairs.append((first_generation(HERE, cores, ours), first_generation(other, cores, theirs)))
+                pairs.append(
+                    [first_generation_and_end(*side) for side in ((HERE, cores, ours), (other, cores, theirs))]
+                )
     for kind, pairs in times.items():
-        here, there = map(statistics.median, zip(*pairs, strict=True))
-        share = statistics.median(a / b for a, b in pairs)
-        print(f"start with {kind} cache: {share:.2f}   {here:.1f} s here, {there:.1f} s there")
+        for i, part in enumerate(("start", "whole run")):
+            here, there = (statistics.median(side[i] for side in sides) for sides in zip(*pairs, strict=True))
+            share = statistics.median(a[i] / b[i] for a, b in pairs)
+            print(f"{part} with {kind} cache: {share:.2f}   {here:.1f} s here, {there:.1f} s there")
 
 
 if __name__ == "__main__":

@@ -349,6 +349,8 @@ def _function_layout(program: scalar.Program, lanes: int) -> Layout:
 def _emit_function(program: scalar.Program, code: Code, _: None, whole: ffi.Whole) -> None:
     batch = Batch(code, whole, ())
     lanes = machine().lanes if batch.size > FEW else 1
+    if lanes == 1:  # a call takes microseconds, and optimising it a tenth of a second
+        code.function.attributes.add("optnone")
     memory = carve(code, whole.scratch, _function_layout(program, lanes))
     inputs, outputs = typed(memory["inputs"], I32), typed(memory["outputs"], I32)
 
