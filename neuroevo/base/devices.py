@@ -6,7 +6,7 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ from neuroevo.base import hoisting, machine
 AXIS = "population"
 ALIKE = "alike"  # the axis of cores that all run one function on the same arguments
 CPU_CHUNK_BYTES = 2**23  # about what a core's cache holds
+SHARED_BYTES = 2**21  # of all members, or all results, that every core may hold
 ASSUMED_BYTES = 2**34  # of an accelerator that does not tell
 
 # Each is a pytree of arrays.
@@ -30,6 +31,8 @@ Fixed = TypeVar("Fixed")
 Members = TypeVar("Members")  # one member of a population, or with a leading axis on every leaf, several
 Weights = TypeVar("Weights")
 Result = TypeVar("Result")
+
+MapChunks = Callable[[Callable[[Any], Any], Any, Any], Any]  # like `kernels.events.taking.map_chunks`
 
 
 def memory(device: Device) -> int:
@@ -71,14 +74,17 @@ def require_memory(each: float, subject: str, mend: str) -> None:
     machine.require_memory(each * sharing, subject, mend, present=memory(first))
 
 
-def options_for(over: Mesh, quickly: bool) -> dict[str, int]:
+def options_for(over: Mesh, quickly: bool) -> dict[str, int | str]:
     """XLA's, for a run's program. On a CPU, `quickly` halves the wait by optimising XLA's own loops less."""
     if over.devices.flat[0].platform != "cpu":
         return {}
     # XLA aborts the process if one CPU device waits long for another, as it does when their episodes differ.
-    options = {f"xla_cpu_collective_call_{name}_seconds": 10**6 for name in ("terminate_timeout", "warn_stuck")}
+    limits = (f"xla_cpu_collective_call_{name}_seconds" for name in ("terminate_timeout", "warn_stuck"))
+    options: dict[str, int | str] = dict.fromkeys(limits, 10**6)
     if quickly:
         options |= {"xla_backend_optimization_level": 1, "xla_cpu_parallel_codegen_split_count": machine.cores()}
+    if quickly and _are_cores(over) and over.size >= machine.cores():  # no core is free to take a part of a loop
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     if quickly and jaxlib.__version__.startswith("0.10."):  # later series have only the newer, slower emitters
         options["xla_cpu_use_fusion_emitters"] = False
     return options
@@ -201,7 +207,12 @@ def divided_map(function: Callable[[Array], Result], rows: Array) -> Result:
 
 
 def spread(
-    function: Callable[[Fixed, Members], Result], fixed: Fixed, members: Members, over: Mesh, chunk: int | None = None
+    function: Callable[[Fixed, Members], Result],
+    fixed: Fixed,
+    members: Members,
+    over: Mesh,
+    chunk: int | None = None,
+    shared_map: MapChunks | None = None,
 ) -> Result:
     """`function(fixed, member)` for each member: shard over devices, map over chunks, vmap within a chunk.
 
@@ -211,25 +222,43 @@ def spread(
         members: every leaf is [members, ...]. Their number need not be a multiple of the devices'.
         over: from `mesh`.
         chunk: members at once. By default, what fits a CPU's cache or a quarter of the smallest device's memory.
+        shared_map: with it, a CPU's cores take chunks as they become free, and not equal shares.
 
     Returns:
         The results, with every leaf [members, ...].
     """
-    budget = _chunk_bytes(over)
-    cores = _are_cores(over)
+    budget, cores, total = _chunk_bytes(over), _are_cores(over), _count(members)
+    members = _pad(members, over.size)
+    each = _count(members) // over.size
+    may_take = cores and shared_map is not None and _bytes(members) <= SHARED_BYTES
 
     def share(fixed: Fixed, members: Members) -> Result:
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members)
-        stages, count = hoisting.split(function, fixed, one, AXIS if cores else None), _count(members)
-        limit = min(count, chunk or max(1, budget // max(stages.late_bytes, 1)))
-        size = min(range(limit, limit // 2, -1), key=lambda size: -count % size)  # padding is wasted work
-        chunks = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), _pad(members, size))
-        results = jax.lax.map(jax.vmap(functools.partial(stages.late, stages.early(fixed))), chunks)
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], results)
+        stages = hoisting.split(function, fixed, one, AXIS if cores else None)
+        limit = min(each, chunk or max(1, budget // max(stages.late_bytes, 1)))
+        size = min(range(limit, limit // 2, -1), key=lambda size: -each % size)  # padding is wasted work
+        late = jax.vmap(functools.partial(stages.late, stages.early(fixed)))
 
-    specs = PartitionSpec(), PartitionSpec(AXIS)
-    results = jax.shard_map(share, mesh=over, in_specs=specs, out_specs=specs[1], check_vma=False)
-    return jax.tree.map(lambda x: x[: _count(members)], results(fixed, _pad(members, over.size)))
+        def own(x: Array) -> Array:
+            return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * each, each)
+
+        if shared_map and may_take and size < each and total * _bytes(stages.results) <= SHARED_BYTES:
+            results = shared_map(late, _chunks(members, size), stages.results)
+            return jax.tree.map(lambda x: own(x.reshape(-1, *x.shape[2:])), results)
+        results = jax.lax.map(late, _chunks(jax.tree.map(own, members) if may_take else members, size))
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:each], results)
+
+    specs = PartitionSpec(), PartitionSpec() if may_take else PartitionSpec(AXIS)
+    results = jax.shard_map(share, mesh=over, in_specs=specs, out_specs=PartitionSpec(AXIS), check_vma=False)
+    return jax.tree.map(lambda x: x[:total], results(fixed, members))
+
+
+def _bytes(tree: object) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _chunks(members: Members, size: int) -> Members:
+    return jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), _pad(members, size))
 
 
 def population_sum(function: Callable[[Members, Weights], Result], members: Members, weights: Weights) -> Result:

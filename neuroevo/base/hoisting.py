@@ -96,6 +96,7 @@ class Stages(NamedTuple, Generic[Fixed, Varying, Result]):
     early: Callable[[Fixed], list[Array]]
     late: Callable[[Sequence[Array], Varying], Result]
     late_bytes: int  # the most that `late` holds at one time, inner loops aside
+    results: Result  # their shapes
 
 
 def split(
@@ -133,7 +134,7 @@ def split(
         results = run([*passed, *jaxpr.invars[count:]], after, jaxpr.outvars, [*values, *jax.tree.leaves(varying)])
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return Stages(early, late, _peak_bytes(after))
+    return Stages(early, late, _peak_bytes(after), shapes)
 
 
 def _peak_bytes(equations: Sequence[JaxprEqn]) -> int:

@@ -37,7 +37,12 @@ class Evolution(Generation):
 
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
         population, progress = self.ask(ask_key, progress)
-        results = devices.spread(evaluate, (task_key, progress, data, level), population, self.mesh, self.chunk)
+        map_chunks: devices.MapChunks | None = None
+        if self.backend == "events":
+            from neuroevo.kernels.events.taking import map_chunks  # on use, as in `kernels.load`
+        results = devices.spread(
+            evaluate, (task_key, progress, data, level), population, self.mesh, self.chunk, map_chunks
+        )
         return self.tell(tell_key, progress, population, results)
 
     def population(self, progress: Progress) -> int:

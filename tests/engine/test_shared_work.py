@@ -13,6 +13,7 @@ from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.hoisting import per_example
 from neuroevo.base.noise import quick_normal
+from neuroevo.kernels.events.taking import map_chunks
 from neuroevo.search import mirrored
 
 
@@ -69,6 +70,22 @@ def test_the_cores_divide_what_no_member_changes(examples):
     np.testing.assert_array_equal(shared[..., 1], [[0, 0, 0, 1, 1][:examples]] * 2)
     np.testing.assert_array_equal(own[..., 0], factors[:, None] * x)
     np.testing.assert_array_equal(own[..., 1], [[0] * examples, [1] * examples])
+
+
+@pytest.mark.arm
+def test_a_slow_core_takes_fewer_chunks_and_each_member_is_evaluated_once():
+    def member(factor, x):
+        device = jax.lax.axis_index(devices.AXIS)
+        rounds = jnp.where((device == 0) & (x > 0), 300_000, 0)
+        spent = jax.lax.fori_loop(0, rounds, lambda _, y: jnp.sin(y), x)
+        return factor * x, jnp.where(spent > 99, jnp.nan, jnp.float32(device))
+
+    x, mesh = np.arange(1, 46, dtype=np.float32), devices.mesh(jax.devices()[:2])
+    mapped = jax.jit(lambda factor: devices.spread(member, factor, x, mesh, 2, map_chunks))
+    for factor in (2, 3):  # the second call must not count on from the first
+        values, where = jax.device_get(mapped(np.float32(factor)))
+        np.testing.assert_array_equal(values, factor * x)
+        assert set(where) <= {0, 1} and where.mean() > 0.7
 
 
 @pytest.mark.parametrize("count, cores", [(1, [0]), (5, [0, 0, 0, 1, 1])])

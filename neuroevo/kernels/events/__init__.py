@@ -3,6 +3,7 @@
 code, programs     tools for writing code: loops, vectors, memory, and a scalar program as vector instructions
 ffi                compiles a kernel, and calls it from XLA
 helping            lets a free core take work from the others' calls
+taking             and, before that, the next chunk of a population
 sparse             lists of events, and their products with weights
 projection         the same for input spikes, outside the time loop
 layers, backward   the layer op, and its gradient

@@ -184,6 +184,7 @@ class Kernel:
     batch: tuple[int, ...] = ()
     grouped: bool = True  # or else `emit` gets the Whole, and walks the batch itself
     helped: bool = False  # whether other cores may take some of its items: see `helping.py`
+    pure: bool = True  # or else XLA may neither merge two calls nor move one out of a loop
 
 
 def call(
@@ -196,13 +197,16 @@ def call(
     updated: int = 0,
     grouped: bool = True,
     helped: bool = False,
+    pure: bool = True,
     traversal: Traversal = Traversal(),  # noqa: B008 (it is immutable)
 ) -> Any:
     """Runs `emit`'s code on a tree of arrays. `results` is a tree of `ShapeDtypeStruct`s or arrays."""
     check_abi()
     (arrays, operand_tree), (likes, result_tree) = jax.tree.flatten(operands), jax.tree.flatten(results)
     outputs = tuple((like.shape, like.dtype.name) for like in likes)
-    kernel = Kernel(emit, static, operand_tree, result_tree, outputs, updated, scratch, traversal, (), grouped, helped)
+    kernel = Kernel(
+        emit, static, operand_tree, result_tree, outputs, updated, scratch, traversal, (), grouped, helped, pure
+    )
     return jax.tree.unflatten(result_tree, _primitive.bind(*arrays, kernel=kernel)[:-1])
 
 
@@ -223,7 +227,9 @@ def _lower(context: Any, *operands: Any, kernel: Kernel) -> Any:
     """Compiles here, not while tracing: only now are all batch axes known, and they become constants."""
     name = _register(kernel, _signature(context.avals_in))
     aliases = {i: i for i in range(kernel.updated)}
-    return jax.ffi.ffi_lowering(name, operand_output_aliases=aliases)(context, *operands)
+    return jax.ffi.ffi_lowering(name, operand_output_aliases=aliases, has_side_effect=not kernel.pure)(
+        context, *operands
+    )
 
 
 def _meaning(equation: JaxprEqn) -> tuple[str, int]:

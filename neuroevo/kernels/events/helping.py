@@ -1,6 +1,6 @@
 """Lets a core that has finished its call of a kernel take work from the other cores' calls of that kernel.
 
-Each core is a JAX device with an equal share of the population, so without this the slowest would set the pace. All are
+Each core is a JAX device, and without this all would wait for the last chunk of the population to end. All are
 threads of one process. A call numbers its items of work, and posts its arguments and a counter at a seat that all can
 see. Whoever draws a number does that item, in its own scratch memory, and writes into the call's results. An item is
 the same instructions on any core, so no result shows who computed it.
@@ -19,15 +19,27 @@ SEATS = 256  # calls at one time. Any further one works alone
 STATE, FRAME, COUNTER, STAMP, FIELDS = 0, 1, 2, 3, 16  # a seat's int64s, which fill two cache lines
 TAKEN, OPEN, HELPER = 1, 2, 4  # a seat's state is two flags, and then the number of its helpers
 PATIENCE = 2**17  # looks at a seat, some 50 microseconds, before the owner naps between looks
-NAP = "neuroevo_nap"
+NAP, SHARED = "neuroevo_nap", "neuroevo_counters"
+COUNTERS = 2**16  # that all kernels share, for `taking.py`
+WAITING = 0  # this one is not zero while whole chunks wait for a core. Taking one of those is better than helping
 
 Work = Callable[[Value, Value], None]  # emits the loop over a call's items, given its frame and its counter
 
 
+_counters = (ctypes.c_int32 * COUNTERS)()
+
+
 def link() -> None:
-    """Tells LLVM the system's function for a short sleep."""
+    """Tells LLVM the system's function for a short sleep, and where the counters are."""
     nap = ctypes.CDLL("kernel32").Sleep if os.name == "nt" else ctypes.CDLL(None).usleep
     llvm.add_symbol(NAP, ctypes.cast(nap, ctypes.c_void_p).value)
+    llvm.add_symbol(SHARED, ctypes.addressof(_counters))
+
+
+def counter(code: Code, number: Value) -> Value:
+    """The address of one of the COUNTERS."""
+    counters = code.module.globals.get(SHARED) or ir.GlobalVariable(code.module, ir.ArrayType(I32, COUNTERS), SHARED)
+    return code.gep(counters, [I32(0), number])
 
 
 def draw(code: Code, counter: Value) -> Value:
@@ -63,7 +75,8 @@ def emit(code: Code, frame: Value, work: Work) -> None:
         change(own, "and", ~OPEN)
 
         now = look(clock)  # a later call is of a core that is ahead of this one
-        with code.loop(SEATS, start=1) as distance:
+        idle = code.icmp_signed("==", code.load_atomic(counter(code, I32(WAITING)), "monotonic", 4, typ=I32), I32(0))
+        with code.if_then(idle), code.loop(SEATS, start=1) as distance:
             other = code.urem(code.add(own, distance), I64(SEATS))
             with code.if_then(has(look(field(other, STATE)), OPEN)):
                 still_open = has(change(other, "add", HELPER), OPEN)  # if so, its owner now waits for us
