@@ -22,7 +22,7 @@ variable of its synapses. After a step's last tick, the cell's rule updates each
 Later steps leave the state as it is, and their rows of the trace are zero.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -159,6 +159,11 @@ def rest(cell: Cell, layer: Layer) -> State:
         None if layer.readout is None else jnp.zeros(layer.readout.bias.shape, jnp.float32),
         synapses,
     )
+
+
+def spoilt(states: Sequence[State]) -> list[Array]:
+    """For each plastic matrix, whether its rule has made a weight non-finite. No action would show that."""
+    return [~jnp.isfinite(w).all() for state in states for w, *_ in (state.synapses or {}).values()]
 
 
 def extent(inputs: Inputs) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.base.errors import UsageError, first_line
+from neuroevo.kernels import layer
 from neuroevo.model.actions import Continuous, Discrete
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.net import Activity, Net
@@ -112,7 +113,10 @@ def episode_keys(key: Array) -> tuple[Array, Array, Array]:
     return reset_key, net_key, step_key
 
 
-def report(reward: Array, metrics: Mapping[str, Array], activity: Activity) -> Report:
+def report(reward: Array, metrics: Mapping[str, Array], activity: Activity, layers: Sequence[layer.State]) -> Report:
+    """`layers` are the states at the episode's end."""
+    for is_spoilt in layer.spoilt(layers):
+        reward = jnp.where(is_spoilt, jnp.nan, reward)
     return reward, {"episode_length": activity.steps, **metrics, "activity": activity}
 
 

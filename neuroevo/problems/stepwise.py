@@ -84,7 +84,7 @@ def _full_length(env: Environment, net: Net, key: Array, length: int, **options:
 
 def _report(loop: _Loop) -> Report:
     steps, reward, metrics = loop.sums.totals()
-    return report(reward, metrics, loop.net.activity._replace(steps=steps))
+    return report(reward, metrics, loop.net.activity._replace(steps=steps), loop.net.layers)
 
 
 def run(env: Environment, net: Net, key: Array, stride: int | None = None) -> Report:

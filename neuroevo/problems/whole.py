@@ -196,4 +196,4 @@ def run(env: Environment, plan: Plan, net: Net, key: Array, index: Array | None,
     _, sums, moments, events = scalar.unpack(state.world, tuple(plan.world[:4]))
     steps, reward, metrics = sums.totals()
     counts = tuple(after.counts for after in map(axons.count_as_fired, net._cells, rest, state.layers))
-    return report(reward, metrics, Activity(by_layer(net._joined, counts), steps, moments, events))
+    return report(reward, metrics, Activity(by_layer(net._joined, counts), steps, moments, events), state.layers)

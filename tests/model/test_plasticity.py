@@ -327,6 +327,26 @@ def test_a_mistake_in_a_rule_is_named_at_once(step, message):
         resolve({"task": "cartpole", "network": {"plasticity": ne.Rule(step, params={"eta": 1.0})}})
 
 
+@pytest.mark.parametrize("backend", ["xla", pytest.param("events", marks=slow), pytest.param("simulator", marks=slow)])
+def test_a_rule_that_turns_nan_later_gives_no_return(backend):
+    def step(p, state, pre, post, modulator, dt):
+        return {"w": jnp.sqrt(p["steps"] - state["age"]), "age": state["age"] + 1}
+
+    rule = ne.Rule(step, state={"w": 0.0, "age": 0.0}, params={"steps": 100.0}, shared="steps")
+    task = ne.task("cartpole", steps=5)
+    if backend == "simulator":
+        pytest.importorskip("gymnasium")
+        task, backend = ne.task("gymnasium", env="CartPole-v1", steps=5, workers=1), "auto"
+    network = ne.Network(hidden=(2,), recurrence="none", plasticity=rule, plastic="readout")
+    weights = {"layer0.input": np.ones((4, 2)), "readout.weight": np.ones((2, 2))}
+
+    def score(steps):
+        policy = ne.Policy(network, weights | {"readout.weight.steps": steps}, decoding=task.decoding)
+        return float(ne.evaluate(policy, task, episodes=2, backend=backend))
+
+    assert score(100.0) == 5 and np.isnan(score(2.0))
+
+
 def test_matrices_without_a_rule_are_refused_and_another_rule_starts_afresh():
     with pytest.raises(ne.UsageError, match="Also give one"):
         resolve({"task": "cartpole", "network": {"plastic": "recurrent"}})

@@ -93,11 +93,11 @@ class Player:
         self._vector[:] = vector if self._draw is None else self._draw(vector, seeds[1:])
         driver.origin = self._origin
         driver.reset(int(seeds[0]), limit)
-        activity = self._relayed(seeds) if self._is_relayed else self._run(seeds, self._step)
+        found = self._relayed(seeds) if self._is_relayed else self._run(seeds, self._step)
         driver.heartbeat[PHASE] = OURS
         if driver.error is not None:
             raise driver.error
-        return Played(driver.reward, driver.metrics(), not driver.ended, activity)
+        return Played(np.nan if found[-1] else driver.reward, driver.metrics(), not driver.ended, found[:-1])
 
     def record(self, vector: np.ndarray, seeds: Seeds, limit: int) -> Recording:
         self._rows.clear()
@@ -144,7 +144,7 @@ class Player:
         self._rows.append((observation, self._sent.copy(), self.driver.last_reward))
 
     def _episode(self, key: Array) -> Array:
-        """The net's activity, as one vector."""
+        """One vector: the net's activity, and then how many of its plastic matrices are spoilt."""
         unread = key.astype(jnp.float32)  # so that the call is no constant
         start, latest = self._load(unread, unread)
         net, layers, counters = jax.tree.map(lambda x, like: x.astype(like.dtype), start, self._shapes)
@@ -165,7 +165,7 @@ class Player:
         last = jax.lax.while_loop(
             lambda carry: carry.latest[-1] > 0, step, Carry(layers, rest.encoder, counters, latest)
         )
-        return networks.pack(state_of(last).activity)
+        return networks.pack((state_of(last).activity, sum(layer.spoilt(last.layers))))
 
 
 def _host_call(backend: str, function: Callable[[], None], sent: np.ndarray, answer: Tree) -> HostCall:
