@@ -50,11 +50,6 @@ def require_same(values: dict[str, Any], mend: str) -> None:
                 raise UsageError(f"{name} is {ours} in process 0, but {theirs} in process {rank}. {mend}")
 
 
-def _assemble(share: Any, shape: tuple[int, ...], sharding: NamedSharding) -> jax.Array:
-    shares = [jax.device_put(share, device) for device in jax.local_devices()]
-    return jax.make_array_from_single_device_arrays(shape, sharding, shares)
-
-
 @functools.cache
 def _rows() -> list[int]:
     """The index of one device of each process. Hosts may differ in how many they have."""
@@ -74,8 +69,8 @@ def _exchange(value: Any) -> list[Any]:
     own, width = len(text).to_bytes(4) + text, SLOT
     sharding, gather = _gatherer()
     while True:  # twice at most: the first round tells how much room is needed
-        row = np.frombuffer(own[:width].ljust(width), np.uint8)[None]
-        table = _assemble(row, (sharding.num_devices, width), sharding)
+        each = np.broadcast_to(np.frombuffer(own[:width].ljust(width), np.uint8), (sharding.num_devices, width))
+        table = jax.make_array_from_callback(each.shape, sharding, each.__getitem__)
         rows = [row.tobytes() for row in np.asarray(gather(table))[_rows()]]
         longest = 4 + max(int.from_bytes(row[:4]) for row in rows)
         if longest <= width:

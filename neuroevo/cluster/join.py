@@ -11,32 +11,17 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import jax
 
 from neuroevo.base import devices
-from neuroevo.base.errors import UsageError, check_count
+from neuroevo.base.errors import UsageError, check_count, wants_traceback
 from neuroevo.cluster import collectives, launchers, relay
+from neuroevo.cluster.launchers import Membership
 
 JOIN_SECONDS, LEAVE_SECONDS = 300, 10
 QUIET_SECONDS = 10  # of waiting for the others, before a warning says so
-
-
-class Membership(NamedTuple):
-    """One process's place among several."""
-
-    coordinator: str
-    processes: int
-    rank: int
-    gpu: int | None = None  # the one to use, where several processes see the same ones
-    one_host: bool | None = None  # whether all run on this host; only a launcher can tell
-    launcher: str | None = None  # the command that is said to have started them all
-
-    @property
-    def host(self) -> str:
-        """The coordinator's name or address."""
-        return self.coordinator.rpartition(":")[0].strip("[]")
 
 
 def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[str, str]) -> Membership | None:
@@ -48,7 +33,7 @@ def find_membership(flags: Mapping[str, int | str | None], environment: Mapping[
             launch = launch._replace(one_host=None)
         found: dict[str, Any] = launch._asdict() | ({"launcher": None} if "rank" in given else {})
         given = found | given
-        if given["coordinator"] is None and given["processes"] != 1:
+        if not given["coordinator"] and given["processes"] != 1:
             address = "127.0.0.1:5000" if launch.one_host else "HOST:PORT, a free port on the host of rank 0,"
             raise UsageError(
                 f"{launch.launcher} started {launch.processes} processes, and each would make the same run. Add "
@@ -187,7 +172,7 @@ def _require_free(address: str) -> None:
 
 def _relay_native_output() -> None:
     """Sends what C++ prints through `relay`, while Python keeps the real streams."""
-    if os.environ.get("NEUROEVO_TRACEBACK"):
+    if wants_traceback():
         return
     sys.stdout.flush()
     process = subprocess.Popen([sys.executable, "-I", "-S", relay.__file__], stdin=subprocess.PIPE)

@@ -9,15 +9,20 @@ Environment = Mapping[str, str]
 SPECIAL_STEPS = 0xFFFFFFF0  # SLURM's numbers from here on are of the batch script, `salloc`'s shell and the like
 
 
-class Launch(NamedTuple):
-    """None is what the launcher does not say."""
+class Membership(NamedTuple):
+    """One process's place among several."""
 
-    launcher: str
+    coordinator: str  # "" if a launcher names none
     processes: int
     rank: int
-    coordinator: str | None
-    one_host: bool | None
-    gpu: int | None  # the one to use, where several processes see the same ones
+    gpu: int | None = None  # the one to use, where several processes see the same ones
+    one_host: bool | None = None  # whether all run on this host; only a launcher can tell
+    launcher: str | None = None  # the command that is said to have started them all
+
+    @property
+    def host(self) -> str:
+        """The coordinator's name or address."""
+        return self.coordinator.rpartition(":")[0].strip("[]")
 
 
 class ArrayTask(NamedTuple):
@@ -27,22 +32,16 @@ class ArrayTask(NamedTuple):
     tasks: int
 
 
-class _MpiVariables(NamedTuple):
-    size: str
-    rank: str
-    local_size: str
-    local_rank: str
-
-
+# The names of a process's size, rank, local size and local rank.
 MPI_VARIABLES = (
-    _MpiVariables(*(f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))),
-    _MpiVariables(*(f"MV2_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK"))),
-    _MpiVariables("PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"),  # MPICH and Intel MPI
+    [f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")],
+    [f"MV2_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")],
+    ["PMI_SIZE", "PMI_RANK", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"],  # MPICH and Intel MPI
 )
 
 
-def detect(environment: Environment) -> Launch | None:
-    """The launcher that started this process, if one did."""
+def detect(environment: Environment) -> Membership | None:
+    """What the launcher says, if one started this process."""
     slurm, mpi = _slurm(environment), _mpi(environment)
     if slurm is None or mpi is None:
         return slurm or mpi
@@ -65,7 +64,7 @@ def _number(environment: Environment, name: str) -> int | None:
     return int(text) if text.isdecimal() else None
 
 
-def _slurm(environment: Environment) -> Launch | None:
+def _slurm(environment: Environment) -> Membership | None:
     """Only `srun` sets the step's variables. A batch script's own process has peers in SLURM_NTASKS that never come."""
     names = "STEP_NUM_TASKS", "PROCID", "JOB_ID", "STEP_ID", "LOCALID", "STEP_NUM_NODES"
     tasks, rank, job, step, local_rank, hosts = (_number(environment, f"SLURM_{name}") for name in names)
@@ -81,7 +80,7 @@ def _slurm(environment: Environment) -> Launch | None:
     see_several_gpus = "," in environment.get("CUDA_VISIBLE_DEVICES", "")
     share_gpus = share_hosts and see_several_gpus and "SLURM_GPUS_PER_TASK" not in environment
     one_host = first_node == nodes if hosts is None else hosts == 1
-    return Launch("srun", tasks, rank, f"{first_node}:{port}", one_host, (local_rank or 0) if share_gpus else None)
+    return Membership(f"{first_node}:{port}", tasks, rank, (local_rank or 0) if share_gpus else None, one_host, "srun")
 
 
 def _is_in_a_shell(environment: Environment) -> bool:
@@ -99,15 +98,15 @@ def _is_in_a_shell(environment: Environment) -> bool:
         return True
 
 
-def _mpi(environment: Environment) -> Launch | None:
+def _mpi(environment: Environment) -> Membership | None:
     """MPI names no address that rank 0 could listen on, so the user must."""
     for variables in MPI_VARIABLES:
         size, rank, local_size, local_rank = (_number(environment, name) for name in variables)
         if size is None or rank is None:
             continue
         if local_size is None:
-            return Launch("mpirun", size, rank, None, None, None)
+            return Membership("", size, rank, launcher="mpirun")
         gpus = environment.get("CUDA_VISIBLE_DEVICES")  # without it, a process sees all of its host's
         share_gpus = local_size > 1 and (gpus is None or "," in gpus)
-        return Launch("mpirun", size, rank, None, local_size == size, local_rank if share_gpus else None)
+        return Membership("", size, rank, local_rank if share_gpus else None, local_size == size, "mpirun")
     return None
