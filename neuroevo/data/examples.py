@@ -43,25 +43,30 @@ class Examples:
         regression: whether the file says that y holds targets, not classes.
         held_out: the "test" and "validation" examples that the same file has.
         where: records [N] that say where a series or a window is from, with those that apply of the fields "file",
-            "group", "example" and "start". The start is a row of its file, counted from 0.
+            "group", "example", "start" and "time". The start is a row of its file, counted from 0, with that time.
         mixed: bool [N], for windows: whether y is not the same in all steps. Such a window has no class.
         blocks: [N, 2], for windows whose classes are in too few groups: the first and last of the `BLOCKS` in each.
     """
 
-    x: np.ndarray = dataclasses.field(repr=False)
-    lengths: np.ndarray = dataclasses.field(repr=False)
+    x: np.ndarray
+    lengths: np.ndarray
     channels: int
     spikes: bool
-    y: np.ndarray | None = dataclasses.field(repr=False)
+    y: np.ndarray | None
     source: str
-    recipe: Recipe = dataclasses.field(default=Recipe(), repr=False)
-    groups: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    regression: bool = dataclasses.field(default=False, repr=False)
-    held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict, repr=False)
-    times: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    where: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    mixed: np.ndarray | None = dataclasses.field(default=None, repr=False)
-    blocks: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    groups: np.ndarray | None = None
+    regression: bool = False
+    held_out: Mapping[str, "Examples"] = dataclasses.field(default_factory=dict)
+    times: np.ndarray | None = None
+    where: np.ndarray | None = None
+    mixed: np.ndarray | None = None
+    blocks: np.ndarray | None = None
+
+    def __repr__(self) -> str:
+        steps = " to ".join(map(str, sorted({min(self.lengths, default=0), max(self.lengths, default=0)})))
+        sizes = f"steps={steps}, channels={self.channels}, spikes={self.spikes}, labelled={self.y is not None}"
+        return f"Examples({len(self):,} from {self.source!r}, {sizes})"
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -65,11 +65,14 @@ def _whole(rows: Examples, example: np.ndarray, names: Names) -> Examples:
     return dataclasses.replace(rows.take(firsts), x=x, lengths=lengths, y=y, where=where)
 
 
-def from_recordings(rows: Examples, names: Names, times: np.ndarray | None, *, later: bool, grouped: bool) -> Examples:
+def from_recordings(
+    rows: Examples, names: Names, times: np.ndarray | None, clock: Names, *, later: bool, grouped: bool
+) -> Examples:
     """Windows, or whole recordings if those are many short trials with one label each.
 
     Args:
         rows: an example of one step for each row.
+        clock: if there are `times`, the "time" of each row as its file has it.
         later: whether they follow a training set, whose recipe has settled the window.
         grouped: whether the groups of `rows` must be used, however few they are.
     """
@@ -119,12 +122,13 @@ def from_recordings(rows: Examples, names: Names, times: np.ndarray | None, *, l
 
     block = in_windows(_blocks(numbered(len(rows), files, *subjects, classes))) if few else None
     changes = np.cumsum(np.diff(labels, prepend=0) != 0)
+    where = {key: values[starts] for key, values in {**names, "start": start}.items()}
     return dataclasses.replace(
         rows.take(starts + window - 1),  # a window's label or target is that of its last step
         x=np.ascontiguousarray(in_windows(rows.x[:, 0])),
         lengths=lengths,
         recipe=dataclasses.replace(rows.recipe, window=window, stride=stride),
-        where=_records({key: values[starts] for key, values in {**names, "start": start}.items()}),
+        where=_records(where | {key: values[order[starts]] for key, values in clock.items()}),
         mixed=changes[starts] != changes[starts + window - 1],
         blocks=None if block is None else np.stack([block.min(1), block.max(1)], 1),
     )

@@ -95,15 +95,9 @@ def read_examples(
     elif isinstance(path, str | os.PathLike):
         file = Path(os.path.expanduser(path))
         examples = _read_file(file, recipe, classes, split)
-        for name in (
-            "example",
-            "time",
-            "missing",
-            "window",
-            *(() if _suffix(file) in (".npz", ".mat") else ("ignore",)),
-        ):
-            if name in options and _suffix(file) not in TABLES and not is_folder:
-                raise UsageError(f"{file}: {name} is an option for tables, and this is none.")
+        of_tables = ["example", "time", "missing", "window"] + ["ignore"] * (_suffix(file) not in (".npz", ".mat"))
+        if (idle := [name for name in of_tables if name in options]) and _suffix(file) not in TABLES and not is_folder:
+            raise UsageError(f"{file}: {idle[0]} is an option for tables, and this is none.")
     else:
         raise UsageError(f"path must name a file or a folder, or be a DataFrame, but is {path!r:.60}.")
     if group is not None and examples.groups is None:

@@ -134,14 +134,6 @@ def collect(train: object, validation: object, test: object, *, classes: bool, s
     return pool
 
 
-def prepare_splits(
-    train: object, validation: object, test: object, *, classes: bool, seed: int = 0
-) -> tuple[Splits, tuple[Label, ...] | None]:
-    """The three sets, and the labels that their y indexes. The arguments are those of `collect`."""
-    pool = collect(train, validation, test, classes=classes, seed=seed)
-    return divide(pool).sets, pool.labels
-
-
 def prepare_test(examples: Examples, recipe: Recipe, channels: int, labels: Sequence[Label] | None) -> Examples:
     """Examples to score a policy on, with its channels, and y as indices into its `labels` or as targets."""
     return encoded_for(prepare_inputs(examples, recipe, channels), labels)

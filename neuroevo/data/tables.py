@@ -132,15 +132,13 @@ class Rows:
 
     def require_numbers(self, i: int, cells: Cells) -> None:
         if cells.words:
-            row = next(row for row, code in enumerate(cells.codes) if code >= 0 and self._is_fault(i, cells, code))
+            code = next(code for code, word in enumerate(cells.words) if number(word, self.table.marks[i]) is None)
+            row = np.argmax(cells.codes == code)
             raise UsageError(
-                f"{self.place(row)}: {cells.words[cells.codes[row]]!r:.40} in the column {cells.name!r} is not a "
+                f"{self.place(row)}: {cells.words[code]!r:.40} in the column {cells.name!r} is not a "
                 f"finite number with a decimal {self.table.marks[i]}. Correct the cell or leave it empty"
                 + ("." if self.later else ", or leave the column out with --task.ignore.")
             )
-
-    def _is_fault(self, i: int, cells: Cells, code: int) -> bool:
-        return number(cells.words[code], self.table.marks[i]) is None
 
 
 def from_table(
@@ -202,7 +200,8 @@ def from_table(
     if not like.recordings:
         return series.from_long_table(examples, whose, _times(rows, roles, like, runs, optional=False))
     times = None if roles.time is None else _times_of_recordings(rows, roles, like, runs)
-    return series.from_recordings(examples, whose, times, later=later, grouped=like.group is not None)
+    clock = {} if roles.time is None else {"time": rows.frame[roles.time].to_numpy()}
+    return series.from_recordings(examples, whose, times, clock, later=later, grouped=like.group is not None)
 
 
 def _is_measurement(table: Table, i: int, name: str, like: Recipe) -> bool:
@@ -270,10 +269,7 @@ def column_names(table: Table) -> tuple[list[str], dict[str, int]]:
 
 def _unmerged(row: list[str]) -> list[str]:
     """A merged cell is saved as one name and then empty cells."""
-    names: list[str] = []
-    for name in row:
-        names.append(name or (names[-1] if names else ""))
-    return names
+    return list(itertools.accumulate(row[1:], lambda before, name: name or before, initial=row[0]))
 
 
 def _numbered(names: list[str]) -> list[str]:

@@ -101,7 +101,9 @@ def test_from_a_folder_to_firmware_in_three_commands(optimised, capsys):
     policy, predicted = ne.load("run").policy, pd.read_csv("answers.csv")
     tested = ne.task("dataset", train="sessions", label="gesture", window=50).data["test"].x
     windows, rng = ne.read_examples("sessions", like=policy), np.random.default_rng(0)
-    held_out = {name for (name, _), x in zip(windows.where, windows.x, strict=True) if (x == tested).all((1, 2)).any()}
+    held_out = {name for (name, *_), x in zip(windows.where, windows.x, strict=True) if (x == tested).all((1, 2)).any()}
+    assert predicted.time.tolist() == (predicted.start / 50).tolist()
+    assert "#define NET_INTERVAL 0.02f" in Path("net.h").read_text()
     in_order, shuffled = [], []
     for name in sorted(held_out):
         table = pd.read_csv(Path("sessions", name))

@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from split_helpers import prepare_splits
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import Recipe, as_examples, prepare_splits
+from neuroevo.data import Recipe, as_examples
 
 X = np.random.default_rng(0).normal(size=(40, 5, 3)).astype(np.float32)
 Y = np.arange(40) % 4

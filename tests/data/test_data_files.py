@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from split_helpers import prepare_splits
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import events, prepare_splits, read_examples
+from neuroevo.data import events, read_examples
 
 TS = """\
 # Two gaits, café floor

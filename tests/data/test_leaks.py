@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from split_helpers import prepare_splits
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import prepare_splits, read_examples
+from neuroevo.data import read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

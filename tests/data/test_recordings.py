@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from split_helpers import prepare_splits
 
 from neuroevo.base.errors import UsageError
-from neuroevo.data import prepare_inputs, prepare_splits, read_examples, splits
+from neuroevo.data import prepare_inputs, read_examples, splits
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -148,6 +149,14 @@ def test_no_window_spans_a_pause_and_missing_cells_are_bridged():
     windows = read_examples(frame, window=10)
     assert windows.where["start"].tolist() == [0, 10, 25, 35, 45, 55, 65, 75, 85]
     assert windows.x[0, 3, 1] == pytest.approx(frame.noise[[2, 4]].mean())
+
+
+def test_a_window_has_the_time_of_its_first_row_as_the_file_writes_it(tmp_path):
+    times = [f"10:00:{second:02}" for second in range(60)]
+    backwards = session(0, "ab", 30).assign(time=times)[::-1]
+    windows = read_examples(saved(tmp_path, {"a.csv": backwards}), window=20)
+    assert windows.where.tolist() == [("a.csv", 59 - row, times[row]) for row in (0, 20, 40)]
+    assert repr(windows) == f"Examples(3 from {str(tmp_path)!r}, steps=20, channels=2, spikes=False, labelled=True)"
 
 
 def test_a_later_recording_needs_no_labels_and_an_array_must_be_windows():

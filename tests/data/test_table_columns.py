@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from split_helpers import prepare_splits
 from table_helpers import BODY, HEADER, TABLE, reader, written
 
 import neuroevo as ne
 from neuroevo.base.errors import UsageError
-from neuroevo.data import prepare_inputs, prepare_splits, prepare_test
+from neuroevo.data import prepare_inputs, prepare_test
 from neuroevo.problems import supervised
 from neuroevo.reports import console, tensorboard
 

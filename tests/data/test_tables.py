@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from split_helpers import prepare_splits
 from table_helpers import BODY, HEADER, TABLE, reader, written
 
 from neuroevo.base import machine
 from neuroevo.base.errors import UsageError
-from neuroevo.data import delimited, prepare_splits, read_examples
+from neuroevo.data import delimited, read_examples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -27,7 +27,8 @@ CLASSES, VALUES = {"labels": ("a", "b", "c")}, {"offset": (1.0, 2.0, 3.0), "spre
 )
 def test_a_stream_gets_the_answer_to_its_last_whole_window(readout, outputs, settings, tmp_path):
     need_multiply_add()
-    decoding = Decoding(readout=readout, spikes=False, recipe=Recipe(recordings=True, window=WINDOW), **outputs)
+    recipe = Recipe(recordings=True, window=WINDOW, time="t */", interval=0.0199999999)
+    decoding = Decoding(readout=readout, spikes=False, recipe=recipe, **outputs)
     policy = random_policy(hidden=(12,), precision="int8", decoding=decoding, **settings)
     x = random_inputs(policy)[10 : 10 + 6 * WINDOW + 3]
     state, answers, ready = policy.reset(), [], []
@@ -44,6 +45,7 @@ def test_a_stream_gets_the_answer_to_its_last_whole_window(readout, outputs, set
         assert answers[ready] == pytest.approx(as_values.predict(x[:-3].reshape(6, WINDOW, -1)), rel=1e-5, abs=1e-5)
 
     ne.to_c(policy, tmp_path / "net.c", self_test=x)
+    assert "#define NET_INTERVAL 0.02f\n" in (tmp_path / "net.h").read_text()
     found, results = run_c(tmp_path, x)
     assert np.array_equal(found, answers)
     assert np.array_equal(results, answers.argmax(1) * bool(policy.labels))

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from split_helpers import prepare_splits
 
-from neuroevo.data import prepare_splits
 from neuroevo.problems import baselines
 
 pytest.importorskip("sklearn")

@@ -6,10 +6,11 @@ import math
 import jax
 import numpy as np
 import pytest
+from split_helpers import prepare_splits
 from stored_runs import evaluated, printed
 
 import neuroevo as ne
-from neuroevo.data import as_examples, prepare_splits, splits
+from neuroevo.data import as_examples, splits
 from neuroevo.data.recipe import Column, Recipe
 from neuroevo.data.seen import TEST, Seen
 from neuroevo.engine import warm_start

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from neuroevo.formats.c import decoder
 from neuroevo.formats.c.decoder import Decoded
-from neuroevo.formats.c.source import MARK, Lines, Source, comment, identifiers, indented, paragraphs, quoted
+from neuroevo.formats.c.source import MARK, Lines, Source, comment, identifiers, indented, literal, paragraphs, quoted
 from neuroevo.model.actions import Continuous, Discrete, squash_limits
 from neuroevo.model.decoding import Decoding
 from neuroevo.model.policy import Policy
@@ -41,6 +41,7 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
             ["#ifdef __cplusplus", 'extern "C" {', "#endif"],
             [f"#define {prefix}_INPUTS {policy.inputs}", f"#define {prefix}_OUTPUTS {decoder.output_size(policy)}"],
             [f"#define {prefix}_WINDOW {decoding.window} /* steps */"] if decoding.window else [],
+            _interval(prefix, decoding),
             _inputs(prefix, decoding),
             _outputs(prefix, decoding, policy.outputs),
             _doubles(prefix, decoding, policy.outputs),
@@ -51,6 +52,14 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
             ["#ifdef __cplusplus", "}", "#endif", "#endif"],
         ]
     )
+
+
+def _interval(prefix: str, decoding: Decoding) -> Lines:
+    if decoding.recipe is None or decoding.recipe.interval is None:
+        return []
+    note = f"The time between two steps in training, in the unit of the column {quoted(decoding.recipe.time)}."
+    value = literal(float(f"{decoding.recipe.interval:.6g}"))
+    return [f"/* {note} For dates, in seconds. */", f"#define {prefix}_INTERVAL {value}"]
 
 
 def _places(note: str, prefix: str, entries: Sequence[tuple[str, int, str]]) -> Lines:
