@@ -1,6 +1,5 @@
 """Figures of Pareto fronts and repertoires."""
 
-import io
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,24 +21,21 @@ class Drawn(NamedTuple):
     test: Mapping[str, np.ndarray] | None
 
 
-def draw(goals: Goals, runs: Mapping[str, Sequence[Drawn]], suffix: str) -> bytes:
-    """The content of a picture file. `runs` has the seeds of each label, of which a heat map shows the first."""
+@plots.as_file
+def draw(goals: Goals, runs: Mapping[str, Sequence[Drawn]]) -> plots.Figure:
+    """`runs` has the seeds of each label, of which a heat map shows the first."""
     split = "test" if all(run.test for seeds in runs.values() for run in seeds) else "validation"
     count = len(goals.objectives) - 1 if goals.objectives else len(runs)
     rows, across = math.ceil(count / ACROSS), min(count, ACROSS)
-    labels = list(runs) if goals.objectives and len(runs) > 1 else []
-    with plots.with_legend(labels, rows * (3.4 if count == 1 else 2.4), suffix, file := io.BytesIO()) as (
-        figure,
-        marks,
-    ):
-        panels = [figure.add_subplot(rows, across, 1)]
-        panels += [figure.add_subplot(rows, across, i + 1, sharey=panels[0]) for i in range(1, count)]
-        if goals.objectives:
-            for other, axes in enumerate(panels, 1):
-                marks[:] = _fronts(axes, goals, other, list(runs.values()), split)
-        else:
-            _repertoires(figure, panels, goals, {label: seeds[0] for label, seeds in runs.items()}, split)
-    return file.getvalue()
+    figure = plots.page_wide(rows * (3.4 if count == 1 else 2.4))
+    panels = [figure.add_subplot(rows, across, 1)]
+    panels += [figure.add_subplot(rows, across, i + 1, sharey=panels[0]) for i in range(1, count)]
+    if not goals.objectives:
+        _repertoires(figure, panels, goals, {label: seeds[0] for label, seeds in runs.items()}, split)
+        return figure
+    for other, axes in enumerate(panels, 1):
+        marks = _fronts(axes, goals, other, list(runs.values()), split)
+    return plots.with_legend(figure, marks, list(runs) if len(runs) > 1 else [])
 
 
 def _fronts(axes: Any, goals: Goals, other: int, runs: Sequence[Sequence[Drawn]], split: str) -> list[Any]:

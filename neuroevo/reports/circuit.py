@@ -1,7 +1,6 @@
 """A drawing of a policy's circuit: a graph of a small network, and the matrices of a large one."""
 
 import functools
-import io
 import math
 import textwrap
 from collections.abc import Sequence
@@ -138,9 +137,10 @@ def _present(circuit: Circuit) -> np.ndarray:
     return (circuit.synapses.weight != 0) & np.isin(circuit.synapses.target, np.concatenate(circuit.columns))
 
 
-def _write_caption(figure: Any, text: str) -> None:
+def _with_caption(figure: plots.Figure, text: str) -> plots.Figure:
     lines = "\n".join(textwrap.fill(line, 130) for line in text.splitlines())
     figure.supxlabel(lines, x=0.01, ha="left", size=7, color="#333333")
+    return figure
 
 
 def _chosen(circuit: Circuit, present: np.ndarray) -> np.ndarray:
@@ -158,14 +158,15 @@ def _chosen(circuit: Circuit, present: np.ndarray) -> np.ndarray:
     return order[kept | (np.cumsum(~kept) <= MOST_ARROWS - kept.sum())][::-1]
 
 
-def _graph(circuit: Circuit, suffix: str) -> bytes:
+@plots.as_file
+def _graph(circuit: Circuit) -> plots.Figure:
     listed, present, caption = circuit.synapses, _present(circuit), circuit.caption
     drawn = _chosen(circuit, present)
     caption += "\nOrange arrows excite and blue ones inhibit. A wider one has a larger weight, within its matrix."
     plastic = plastic_matrices(circuit.policy.network).values()
-    learns = listed.flatten(
-        {name: np.full(x.shape, name in plastic) for name, x in listed.unflatten(listed.weight).items()}
-    )
+    matrices = listed.unflatten(listed.weight).items()
+    learns = listed.flatten({name: np.full(x.shape, name in plastic) for name, x in matrices})
+    peaks = listed.flatten({name: np.full(x.shape, np.abs(x).max()) for name, x in matrices})
     caption += " Dashed ones are plastic." * bool(plastic)
     if len(drawn) < present.sum():
         caption += f" Only {len(drawn)} synapses are drawn, which carry most to the outputs."
@@ -173,24 +174,20 @@ def _graph(circuit: Circuit, suffix: str) -> bytes:
         caption += " The greener a neuron, the more is lost without it."
 
     rows = max(4, *map(len, circuit.columns))
-    with plots.page_wide(1.2 + rows * (0.4 if rows <= 10 else 0.29), suffix, file := io.BytesIO()) as figure:
-        axes = figure.subplots()
-        boxes = _draw_nodes(axes, circuit, rows)
-        peaks = listed.flatten(
-            {name: np.full(x.shape, np.abs(x).max()) for name, x in listed.unflatten(listed.weight).items()}
-        )
-        numbered: list[Point] | None = [] if len(drawn) <= MOST_NUMBERED else None
-        for index in drawn:
-            weight, ends = listed.weight[index], (boxes[listed.source[index]], boxes[listed.target[index]])
-            _draw_synapse(axes, *ends, weight, abs(weight) / peaks[index], numbered, dashed=bool(learns[index]))
-        _write_caption(figure, caption)
-    return file.getvalue()
+    figure = plots.page_wide(1.2 + rows * (0.4 if rows <= 10 else 0.29))
+    axes = figure.subplots()
+    boxes = _draw_nodes(axes, circuit, rows)
+    numbered: list[Point] | None = [] if len(drawn) <= MOST_NUMBERED else None
+    for index in drawn:
+        weight, ends = listed.weight[index], (boxes[listed.source[index]], boxes[listed.target[index]])
+        _draw_synapse(axes, *ends, weight, abs(weight) / peaks[index], numbered, dashed=bool(learns[index]))
+    return _with_caption(figure, caption)
 
 
 def _draw_nodes(axes: Any, circuit: Circuit, rows: int) -> dict[int, Any]:
     """Gives the text of each node. One unit along x is a column, and along y a row."""
     last, boxes = len(circuit.columns) - 1, {}
-    blend = require("matplotlib.colors", "view").LinearSegmentedColormap.from_list("lost", ["white", LOST])
+    blend = _blend("white", LOST)
     for x, nodes in enumerate(circuit.columns):
         side = {0: "right", last: "left"}.get(x, "center")
         title = {0: "inputs", last: "outputs"}.get(x, f"layer {x - 1}")
@@ -211,6 +208,11 @@ def _draw_nodes(axes: Any, circuit: Circuit, rows: int) -> dict[int, Any]:
     axes.set(xlim=(0, last), ylim=(rows, -0.75))
     axes.set_axis_off()
     return boxes
+
+
+def _blend(*colours: str) -> Any:
+    """A colour map with an odd number of shades, so that one lies in its middle."""
+    return require("matplotlib.colors", "view").LinearSegmentedColormap.from_list("", colours, 255)
 
 
 def _short(value: float) -> str:
@@ -252,7 +254,8 @@ def _draw_synapse(
     axes.annotate(_short(weight), place, xycoords=arrow.arrow_patch, **text).set_in_layout(False)
 
 
-def _matrices(circuit: Circuit, suffix: str) -> bytes:
+@plots.as_file
+def _matrices(circuit: Circuit) -> plots.Figure:
     """A row of panels for each layer. In all of them a line is one of its neurons."""
     policy, starts, layers = circuit.policy, circuit.synapses.starts, circuit.columns[1:-1]
     caption = f"{circuit.caption}\nEach line is a neuron, and each cell a weight: orange excites and blue inhibits."
@@ -261,42 +264,39 @@ def _matrices(circuit: Circuit, suffix: str) -> bytes:
     if has_bars:
         caption += " The neurons that change the score most are at the top."
     heights = [1.6 + min(0.11 * len(nodes), 2.4) for nodes in layers]
-    with plots.page_wide(0.4 + sum(heights), suffix, file := io.BytesIO()) as figure:
-        parts = figure.subfigures(len(layers), squeeze=False, height_ratios=heights)[:, 0]
-        for index, (part, nodes) in enumerate(zip(parts, layers, strict=True)):
-            own, panels = nodes - starts[index + 1], []
-            for row in parameters.weight_rows(policy.network, policy.inputs, policy.outputs):
-                weights, column = policy.params[row.name], 0 if row.source is None else row.source + 1
-                if row.layer is None and row.source == index:
-                    panels.append(("to outputs", weights[own], circuit.columns[-1]))
-                elif row.layer == index and weights.ndim == 1:
-                    panels.append(("from itself", weights[own, None], np.zeros(0, int)))
-                elif row.layer == index:
-                    sources = circuit.columns[column]
-                    title = {0: "from inputs", index + 1: "from its own layer"}.get(column, f"from layer {row.source}")
-                    panels.append((title, weights[sources - starts[column]][:, own].T, sources))
-            widths = [min(len(others), MOST_NAMED) + 4.0 for _, _, others in panels]
-            widths += [sum(widths) / 5] * has_bars
-            all_axes = part.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[0]
-            for axes, (title, weights, others) in zip(all_axes, panels, strict=False):
-                _draw_matrix(axes, title, weights)
-                _name_ticks(axes.xaxis, [circuit.names[node] for node in others], rotation=90)
-            _name_ticks(all_axes[0].yaxis, [circuit.names[node] for node in nodes])
-            all_axes[0].set_ylabel(f"neurons of layer {index}")
-            if circuit.lost is not None and has_bars:
-                all_axes[-1].barh(
-                    np.arange(len(nodes)), circuit.lost[nodes], 1 if len(nodes) > MOST_NAMED else 0.8, color=LOST
-                )
-                all_axes[-1].set_title("score lost\nwithout it", size=8)
-                all_axes[-1].tick_params(labelsize=6, left=False)
-        _write_caption(figure, caption)
-    return file.getvalue()
+    figure = plots.page_wide(0.4 + sum(heights))
+    parts = figure.subfigures(len(layers), squeeze=False, height_ratios=heights)[:, 0]
+    for index, (part, nodes) in enumerate(zip(parts, layers, strict=True)):
+        own, panels = nodes - starts[index + 1], []
+        for row in parameters.weight_rows(policy.network, policy.inputs, policy.outputs):
+            weights, column = policy.params[row.name], 0 if row.source is None else row.source + 1
+            if row.layer is None and row.source == index:
+                panels.append(("to outputs", weights[own], circuit.columns[-1]))
+            elif row.layer == index and weights.ndim == 1:
+                panels.append(("from itself", weights[own, None], np.zeros(0, int)))
+            elif row.layer == index:
+                sources = circuit.columns[column]
+                title = {0: "from inputs", index + 1: "from its own layer"}.get(column, f"from layer {row.source}")
+                panels.append((title, weights[sources - starts[column]][:, own].T, sources))
+        widths = [min(len(others), MOST_NAMED) + 4.0 for _, _, others in panels]
+        widths += [sum(widths) / 5] * has_bars
+        all_axes = part.subplots(1, len(widths), sharey=True, squeeze=False, width_ratios=widths)[0]
+        for axes, (title, weights, others) in zip(all_axes, panels, strict=False):
+            _draw_matrix(axes, title, weights)
+            _name_ticks(axes.xaxis, [circuit.names[node] for node in others], rotation=90)
+        _name_ticks(all_axes[0].yaxis, [circuit.names[node] for node in nodes])
+        all_axes[0].set_ylabel(f"neurons of layer {index}")
+        if circuit.lost is not None and has_bars:
+            all_axes[-1].barh(
+                np.arange(len(nodes)), circuit.lost[nodes], 1 if len(nodes) > MOST_NAMED else 0.8, color=LOST
+            )
+            all_axes[-1].set_title("score lost\nwithout it", size=8)
+            all_axes[-1].tick_params(labelsize=6, left=False)
+    return _with_caption(figure, caption)
 
 
 def _draw_matrix(axes: Any, title: str, weights: np.ndarray) -> None:
-    colours = require("matplotlib.colors", "view").LinearSegmentedColormap.from_list(
-        "", [INHIBITS, "white", EXCITES], 255
-    )
+    colours = _blend(INHIBITS, "white", EXCITES)
     sizes = np.abs(weights[np.isfinite(weights) & (weights != 0)])
     full = np.quantile(sizes, 0.99) if sizes.size else 1.0  # one large weight would leave all others pale
     axes.imshow(weights, cmap=colours, vmin=-full, vmax=full, aspect="auto", interpolation="nearest")

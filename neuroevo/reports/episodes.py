@@ -19,6 +19,11 @@ from neuroevo.problems.task import Episode, Task
 from neuroevo.reports import plots
 from neuroevo.reports.notebook import Picture
 
+VIDEOS = (".gif", ".mp4")
+STEPS = 10_000  # of an episode, at the most
+MOST_FRAMES, MOST_FPS = 500, 50  # browsers play a faster GIF slowly
+MOST_VECTORS = 20_000  # spikes of a layer. More are drawn as pixels, also in a .pdf or .svg
+
 
 def frame(task: Task, recorded: Episode, step: int) -> np.ndarray:
     """The task's picture of the state before a step, as uint8 `[height, width, 3]`."""
@@ -27,12 +32,6 @@ def frame(task: Task, recorded: Episode, step: int) -> np.ndarray:
     if pixels.dtype != np.uint8 or pixels.shape[2:] != (3,) or not pixels.size:
         raise UsageError(f"render must return uint8[height, width, 3], not {pixels.dtype}{list(pixels.shape)}.")
     return pixels
-
-
-VIDEOS = (".gif", ".mp4")
-STEPS = 10_000  # of an episode, at the most
-MOST_FRAMES, MOST_FPS = 500, 50  # browsers play a faster GIF slowly
-MOST_VECTORS = 20_000  # spikes of a layer. More are drawn as pixels, also in a .pdf or .svg
 
 
 def check(raster: Path | None, video: Path | None, task: Task) -> None:
@@ -66,19 +65,20 @@ def video(policy: Policy, task: Task, key: jax.Array | int = 0, *, speed: float 
     return Picture(functools.partial(draw_video, task, episode, speed), VIDEOS)
 
 
-def draw_raster(episode: Episode, dt: float, suffix: str) -> bytes:
-    """The content of a picture file, with a panel for each layer. Any output that is not zero counts as a spike."""
-    with plots.page_wide(0.5 + 1.7 * len(episode.spikes), suffix, file := io.BytesIO()) as figure:
-        panels = figure.subplots(len(episode.spikes), sharex=True, squeeze=False)[:, 0]
-        for index, (axes, spikes) in enumerate(zip(panels, episode.spikes, strict=True)):
-            (length, size), (ticks, neurons) = spikes.shape, np.nonzero(np.asarray(spikes))
-            look = {"ms": np.clip(80 / size, 0.3, 6), "mew": np.clip(300 / length, 0.2, 1), "color": "black"}
-            axes.plot(ticks * dt, neurons, "|", rasterized=len(ticks) > MOST_VECTORS, gid=f"layer{index}", **look)
-            axes.set(xlim=(-dt / 2, length * dt), ylim=(size - 0.5, -0.5), ylabel="Neuron")
-            axes.set_title(f"Layer {index}: {len(ticks) / spikes.size:.3f} spikes per neuron per tick", size=8)
-            axes.locator_params(axis="y", integer=True)
-        panels[-1].set_xlabel("Time (ms)")
-    return file.getvalue()
+@plots.as_file
+def draw_raster(episode: Episode, dt: float) -> plots.Figure:
+    """A panel for each layer. Any output that is not zero counts as a spike."""
+    figure = plots.page_wide(0.5 + 1.7 * len(episode.spikes))
+    panels = figure.subplots(len(episode.spikes), sharex=True, squeeze=False)[:, 0]
+    for index, (axes, spikes) in enumerate(zip(panels, episode.spikes, strict=True)):
+        (length, size), (ticks, neurons) = spikes.shape, np.nonzero(np.asarray(spikes))
+        look = {"ms": np.clip(80 / size, 0.3, 6), "mew": np.clip(300 / length, 0.2, 1), "color": "black"}
+        axes.plot(ticks * dt, neurons, "|", rasterized=len(ticks) > MOST_VECTORS, gid=f"layer{index}", **look)
+        axes.set(xlim=(-dt / 2, length * dt), ylim=(size - 0.5, -0.5), ylabel="Neuron")
+        axes.set_title(f"Layer {index}: {len(ticks) / spikes.size:.3f} spikes per neuron per tick", size=8)
+        axes.locator_params(axis="y", integer=True)
+    panels[-1].set_xlabel("Time (ms)")
+    return figure
 
 
 def draw_video(task: Task, episode: Episode, speed: float, suffix: str) -> bytes:

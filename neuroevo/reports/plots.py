@@ -1,17 +1,19 @@
 """Figures for a paper, drawn with matplotlib: learning curves, and a score against a cost or setting."""
 
-import contextlib
+import functools
 import io
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from neuroevo.base.errors import UsageError, require
 from neuroevo.reports.terminal import printable
+
+Figure: TypeAlias = Any  # of matplotlib, which is an optional package
 
 FORMATS = (".png", ".svg", ".pdf")
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")  # Okabe and Ito's
@@ -56,79 +58,78 @@ def check_file(flag: str, path: Path, suffixes: Sequence[str] = FORMATS) -> None
         raise UsageError(f"{flag} cannot write {path}. Name a file in a folder that exists.")
 
 
-@contextlib.contextmanager
-def page_wide(height: float, suffix: str, file: io.BytesIO) -> Iterator[Any]:
-    """Gives a figure as wide as a paper's page and `height` inches high, and then saves it into `file`."""
-    matplotlib, figures = require("matplotlib", "view"), require("matplotlib.figure", "view")
-    with matplotlib.rc_context(STYLE):
-        figure = figures.Figure(figsize=(7, height), layout="constrained")
-        yield figure
-        figure.savefig(file, format=suffix.lower()[1:], dpi=300)
+def as_file(draw: Callable[..., Figure]) -> Callable[..., bytes]:
+    """For a function that makes a figure. It then takes a file's suffix as a last argument, and gives its content."""
+
+    @functools.wraps(draw)
+    def content(*arguments: Any) -> bytes:
+        *arguments_of_draw, suffix = arguments
+        if suffix.lower() not in FORMATS:
+            raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
+        with require("matplotlib", "view").rc_context(STYLE):
+            draw(*arguments_of_draw).savefig(file := io.BytesIO(), format=suffix.lower()[1:], dpi=300)
+        return file.getvalue()
+
+    return content
 
 
-@contextlib.contextmanager
-def with_legend(labels: Sequence[str], height: float, suffix: str, file: io.BytesIO) -> Iterator[tuple[Any, list[Any]]]:
-    """`page_wide` with a legend below. It also gives a list, which is to get a handle for each label."""
-    if suffix.lower() not in FORMATS:
-        raise UsageError(f"the file of --plot must end in .png, .svg or .pdf, not {suffix!r}.")
+def page_wide(height: float) -> Figure:
+    """A figure as wide as a paper's page, and `height` inches high."""
+    return require("matplotlib.figure", "view").Figure(figsize=(7, height), layout="constrained")
+
+
+def with_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str]) -> Figure:
+    """The figure, made higher by a legend below it."""
+    if not labels:
+        return figure
     labels = [textwrap.fill(printable(label), 90) for label in labels]
-    columns = max(1, min(len(labels), 105 // (max(map(len, labels), default=0) + 8)))
-    with page_wide(height + 0.17 * math.ceil(len(labels) / columns), suffix, file) as figure:
-        handles: list[Any] = []
-        yield figure, handles
-        if not labels:
-            return
-        stand_ins = ["x"] * len(labels)  # some releases drop a label that starts with an underscore
-        legend = figure.legend(handles, stand_ins, loc="outside lower center", ncols=columns, frameon=False)
-        for entry, label in zip(legend.get_texts(), labels, strict=True):
-            entry.set_text(label)
-        for axes in figure.axes:
-            axes.grid(alpha=0.25, lw=0.5)
+    columns = max(1, min(len(labels), 105 // (max(map(len, labels)) + 8)))
+    figure.set_figheight(figure.get_figheight() + 0.17 * math.ceil(len(labels) / columns))
+    stand_ins = ["x"] * len(labels)  # some releases drop a label that starts with an underscore
+    legend = figure.legend(handles, stand_ins, loc="outside lower center", ncols=columns, frameon=False)
+    for entry, label in zip(legend.get_texts(), labels, strict=True):
+        entry.set_text(label)
+    for axes in figure.axes:
+        axes.grid(alpha=0.25, lw=0.5)
+    return figure
 
 
-def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str], suffix: str) -> bytes:
-    """The content of a picture file. `panels` has, by the title of its axis, a curve for each label."""
+@as_file
+def curves(panels: Mapping[str, Sequence[Curve]], labels: Sequence[str]) -> Figure:
+    """`panels` has, by the title of its axis, a curve for each label."""
     looks = [
         {"color": COLOURS[i % len(COLOURS)], "ls": DASHES[i // len(COLOURS) % len(DASHES)]} for i in range(len(labels))
     ]
-    with with_legend(labels, 2.6, suffix, file := io.BytesIO()) as (figure, handles):
-        for axes, (title, drawn) in zip(figure.subplots(1, len(panels), sharex=True), panels.items(), strict=True):
-            for (x, mean, deviation, counts), look in zip(drawn, looks, strict=True):
-                # Where some seeds have ended, the mean is of others than before, so the line turns dotted.
-                whole = np.flatnonzero(counts == counts.max(initial=0)).max(initial=0) + 1
-                axes.plot(x[:whole], mean[:whole], marker="o" if whole == 1 else "", markersize=3, **look)
-                axes.plot(x[whole - 1 :], mean[whole - 1 :], color=look["color"], ls=":")
-                axes.fill_between(
-                    x, mean - deviation, mean + deviation, counts > 1, color=look["color"], alpha=0.2, lw=0
-                )
-            axes.set(xlabel="Generation", ylabel=title)
-            axes.locator_params(axis="x", integer=True, nbins=6)
-        handles += [axes.plot([], [], **look)[0] for look in looks]
-    return file.getvalue()
+    figure = page_wide(2.6)
+    for axes, (title, drawn) in zip(figure.subplots(1, len(panels), sharex=True), panels.items(), strict=True):
+        for (x, mean, deviation, counts), look in zip(drawn, looks, strict=True):
+            # Where some seeds have ended, the mean is of others than before, so the line turns dotted.
+            whole = np.flatnonzero(counts == counts.max(initial=0)).max(initial=0) + 1
+            axes.plot(x[:whole], mean[:whole], marker="o" if whole == 1 else "", markersize=3, **look)
+            axes.plot(x[whole - 1 :], mean[whole - 1 :], color=look["color"], ls=":")
+            axes.fill_between(x, mean - deviation, mean + deviation, counts > 1, color=look["color"], alpha=0.2, lw=0)
+        axes.set(xlabel="Generation", ylabel=title)
+        axes.locator_params(axis="x", integer=True, nbins=6)
+    return with_legend(figure, [axes.plot([], [], **look)[0] for look in looks], labels)
 
 
-def scatter(marks: Sequence[Mark], x_title: str, y_title: str, suffix: str) -> bytes:
-    """The content of a picture file. Where marks outnumber the looks, only those on the front are named."""
+@as_file
+def scatter(marks: Sequence[Mark], x_title: str, y_title: str) -> Figure:
+    """Where marks outnumber the looks, only those on the front are named."""
     front = sorted((mark for mark in marks if mark.place is not None), key=lambda mark: mark.place or 0)
     named = list(marks) if len(marks) <= len(COLOURS) * len(MARKERS) else front[-len(COLOURS) * len(MARKERS) :]
     others = [mark for mark in marks if mark not in named]
-    labels = [mark.label for mark in named]
-    if others:
-        labels.append("others")
-    if front:
-        labels.append("Pareto front")
-    with with_legend(labels, 3.4, suffix, file := io.BytesIO()) as (figure, handles):
-        axes = figure.subplots()
-        _scale(axes, [mark.x for mark in marks])
-        for i, mark in enumerate(named):
-            handles.append(_draw(axes, mark, COLOURS[i % len(COLOURS)], MARKERS[i // len(COLOURS)]))
-        handles += [_draw(axes, mark, "#aaaaaa", ".") for mark in others][:1]
-        if front:  # from its cheapest point, each step pays first and then gains
-            x, y = [mark.x for mark in front], [mark.y for mark in front]
-            look = {"color": "#555555", "ls": "--", "lw": 0.8, "marker": "o", "ms": 10, "mfc": "none"}
-            handles += axes.plot(x, y, drawstyle="steps-post", zorder=1, **look)
-        axes.set(xlabel=printable(x_title), ylabel=printable(y_title), ylim=_limits(marks))
-    return file.getvalue()
+    labels = [mark.label for mark in named] + ["others"] * bool(others) + ["Pareto front"] * bool(front)
+    axes = page_wide(3.4).subplots()
+    _scale(axes, [mark.x for mark in marks])
+    handles = [_draw(axes, x, COLOURS[i % len(COLOURS)], MARKERS[i // len(COLOURS)]) for i, x in enumerate(named)]
+    handles += [_draw(axes, mark, "#aaaaaa", ".") for mark in others][:1]
+    if front:  # from its cheapest point, each step pays first and then gains
+        x, y = [mark.x for mark in front], [mark.y for mark in front]
+        look = {"color": "#555555", "ls": "--", "lw": 0.8, "marker": "o", "ms": 10, "mfc": "none"}
+        handles += axes.plot(x, y, drawstyle="steps-post", zorder=1, **look)
+    axes.set(xlabel=printable(x_title), ylabel=printable(y_title), ylim=_limits(marks))
+    return with_legend(axes.figure, handles, labels)
 
 
 def _scale(axes: Any, positions: Sequence[float | str]) -> None:
