@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from neuroevo.base.errors import RunError, UsageError, check_choice, require, with_short_tracebacks
+from neuroevo.base.errors import UsageError, check_choice, require, with_short_tracebacks
 
 require("sklearn", "sklearn")
 
@@ -24,9 +24,8 @@ from neuroevo.engine.readout import ReadoutFit
 from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import seen_on
-from neuroevo.runs import champion as champions
 from neuroevo.runs import prepared, stored
-from neuroevo.runs.champion import Snapshot
+from neuroevo.runs.loop import Caller, Loop
 
 Inputs = np.ndarray | list[np.ndarray]  # [N, C], [N, T, C], or N series [T_i, C]
 OF_THE_TASK = ("validation", "batch", "readout", "loss", "noise", "calibrate")
@@ -190,29 +189,4 @@ def _targets(estimator: _Spiking, y: Any, dtype: Any) -> np.ndarray:
 
 
 def _champion(experiment: Experiment) -> Policy:
-    """What the loop of a run would find, without its logs, checkpoints and test."""
-    experiment, learner, scorer, fit, *_ = prepared.compiled(prepared.checked(experiment), quiet=True)
-    options, began = experiment.options, time.monotonic()
-
-    state, now = learner.init(options.seed), Snapshot()
-
-    def validated(now: Snapshot) -> Snapshot:
-        def entry(policy: Policy) -> champions.Entry:
-            score = scorer(policy, "validation", options.seed, options.validation_episodes)
-            return champions.enter(experiment, policy, now.generation, score)
-
-        centre = learner.policy(state)
-        best = champions.better_readout(entry(centre), entry(fit(centre))) if fit else entry(centre)
-        return now._replace(champion=champions.choose(experiment, now.champion, best))
-
-    now = validated(now) if fit or experiment.start else now
-    while not champions.reason_to_stop(options, now, seconds=time.monotonic() - began, asked=False):
-        last = min((now.generation // options.validate_every + 1) * options.validate_every, options.generations)
-        state, found = learner.advance(state, options.seed, range(now.generation + 1, last + 1))
-        if found[0].diverged:
-            raise RunError("the search turned non-finite. Lower strategy.learning_rate or strategy.sigma in settings.")
-        now = now._replace(generation=now.generation + len(found))
-        now = validated(now) if now.generation == last else now
-    champion = now.champion or validated(now).champion
-    assert champion is not None
-    return champion.entry.policy
+    return Loop(prepared.compiled(prepared.checked(experiment), quiet=True), Caller(time.monotonic())).champion()

@@ -1,9 +1,9 @@
 """The rows of `neuroevo bench`: each strategy and back end on a workload, beside the program written by hand."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from neuroevo.base.errors import warn
 from neuroevo.bench import baseline, indrnn, parity, timing
 from neuroevo.bench.timing import Effort, Speed, Window
 from neuroevo.bench.workloads import WORKLOADS, Workload
@@ -69,7 +69,7 @@ def _workload_rows(wanted: Comparison, name: str) -> Iterator[Row]:
             except Exception as error:  # a block shape can overflow the chip in any way
                 if not wanted.blocks:
                     raise
-                warnings.warn(f"{backend} does not compile here: {str(error)[:200]}", stacklevel=1)
+                warn(f"{backend} does not compile here: {str(error)[:200]}")
 
 
 def _backend_rows(wanted: Comparison, name: str, shape: Workload, strategy: str, backend: str) -> Iterator[Row]:

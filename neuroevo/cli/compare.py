@@ -5,7 +5,7 @@ from pathlib import Path
 
 from neuroevo.formats import files
 from neuroevo.reports import tables
-from neuroevo.runs.compare import Comparison
+from neuroevo.runs.compare import compare
 
 
 def compare_command(
@@ -34,7 +34,7 @@ def compare_command(
         markdown: write the table into this file.
         latex: likewise.
     """
-    found = Comparison(list(map(Path, (dir, *more))), labels=labels, columns=columns, against=against, score=score)
+    found = compare(dir, *more, labels=labels, columns=columns, against=against, score=score)
     picture = plot and found.plot(plot.suffix)
     print(found.text())
     if csv:

@@ -16,7 +16,7 @@ from neuroevo.reports import console
 from neuroevo.reports import episodes as episode_files
 from neuroevo.runs import config as configs
 from neuroevo.runs import result
-from neuroevo.runs.stored import Retest, retest
+from neuroevo.runs.stored import retest
 
 
 def eval_command(
@@ -53,7 +53,8 @@ def eval_command(
         speed: the steps that the video plays in a second.
     """
     check_number("--speed", speed, low=0.1, high=10**4)
-    test = opened(eval_command, dir, given, episodes=episodes, seed=seed, member=member)
+    require_known(eval_command, given)
+    test = retest(Path(dir), given, episodes=episodes, seed=seed, member=member)
     test.faults.update({name: x for name, x in (("mismatch", mismatch), ("dead", dead)) if x is not None})
     faults = Faults(**test.faults)
     episode_files.check(raster, video, test.task)
@@ -70,11 +71,10 @@ def eval_command(
             files.write(video, episode_files.draw_video(test.task, episode, speed, video.suffix))
 
 
-def opened(command: Callable[..., None], dir: str, given: dict[str, Any], **options: Any) -> Retest:
-    """The run's champion and its task. `given` has the flags that are no arguments of the `command`."""
+def require_known(command: Callable[..., None], given: dict[str, Any]) -> None:
+    """Beside its arguments, a `command` on a stored run takes the task's settings, and code that has moved."""
     others = [name for name in given if name not in SECTIONS]
     others += [f"network.{name}" for name in given["network"] if name not in CODE]
     others += [configs.flag("strategy", name) for name in given["strategy"]]
     if others:
         raise flags.unknown_flag(others[0], [*flags.flags_of(command), "task.NAME"])
-    return retest(Path(dir), given, **options)

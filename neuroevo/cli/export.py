@@ -1,14 +1,13 @@
 """`neuroevo export`."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.base.errors import UsageError, check_choice, warn
 from neuroevo.engine import evaluators
 from neuroevo.engine.scoring import require_new_examples, rollout
 from neuroevo.formats import c, nir, policy_file
@@ -106,9 +105,13 @@ def _check_target(place: Path, target: Path) -> None:
         nir.check_model(network.get("neuron", "lif"), on_chip=on_chip, plastic=plastic)
 
 
-def _stored_test(place: Path, code: dict[str, str], member: int | None) -> stored.Retest:
+def _require_task(place: Path) -> None:
     if place.is_file():
         raise UsageError("a policy's file holds no task. Export the run's folder to test on that.")
+
+
+def _stored_test(place: Path, code: dict[str, str], member: int | None) -> stored.Retest:
+    _require_task(place)
     return stored.retest(place, {"task": {}, "network": code, "strategy": {}}, episodes=None, seed=None, member=member)
 
 
@@ -117,7 +120,7 @@ def _rounded(policy: Policy, precision: str, test: Callable[[], stored.Retest]) 
     try:
         before, after = (test()._replace(policy=each).score("auto") for each in (policy, rounded))
     except UsageError as reason:
-        warnings.warn(f"the rounded network is not tested, since {reason}", stacklevel=1)
+        warn(f"the rounded network is not tested, since {reason}")
     else:
         print(f"test score before rounding: {number(before, before.stderr)} ({policy.network.precision})")
         print(f"test score after rounding:  {number(after, after.stderr)} ({precision})")
@@ -159,7 +162,7 @@ def _recording(place: Path, policy: Policy, spikes: bool) -> Recording:
     try:
         return _from_task(place, policy)
     except UsageError as reason:
-        warnings.warn(f"the self-test runs on random inputs, since {reason}", stacklevel=1)
+        warn(f"the self-test runs on random inputs, since {reason}")
     rng, shape = np.random.default_rng(0), (DATA_STEPS, policy.inputs)
     if spikes:
         return rng.random(shape) * policy.scale**2 < 1
@@ -168,8 +171,7 @@ def _recording(place: Path, policy: Policy, spikes: bool) -> Recording:
 
 
 def _from_task(place: Path, policy: Policy) -> Recording:
-    if place.is_file():
-        raise UsageError("a policy's file holds no task. Export the run's folder to test on that.")
+    _require_task(place)
     section = stored.config(place, {})["task"]
     if configs.made_in_python(section):
         raise UsageError("the task was built in Python. ne.to_c takes an episode of it.")

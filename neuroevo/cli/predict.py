@@ -9,7 +9,7 @@ import pandas as pd
 
 from neuroevo.base import settings
 from neuroevo.base.errors import UsageError
-from neuroevo.cli import flags
+from neuroevo.cli.eval import require_known
 from neuroevo.data import Examples, read_examples
 from neuroevo.data.examples import within
 from neuroevo.formats import files
@@ -30,16 +30,12 @@ def predict_command(
         member: ask this member of the run's front or repertoire instead.
     """
     place, data = Path(dir), Path(file).expanduser()
-    others = [name for name in given if name not in settings.SECTIONS]
-    others += [f"network.{name}" for name in given["network"] if name not in stored.CODE]
-    if others := others + [f"strategy.{name}" for name in given["strategy"]]:
-        raise flags.unknown_flag(others[0], ["out", "member", "task.NAME"])
+    require_known(predict_command, given)
     options: dict[str, Any] = settings.check("task", read_examples, given["task"] | {"path": file})
     if out is not None:
         _check_target(out, data)
 
-    code = {name: settings.convert(f"--network.{name}", words, str) for name, words in given["network"].items()}
-    policy = stored.champion_as_scored(place, code, member)
+    policy = stored.champion_as_scored(place, given["network"], member)
     if policy.decoding.actions or policy.decoding.action_space:
         raise UsageError(f"{place} has learnt a control task, and predict is for data. Use neuroevo eval.")
     options |= {"path": data, "like": policy}

@@ -9,7 +9,7 @@ from typing import Any
 
 from neuroevo import cli
 from neuroevo.base import plugins, settings
-from neuroevo.base.errors import RunError, UsageError
+from neuroevo.base.errors import RunError, UsageError, wants_traceback
 from neuroevo.base.settings import SECTIONS, Words
 from neuroevo.cli import failures, flags
 from neuroevo.cluster import join
@@ -43,7 +43,7 @@ The same command again goes on where it stopped. TASK and all other flags are th
     neuroevo sweep cartpole --vary strategy.sigma 0.1 0.2 --vary network.hidden 16 32,16 --seeds 0 1 2 --out runs/grid
 """
 RUN_FLAGS, RESUME_FLAGS = ("out", "seeds", "member", "quiet"), ("allow_changes", "quiet")
-SWEEP_FLAGS = ("vary", "seeds", "out", "allow_changes", "quiet")
+SWEEP_FLAGS = ("vary", "seeds", "out", "member", "allow_changes", "quiet")
 Peers = dict[str, Any]  # the value of each of `peer_flags`
 
 
@@ -109,6 +109,7 @@ def sweep_command(
     vary: flags.Repeated = (),
     seeds: Sequence[int] | None = None,
     out: Path | None = None,
+    member: int | None = None,
     allow_changes: bool = False,
     quiet: bool = False,
     help: bool = False,
@@ -118,13 +119,14 @@ def sweep_command(
     vary: a flag of `run` without its dashes, and its values. A value that is a list has commas: 64,32.
     seeds: of the runs at each point.
     out: the sweep's folder (a new one under runs/).
+    member: start from this member of the front or repertoire of --init.
     allow_changes: go on although a file, the data or a setting of the task has changed.
     quiet: print nothing but warnings and errors.
     """
     if help:
         print(SWEEP_USAGE, flags.listing("", sweep_command, {}, only=SWEEP_FLAGS), sep="\n")
         return
-    _require_known({name: x for name, x in given.items() if name != "member"}, SWEEP_FLAGS)
+    _require_known(given, SWEEP_FLAGS)
     _require_alone(_take_peers(given))
     if not all(vary):
         raise UsageError("--vary needs a setting without its dashes, and then values: --vary strategy.sigma 0.1 0.2")
@@ -133,7 +135,7 @@ def sweep_command(
     config = _target_settings(target)
     if configs.made_in_python(config):
         raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Sweep it from Python.")
-    grid = Grid([(key, [Words([word]) for word in words]) for key, *words in vary], config, given)
+    grid = Grid([(key, [Words([word]) for word in words]) for key, *words in vary], config, given | {"member": member})
     if both := [key for key in configs.flatten(given) if key in grid.values]:
         raise UsageError(f"{both[0]} is varied, and has a flag of its own too. Remove one of them.")
     with _alone():
@@ -227,7 +229,7 @@ def _joined(peers: Peers) -> Iterator[None]:
         join.join(membership)
         yield
     except (Exception, KeyboardInterrupt) as error:
-        if join.lost_peer(error) and not os.environ.get("NEUROEVO_TRACEBACK"):
+        if join.lost_peer(error) and not wants_traceback():
             join.leave(1, lost=True)
         try:
             status = failures.report(error)

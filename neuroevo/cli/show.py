@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from neuroevo.cli.eval import opened
+from neuroevo.cli.eval import require_known
 from neuroevo.reports import circuit, plots, terminal
-from neuroevo.runs.stored import champion
+from neuroevo.runs.stored import champion, retest
 
 
 def show_command(
@@ -32,11 +32,12 @@ def show_command(
         backend: auto, xla, pallas or events.
         matrices: draw the weights as matrices, also if the network is small enough for a graph.
     """
+    require_known(show_command, given)
     plots.check_file("show", path := Path(file))
     if Path(dir).is_file():
         picture = circuit.show(champion(Path(dir), given["network"], member), matrices=matrices)
     else:
-        run = opened(show_command, dir, given, episodes=None, seed=seed, member=member)
+        run = retest(Path(dir), given, episodes=None, seed=seed, member=member)
         picture = circuit.show(
             run.policy, run.task, episodes=episodes, seed=run.seed, backend=backend, matrices=matrices
         )

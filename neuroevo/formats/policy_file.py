@@ -43,7 +43,9 @@ def _each(neuron: Neurons) -> tuple[str | Neuron, ...]:
     return tuple(neuron) if isinstance(neuron, tuple | list) else (neuron,)  # type: ignore[return-value]
 
 
-def save(policy: Policy, path: Path) -> None:
+def save_policy(policy: Policy, path: str | Path) -> None:
+    """Writes a file that `load_policy` reads."""
+    require_policy(policy, "save_policy")
     network = as_dict(policy.network)
     names = [neuron if neuron in MODELS["zero"] else OWN for neuron in _each(network["neuron"])]
     network["neuron"] = names if isinstance(network["neuron"], tuple) else names[0]
@@ -58,13 +60,7 @@ def save(policy: Policy, path: Path) -> None:
         record = vars(policy.seen)
         meta["seen"] = {name: value for name, value in record.items() if not isinstance(value, np.ndarray)}
         arrays |= {SEEN + name: value for name, value in record.items() if name not in meta["seen"]}
-    files.write(path, files.archive("policy", meta, arrays))
-
-
-def save_policy(policy: Policy, path: str | Path) -> None:
-    """Writes a file that `load_policy` reads."""
-    require_policy(policy, "save_policy")
-    save(policy, Path(path))
+    files.write(Path(path), files.archive("policy", meta, arrays))
 
 
 def load_policy(

@@ -1,20 +1,20 @@
 """Turns `auto` into a back end, and refuses one that was asked for and cannot run."""
 
 import functools
-import warnings
 from collections.abc import Callable
 
 import jax
 
 from neuroevo import kernels
 from neuroevo.base import devices
-from neuroevo.base.errors import UsageError, check_choice
+from neuroevo.base.errors import UsageError, check_choice, warn
 from neuroevo.kernels.layer import Unsupported
 from neuroevo.model.net import cells_of
 from neuroevo.model.network import Network
 
 # Tries a back end on a run's own work. It gives the name to run it under, or raises Unsupported.
 Trial = Callable[[str], str]
+_say = functools.cache(warn)  # each message once
 
 
 def choose(name: str, network: Network, trial: Trial | None = None) -> str:
@@ -57,8 +57,3 @@ def _check_platform(name: str) -> None:
         raise UsageError(
             f"the {name} back end runs on a {own.upper()}, not a {platform}. Set JAX_PLATFORMS={own}, or use auto."
         )
-
-
-@functools.cache
-def _say(message: str) -> None:
-    warnings.warn(message, stacklevel=1)

@@ -6,11 +6,11 @@ import math
 import os
 import re
 import time
-import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from neuroevo.base.errors import warn
 from neuroevo.formats import files
 
 EVENTS, PREFACE = "events.out.tfevents.", ".config"
@@ -30,7 +30,7 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
     parsed = [_parse(line) for line in lines if line.strip()]
     if damaged := parsed.count(None):
         noun = "line" if damaged == 1 else "lines"
-        warnings.warn(f"{path} has {damaged} damaged {noun}, left out here.", stacklevel=1)
+        warn(f"{path} has {damaged} damaged {noun}, left out here.")
     return [line for line in parsed if line is not None]
 
 
@@ -42,13 +42,19 @@ def _parse(line: bytes) -> dict[str, Any] | None:
     return content if isinstance(content, dict) and isinstance(content.get("generation"), int) else None
 
 
-def _cut_metrics(path: Path, generation: int) -> None:
+def _write_metrics(path: Path, lines: list[dict[str, Any]]) -> None:
+    files.write(path, "".join(json.dumps(line) + "\n" for line in lines))
+
+
+def _cut_metrics(path: Path, generation: int, validated: bool) -> None:
     """Keeps the whole lines up to `generation`. It goes by their content, as the file may have been cut or edited."""
     kept = [line for line in read_metrics(path) if line["generation"] <= generation]
     if len(kept) < generation:
         lost = generation - len(kept)
-        warnings.warn(f"{path} lacks {lost:,} of the first {generation:,} generations. The run is whole.", stacklevel=1)
-    files.write(path, "".join(json.dumps(line) + "\n" for line in kept))
+        warn(f"{path} lacks {lost:,} of the first {generation:,} generations. The run is whole.")
+    if kept and kept[-1]["generation"] == generation and not validated:
+        kept[-1].pop("validation_score", None)
+    _write_metrics(path, kept)
 
 
 def _event_files(folder: Path) -> list[Path]:
@@ -57,10 +63,13 @@ def _event_files(folder: Path) -> list[Path]:
 
 
 class Logs(contextlib.AbstractContextManager["Logs"]):
-    """Cuts the logs back to `generation`, when the event files beside `metrics` had these `lengths`, and appends."""
+    """Cuts the logs back to `generation`, when the event files beside `metrics` had these `lengths`, and appends.
 
-    def __init__(self, metrics: Path, lengths: Mapping[str, int], generation: int) -> None:
-        _cut_metrics(metrics, generation)
+    Unless that generation is one to be `validated`, its validation score came from the run's end, and goes too.
+    """
+
+    def __init__(self, metrics: Path, lengths: Mapping[str, int], generation: int, *, validated: bool = True) -> None:
+        _cut_metrics(metrics, generation, validated)
         for path in _event_files(metrics.parent):
             if path.suffix == PREFACE:
                 continue
@@ -74,6 +83,11 @@ class Logs(contextlib.AbstractContextManager["Logs"]):
 
     def line(self, metrics: Mapping[str, Any]) -> None:
         _append(self._metrics, json.dumps(metrics).encode() + b"\n")
+
+    def add_to_line(self, generation: int, metrics: Mapping[str, Any]) -> None:
+        """For the end of a run: it replaces the file, so no line can follow."""
+        path = Path(self._metrics.name)
+        _write_metrics(path, [x | dict(metrics) if x["generation"] == generation else x for x in read_metrics(path)])
 
     def open_events(self, preface: bytes) -> None:
         """`preface` gets a file of its own, which the next resume replaces: it is for what a resume may change."""

@@ -11,7 +11,6 @@ import os
 import re
 import struct
 import time
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
 from tensorboardX.record_writer import masked_crc32c
 
-from neuroevo.base.errors import first_line
+from neuroevo.base.errors import first_line, warn
 from neuroevo.engine import evaluators, scoring
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.scoring import Score
@@ -177,22 +176,19 @@ class Board:
         if importlib.util.find_spec("matplotlib") is None:  # it comes with TensorBoard, in one extra
             return
         with _optional("picture of the archive"):
-            content = archive_plots.draw(
-                self.experiment.options.goals, {"": [archive_plots.Drawn(values, None)]}, ".png"
-            )
+            runs = {"": [archive_plots.Drawn(values, None)]}
+            content = archive_plots.draw(self.experiment.options.goals, runs, ".png")
             self._write(generation, [_image("archive", PIL.Image.open(io.BytesIO(content)).convert("RGB").reduce(2))])
 
-    def close(self, result: Mapping[str, Any], centre: Policy) -> None:
-        """Once the champion is tested, with the content of result.json."""
-        numbers = {name: result[name] for name in RESULTS}
+    def close(self, result: Mapping[str, Any], last: Mapping[str, Any], centre: Policy) -> None:
+        """Once the champion is tested, with the content of result.json, and what the `last` line has gained since."""
+        numbers = {**last, **{name: result[name] for name in RESULTS}}
         numbers |= {"champion_test": result["test_score"], "champion_validation": result["validation_score"]}
         shapes = [] if self.has_histograms else histograms(centre, self.learnt)
         _, _, success = summary.hparams({}, {})
         told = verbatim("champion", f"{console.test(result)}\nfrom generation {result['champion_generation']}")
         self._write(result["generations"], [*self._scalars(numbers), *shapes, told, *success.value])
-        if (
-            result["test_score"] is not None
-        ):  # as a metric it comes after five settings, beyond the edge of most screens
+        if result["test_score"] is not None:  # as a metric it comes after five settings, off most screens
             self.row["Test score"] = result["test_score"]
             self.logs.write_preface(self._preface())
 
@@ -317,7 +313,7 @@ def _optional(panel: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        warnings.warn(f"TensorBoard gets no {panel}. {type(error).__name__}: {first_line(error)}", stacklevel=1)
+        warn(f"TensorBoard gets no {panel}. {type(error).__name__}: {first_line(error)}")
 
 
 def _image(name: str, *frames: Image) -> Summary.Value:

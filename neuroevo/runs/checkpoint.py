@@ -1,7 +1,6 @@
 """Checkpoints: all of a run's state, by name, with the one before kept."""
 
 import dataclasses
-import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.engine.learner import LearnerState
 from neuroevo.formats import files
 from neuroevo.reports.terminal import quoted
@@ -80,7 +79,7 @@ def load(folder: Path, like: LearnerState, *, repair: bool) -> Checkpoint | None
     path, (counters, _), arrays = found
     newest = folder / NEWEST
     if path != newest and newest.exists():
-        warnings.warn(f"{newest} is damaged. Going back to generation {counters.generation}.", stacklevel=1)
+        warn(f"{newest} is damaged. Going back to generation {counters.generation}.")
         if repair:  # or the next save would keep it in place of the sound one
             newest.replace(folder / "checkpoint.damaged.npz")
     champion, archive = (

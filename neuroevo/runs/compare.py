@@ -16,7 +16,7 @@ from neuroevo.reports.tables import Column
 from neuroevo.runs import folder, members
 from neuroevo.runs import groups as grouping
 from neuroevo.runs.groups import FIGURES, Figure, Group
-from neuroevo.search.goals import SIGNS
+from neuroevo.search import goals, pareto
 
 if TYPE_CHECKING:
     import pandas
@@ -27,14 +27,14 @@ OF_ARCHIVES = ("members", "test_hypervolume", "test_coverage", "test_qd_score")
 COSTS = ("footprint", "connection_sparsity", "activation_sparsity", "effective_acs", "effective_macs")
 CURVES = {"fitness_mean": "Mean fitness of the population", "validation_score": "Validation score"}
 AS_NUMBERS = {"network.hidden": "Hidden neurons", "network.precision": "Bits of a weight"}
-# Settings that stand for a cost, and whether a higher value is the cheaper one.
-SIZES = {"prune": True, "spike_cost": True} | dict.fromkeys(
-    (
-        *(f"network.{name}" for name in ("hidden", "precision", "ticks", "density", "max_delay")),
-        *("firing_target", "fan_in", "fan_out", "generations", "strategy.population"),
-    ),
-    False,
-)
+# For figures, and for settings that stand for a cost: 1 where more is better or cheaper, and -1 where less is.
+DIRECTIONS = {
+    **goals.COSTS,
+    **dict.fromkeys(("validation_score", "test_score", "balanced_accuracy", *OF_ARCHIVES, "prune", "spike_cost"), 1),
+    **dict.fromkeys(("seconds", "parameters", "evaluations", "generations", "strategy.population"), -1),
+    **dict.fromkeys(("firing_target", "fan_in", "fan_out"), -1),
+    **{f"network.{name}": -1 for name in ("hidden", "precision", "ticks", "density", "max_delay")},
+}
 
 
 def compare(
@@ -56,7 +56,7 @@ def compare(
     if not (folders := list(_folders(runs))):
         raise UsageError("compare needs at least one run, or a folder with runs below it.")
     labels, columns = ([x] if isinstance(x, str) else list(map(str, x)) for x in (labels, columns))
-    return Comparison(folders, labels=labels, columns=columns, against=against, score=score)
+    return Comparison(folders, labels, columns, against, score)
 
 
 def _folders(runs: Any) -> Iterator[Path]:
@@ -87,19 +87,13 @@ class Comparison:
     """What `ne.compare` gives. It prints as a table, and shows in a notebook as a table with a figure."""
 
     def __init__(
-        self,
-        folders: Sequence[Path],
-        *,
-        labels: Sequence[str] = (),
-        columns: Sequence[str] = (),
-        against: str | None = None,
-        score: str = "test_score",
+        self, folders: Sequence[Path], labels: Sequence[str], columns: Sequence[str], against: str | None, score: str
     ) -> None:
         self.groups = grouping.group(folders)
         self.labels = _labels(self.groups, folders, labels) if labels else []
         results = [run.result or {} for g in self.groups for run in g.runs.values()]
         self.own = list(dict.fromkeys(f"task/{name}" for x in results for name in x.get("test_metrics", ())))
-        self.figures = FIGURES | {name: Figure(name, name, None) for name in self.own}
+        self.figures = FIGURES | {name: Figure(name, name) for name in self.own}
         known = [*self.figures, *(name for g in self.groups for name in g.settings)]
         self.columns = [_known("figure or setting", name, known) for name in columns]
         self.against: str | None
@@ -129,14 +123,8 @@ class Comparison:
         return self.text()
 
     def _repr_html_(self) -> str:
-        usual = [
-            "validation_score",
-            self.score,
-            *OF_ARCHIVES,
-            "firing_rate",
-            self.against or "effective_acs",
-            "footprint",
-        ]
+        costs = "firing_rate", self.against or "effective_acs", "footprint"
+        usual = "validation_score", self.score, *OF_ARCHIVES, *costs
         shown = self.columns or self._present([name for name in dict.fromkeys(usual) if name in self.figures])
         return notebook.table_and_figure(self._document(shown), self.plot)
 
@@ -217,11 +205,8 @@ class Comparison:
     def _axis(self, kind: str, text: str, known: Sequence[str]) -> tuple[str, int | None]:
         """The name, and 1 if more is better or -1 if less is. That is None where nobody has said."""
         prefix, _, rest = text.partition(":")
-        if prefix in SIGNS:
-            return _known(kind, rest, known), SIGNS[prefix]
-        name = _known(kind, text, known)
-        higher_is_better = self.figures[name].higher_is_better if name in self.figures else SIZES.get(name)
-        return name, None if higher_is_better is None else SIGNS["max" if higher_is_better else "min"]
+        name = _known(kind, rest if prefix in goals.SIGNS else text, known)
+        return name, goals.SIGNS.get(prefix) or DIRECTIONS.get(name)
 
     def _present(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if any(g.values(name) for g in self.groups)]
@@ -265,19 +250,13 @@ class Comparison:
         marks = {}
         for i, (value, y) in points.items():
             group, x = self.groups[i], numbers[i][0] if is_numeric else str(value)
-            seeds = []
-            for run in group.runs.values():
-                own_x, own_y = run.figure(against) if against in self.figures else x, run.figure(self.score)
-                if own_x is not None and own_y is not None:
-                    seeds.append((own_x, own_y))
-            marks[i] = plots.Mark(
-                legend[i],
-                x,
-                y,
-                grouping.interval(group.values(self.score)),
-                seeds,
-                front.index(i) if i in front else None,
-            )
+            own = [
+                (run.figure(against) if against in self.figures else x, run.figure(self.score))
+                for run in group.runs.values()
+            ]
+            seeds = [(a, b) for a, b in own if a is not None and b is not None]
+            place = front.index(i) if i in front else None
+            marks[i] = plots.Mark(legend[i], x, y, grouping.interval(group.values(self.score)), seeds, place)
         return marks
 
     def _points(self, against: str) -> dict[int, tuple[bool | float | str, float]]:
@@ -302,9 +281,10 @@ class Comparison:
             message = f"no Pareto front is marked, since only you know whether less or more of {name} is better."
             warn(f"{message} Write {flag} min:{name} or {flag} max:{name}.")
             return []
-        costs_and_scores = {row: (-self.x_sign * x, self.y_sign * y) for row, (x, y) in points.items()}
-        front = itertools.compress(costs_and_scores, grouping.pareto(list(costs_and_scores.values())))
-        return sorted(front, key=costs_and_scores.__getitem__)
+        gains = {row: (self.x_sign * x, self.y_sign * y) for row, (x, y) in points.items()}
+        different = sorted(set(gains.values()), reverse=True)  # equal rows are on the front together
+        front = itertools.compress(different, pareto.on_front(np.array(different)))
+        return [row for best in front for row in gains if gains[row] == best]
 
 
 def _known(kind: str, name: str, known: Sequence[str]) -> str:
@@ -359,15 +339,8 @@ def _labels(groups: Sequence[Group], folders: Sequence[Path], given: Sequence[st
 
 def curve(group: Group, metric: str) -> plots.Curve:
     """A metric by generation, over the seeds that have it there."""
-    seen: dict[int, list[float]] = {}
-    for run in group.runs.values():
-        for line in run.history:
-            if line.get(metric) is not None:
-                seen.setdefault(line["generation"], []).append(line[metric])
-    generations = sorted(seen)
-    counts = np.array([len(seen[g]) for g in generations], int)
-    values = np.array([x for g in generations for x in seen[g]], float)
-    index = np.repeat(np.arange(len(counts)), counts)
-    mean = np.bincount(index, values) / counts
-    deviation = np.sqrt(np.bincount(index, (values - mean[index]) ** 2) / np.maximum(counts - 1, 1))
-    return plots.Curve(np.array(generations), mean, deviation, counts)
+    import pandas
+
+    lines = pandas.DataFrame([x for run in group.runs.values() for x in run.history], columns=["generation", metric])
+    found = lines.dropna().astype(float).groupby("generation")[metric].agg(["mean", "std", "count"])
+    return plots.Curve(*found.fillna(0.0).reset_index().to_numpy().T)

@@ -6,6 +6,7 @@ what is unfinished. Nothing is written before the first two steps have passed.
 
 import contextlib
 import dataclasses
+import statistics
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from neuroevo.formats import files, policy_file
 from neuroevo.model import network as networks
 from neuroevo.reports import console, terminal
 from neuroevo.reports.terminal import quoted
-from neuroevo.runs import checkpoint, fingerprints, folder, prepared, result, stored, trust
+from neuroevo.runs import checkpoint, fingerprints, folder, groups, prepared, stored, trust
 from neuroevo.runs import config as configs
 from neuroevo.runs.folder import CONFIG
 from neuroevo.runs.loop import Caller, Training
@@ -154,7 +155,7 @@ class Driver:
         place.mkdir(parents=True, exist_ok=True)
         fingerprints.record(place, config, self._data(job), job.directory, programs)
         if is_new and experiment.start is not None:
-            policy_file.save(experiment.start, place / configs.INIT)
+            policy_file.save_policy(experiment.start, place / configs.INIT)
         if is_new and isinstance(experiment.network.mask, Mapping):
             files.write_npz(place / configs.MASK, experiment.network.mask)
         configs.write(place / CONFIG, config)
@@ -257,8 +258,10 @@ class Driver:
 
 def write_summary(root: Path, seeds: list[int]) -> dict[str, Any]:
     """Of a folder whose seeds have all finished."""
-    results = [files.read_json(folder.of_seed(root, seed) / folder.RESULT) for seed in seeds]
-    summary = result.of_seeds(seeds, [each["test_score"] for each in results])
+    scores = [files.read_json(folder.of_seed(root, seed) / folder.RESULT)["test_score"] for seed in seeds]
+    finite = [score for score in scores if score is not None]
+    mean = statistics.mean(finite) if finite else None
+    summary = {"seeds": seeds, "test_scores": scores, "test_mean": mean, "test_std": groups.deviation(finite)}
     files.write_json(root / folder.SUMMARY, summary)
     return summary
 

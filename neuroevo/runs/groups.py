@@ -130,37 +130,28 @@ def interval(values: Sequence[float]) -> Interval | None:
     return centre - half, centre + half
 
 
-def pareto(points: Sequence[tuple[float, float]]) -> list[bool]:
-    """For each (cost, score): whether no other is as good in both, and better in one."""
-    return [
-        not any(other != (cost, score) and other[0] <= cost and other[1] >= score for other in points)
-        for cost, score in points
-    ]
-
-
 class Figure(NamedTuple):
     title: str  # in a table
     axis: str  # in a plot
-    higher_is_better: bool | None = False  # None where only the user knows
 
 
 FIGURES = {
-    "validation_score": Figure("validation", "Validation score", True),
-    "test_score": Figure("test score", "Test score", True),
-    "test_hypervolume": Figure("hypervolume", "Test hypervolume", True),
-    "test_coverage": Figure("coverage", "Test coverage", True),
-    "test_qd_score": Figure("QD score", "Test QD score", True),
-    "members": Figure("members", "Members", True),
+    "validation_score": Figure("validation", "Validation score"),
+    "test_score": Figure("test score", "Test score"),
+    "test_hypervolume": Figure("hypervolume", "Test hypervolume"),
+    "test_coverage": Figure("coverage", "Test coverage"),
+    "test_qd_score": Figure("QD score", "Test QD score"),
+    "members": Figure("members", "Members"),
     "firing_rate": Figure("firing rate", "Firing rate (spikes per neuron per tick)"),
     "synaptic_operations": Figure("synaptic operations", "Synaptic operations per step"),
     "seconds": Figure("seconds", "Seconds in generations"),
     "footprint": Figure("footprint (bytes)", "Footprint (bytes)"),
-    "connection_sparsity": Figure("connection sparsity", "Connection sparsity", True),
-    "activation_sparsity": Figure("activation sparsity", "Activation sparsity", True),
+    "connection_sparsity": Figure("connection sparsity", "Connection sparsity"),
+    "activation_sparsity": Figure("activation sparsity", "Activation sparsity"),
     "effective_acs": Figure("ACs", "Accumulates per step"),
     "effective_macs": Figure("MACs", "Multiply-accumulates per step"),
     "dense_operations": Figure("dense", "Dense operations per step"),
-    "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy", True),
+    "balanced_accuracy": Figure("balanced accuracy", "Balanced accuracy"),
     "synapses": Figure("synapses", "Synapses"),
     "parameters": Figure("parameters", "Parameters learnt"),
     "evaluations": Figure("evaluations", "Evaluations"),

@@ -59,25 +59,118 @@ class Stretch(NamedTuple):
     tied: list[bool]  # for each, whether all candidates were
 
 
-class Training:
+class Loop:
+    """A learner's generations, and the validations that choose its champion. It writes nothing."""
+
+    what_is_saved = ""  # for the message of a failure
+
+    def __init__(self, prepared: Prepared, caller: Caller) -> None:
+        self.experiment, self.learner, self.scorer, self.fit, self.archivist = prepared
+        self.caller, self.options = caller, self.experiment.options
+        # So that evolving further cannot end in something worse than a network that is good from the start.
+        # With an archive, this also shows at once if the score lacks a metric.
+        self.start_competes = any(x is not None for x in (self.experiment.start, self.fit, self.archivist))
+        self.finished = Snapshot()
+        self.centre: Policy | None = None  # the learner's, when it was last asked
+        self.asked_to_stop, self.together = False, 1  # how many generations the next dispatch may take
+        self.earlier_seconds = 0.0
+
+    def champion(self) -> Policy:
+        """Runs from the start to the end in this process alone, with no logs, checkpoints or test."""
+        self.finished = Snapshot(state=self.learner.init(self.options.seed))
+        if self.start_competes:
+            self.centre = self.learner.policy(self.state)
+            self.finished = self.validated(self.finished)[0]
+        while not self.rule_to_stop():
+            after = self.advance(self.options.validate_every).after
+            self.finished = self.validated(after)[0] if self.options.validates(after.generation) else after
+        if not self.options.validates(self.finished.generation):
+            self.centre = self.learner.policy(self.state)
+            self.finished = self.validated(self.finished)[0]
+        assert self.finished.champion is not None
+        return self.finished.champion.entry.policy
+
+    @property
+    def state(self) -> LearnerState:
+        assert self.finished.state is not None
+        return self.finished.state
+
+    def advance(self, most: int) -> Stretch:
+        """Runs up to so many generations, and none beyond the next validation or the end."""
+        before, options, began = self.finished, self.options, time.monotonic()
+        validation = (before.generation // options.validate_every + 1) * options.validate_every
+        generations = range(before.generation + 1, min(before.generation + most, validation, options.generations) + 1)
+        stages = curriculum.stages(options, before.stage, generations)
+        levels = [level for stage in stages if (level := curriculum.level(options, stage)) is not None]
+        state, found = self.learner.advance(self.state, options.seed, generations, levels or None)
+        if found[0].diverged:
+            raise RunError(
+                f"the strategy's state turned non-finite in generation {generations[0]}.{self.what_is_saved} "
+                "Start anew with a lower --strategy.learning-rate or --strategy.sigma."
+            )
+        each, evaluations, lines = (time.monotonic() - began) / len(found), before.evaluations, []
+        for generation, stage, diagnostics in zip(generations, stages, found, strict=False):
+            evaluations += diagnostics.evaluations
+            lines.append(_line(generation, evaluations, diagnostics, curriculum.level(options, stage), each))
+            lines[-1]["seconds"] = self.seconds() - each * (len(found) - len(lines))
+        # A callback sees each generation, and may stop the run after it.
+        has_callback = self.caller.callback is not None
+        self.together = 1 if has_callback else max(1, int(min(TOGETHER_SECONDS, options.checkpoint_seconds) / each))
+        # It takes every process to compute the centre, so a callback in the first could not ask for it later.
+        if generation == 1 or options.validates(generation) or (has_callback and jax.process_count() > 1):
+            self.centre = self.learner.policy(state)
+        after = before._replace(generation=generation, evaluations=evaluations, state=state, stage=stage)
+        return Stretch(after, lines, [bool(diagnostics.tied) for diagnostics in found])
+
+    def rule_to_stop(self) -> str | None:
+        seconds = time.monotonic() - self.caller.began
+        return champions.reason_to_stop(self.options, self.finished, seconds=seconds, asked=self.asked_to_stop)
+
+    def seconds(self) -> float:
+        return self.earlier_seconds + time.monotonic() - self.caller.began
+
+    def validated(self, now: Snapshot, *, is_last: bool = False) -> tuple[Snapshot, Entry]:
+        """`now` with its champion and any archive brought up to date, and the policy that competed."""
+        assert now.state is not None
+        if self.archivist:
+            archive = self.archivist.updated(now.archive, now.state, self.options.seed, now.generation, whole=is_last)
+            now = now._replace(archive=archive)
+            if now.generation:  # a fresh network does nothing, and may well have no value
+                members.warn_of_mistakes(self.options.goals, archive.values, is_last=is_last)
+        entry = self.validate(now.generation, now.archive)
+        return now._replace(champion=champions.choose(self.experiment, now.champion, entry)), entry
+
+    def validate(self, generation: int, archive: Archive | None = None) -> Entry:
+        """The centre of the search, or the member of an archive that has the best score."""
+        assert self.centre is not None
+        if archive is not None and len(archive.generations):
+            best = int(archive.values[SCORE].argmax())
+            policy = archive.policy(best, self.centre)
+            return champions.enter(self.experiment, policy, int(archive.generations[best]), self.score(policy))
+        entry = champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
+        if self.fit is None:
+            return entry
+        fitted = self.fit(self.centre)
+        return champions.better_readout(entry, champions.enter(self.experiment, fitted, generation, self.score(fitted)))
+
+    def score(self, policy: Policy, split: str = "validation", level: float = FULL) -> Score:
+        episodes = self.options.test_episodes if split == "test" else self.options.validation_episodes
+        return self.scorer(policy, split, self.options.seed, episodes, level)
+
+
+class Training(Loop):
     """One seed in one folder, from its newest checkpoint or else from the start.
 
     Every process runs the learner. The first alone validates and writes.
     """
 
     def __init__(self, prepared: Prepared, place: Path, caller: Caller) -> None:
-        self.experiment, self.learner, self.scorer, self.fit, self.archivist = prepared
-        self.place, self.caller, self.options = place, caller, self.experiment.options
+        super().__init__(prepared, caller)
+        self.place, self.what_is_saved = place, f" The last checkpoint in {place} is intact."
         self.config, self.writes = configs.describe(self.experiment), collectives.is_first()
         self.quiet, self.health = caller.quiet or not self.writes, console.Health()
-        # So that evolving further cannot end in something worse than a network that is good from the start.
-        # With an archive, this also shows at once if the score lacks a metric.
-        self.start_competes = any(x is not None for x in (self.experiment.start, self.fit, self.archivist))
-        self.finished = Snapshot()
-        self.centre: Policy | None = None  # the learner's, when it was last asked
         self.reporter: Reporter | None = None  # only the first process has one
-        self.asked_to_stop, self.together = False, 1  # how many generations the next dispatch may take
-        self.earlier_seconds, self.saved_at = 0.0, time.monotonic()
+        self.saved_at = time.monotonic()
 
     def run(self, signals: Signals, resume_command: str) -> dict[str, Any]:
         """Returns the result."""
@@ -107,11 +200,6 @@ class Training:
                     return collectives.first(lambda: self.finish(stopped, resume_command))
             except Abandoned as stop:
                 raise Abandoned(self.farewell(resume_command), stop.number) from None
-
-    @property
-    def state(self) -> LearnerState:
-        assert self.finished.state is not None
-        return self.finished.state
 
     @contextlib.contextmanager
     def explaining_failures(self, signals: Signals, resume_command: str) -> Iterator[None]:
@@ -156,9 +244,9 @@ class Training:
             )
             self.finished = self.finished._replace(archive=archive)
         folder.reopen(self.place)
-        lengths = {} if saved is None else saved.counters.logs
-        logs = stack.enter_context(Logs(self.place / folder.METRICS, lengths, self.finished.generation))
-        self.reporter = Reporter(self.experiment, self.config, logs)
+        lengths, generation = {} if saved is None else saved.counters.logs, self.finished.generation
+        logs = Logs(self.place / folder.METRICS, lengths, generation, validated=self.options.validates(generation))
+        self.reporter = Reporter(self.experiment, self.config, stack.enter_context(logs))
 
     def evolve(self, signals: Signals) -> str:
         """Runs generations until there is a reason to stop, and returns it."""
@@ -171,33 +259,6 @@ class Training:
                     stage = Stage(*collectives.first(lambda: self.finished.stage))
                     self.finished = self.finished._replace(stage=stage)
         return next(reason for reason, _ in votes if reason)  # the first process's, or a signal to any
-
-    def advance(self, most: int) -> Stretch:
-        """Runs up to so many generations, and none beyond the next validation or the end."""
-        before, options, began = self.finished, self.options, time.monotonic()
-        validation = (before.generation // options.validate_every + 1) * options.validate_every
-        generations = range(before.generation + 1, min(before.generation + most, validation, options.generations) + 1)
-        stages = curriculum.stages(options, before.stage, generations)
-        levels = [level for stage in stages if (level := curriculum.level(options, stage)) is not None]
-        state, found = self.learner.advance(self.state, options.seed, generations, levels or None)
-        if found[0].diverged:
-            raise RunError(
-                f"the strategy's state turned non-finite in generation {generations[0]}. The last checkpoint in "
-                f"{self.place} is intact. Start anew with a lower --strategy.learning-rate or --strategy.sigma."
-            )
-        each, evaluations, lines = (time.monotonic() - began) / len(found), before.evaluations, []
-        for generation, stage, diagnostics in zip(generations, stages, found, strict=False):
-            evaluations += diagnostics.evaluations
-            lines.append(_line(generation, evaluations, diagnostics, curriculum.level(options, stage), each))
-            lines[-1]["seconds"] = self.seconds() - each * (len(found) - len(lines))
-        # A callback sees each generation, and may stop the run after it.
-        has_callback = self.caller.callback is not None
-        self.together = 1 if has_callback else max(1, int(min(TOGETHER_SECONDS, options.checkpoint_seconds) / each))
-        # It takes every process to compute the centre, so a callback in the first could not ask for it later.
-        if generation == 1 or options.validates(generation) or (has_callback and jax.process_count() > 1):
-            self.centre = self.learner.policy(state)
-        after = before._replace(generation=generation, evaluations=evaluations, state=state, stage=stage)
-        return Stretch(after, lines, [bool(diagnostics.tied) for diagnostics in found])
 
     def conclude(self, signals: Signals, stretch: Stretch) -> tuple[str | None, int]:
         if self.writes:
@@ -255,41 +316,6 @@ class Training:
         rule = self.rule_to_stop() if self.writes else None
         return rule or ("signal" if signals.first() else None), min(self.together, self.options.validate_every)
 
-    def rule_to_stop(self) -> str | None:
-        seconds = time.monotonic() - self.caller.began
-        return champions.reason_to_stop(self.options, self.finished, seconds=seconds, asked=self.asked_to_stop)
-
-    def seconds(self) -> float:
-        return self.earlier_seconds + time.monotonic() - self.caller.began
-
-    def validated(self, now: Snapshot, *, is_last: bool = False) -> tuple[Snapshot, Entry]:
-        """`now` with its champion and any archive brought up to date, and the policy that competed."""
-        assert now.state is not None
-        if self.archivist:
-            archive = self.archivist.updated(now.archive, now.state, self.options.seed, now.generation, whole=is_last)
-            now = now._replace(archive=archive)
-            if now.generation:  # a fresh network does nothing, and may well have no value
-                members.warn_of_mistakes(self.options.goals, archive.values, is_last=is_last)
-        entry = self.validate(now.generation, now.archive)
-        return now._replace(champion=champions.choose(self.experiment, now.champion, entry)), entry
-
-    def validate(self, generation: int, archive: Archive | None = None) -> Entry:
-        """The centre of the search, or the member of an archive that has the best score."""
-        assert self.centre is not None
-        if archive is not None and len(archive.generations):
-            best = int(archive.values[SCORE].argmax())
-            policy = archive.policy(best, self.centre)
-            return champions.enter(self.experiment, policy, int(archive.generations[best]), self.score(policy))
-        entry = champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
-        if self.fit is None:
-            return entry
-        fitted = self.fit(self.centre)
-        return champions.better_readout(entry, champions.enter(self.experiment, fitted, generation, self.score(fitted)))
-
-    def score(self, policy: Policy, split: str = "validation", level: float = FULL) -> Score:
-        episodes = self.options.test_episodes if split == "test" else self.options.validation_episodes
-        return self.scorer(policy, split, self.options.seed, episodes, level)
-
     def save(self) -> None:
         """Uses no device, since they may be busy with a generation that was abandoned."""
         if self.reporter is None or self.centre is None:
@@ -297,7 +323,7 @@ class Training:
         content = champions.to_checkpoint(self.finished, self.seconds(), self.reporter.logs.sync())
         checkpoint.save(self.place, content, configs.comparable(self.config))
         champion = self.finished.champion
-        policy_file.save(champion.entry.policy if champion else self.centre, self.place / folder.POLICY)
+        policy_file.save_policy(champion.entry.policy if champion else self.centre, self.place / folder.POLICY)
         if self.finished.archive:
             members.Stored(self.options.goals, self.finished.archive, None).write(self.place, self.options)
         self.saved_at = time.monotonic()
@@ -312,21 +338,24 @@ class Training:
 
     def finish(self, stopped: str, resume_command: str) -> dict[str, Any]:
         """Comes after the last checkpoint, so that a run which is extended is the same as one that never stopped."""
-        generation = self.finished.generation
+        assert self.reporter is not None and self.centre is not None
+        generation, last = self.finished.generation, {}
         if self.finished.champion is None or self.archivist or not self.options.validates(generation):
-            self.finished = self.validated(self.finished, is_last=True)[0]
+            self.finished, entry = self.validated(self.finished, is_last=True)
+            if not self.options.validates(generation):
+                last = {"validation_score": plain(entry.value)}
+                self.reporter.logs.add_to_line(generation, last)
         champion = self.finished.champion
         assert champion is not None
         result.warn_if_unfinished(self.options, self.finished)
-        policy_file.save(champion.entry.policy, self.place / folder.POLICY)
+        policy_file.save_policy(champion.entry.policy, self.place / folder.POLICY)
         test = self.score(champion.entry.policy, "test")
-        assert self.reporter is not None and self.centre is not None
         self.reporter.draw(self.finished, champion.entry)
         of_archive = self.test_members()
         run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
         content = result.of_test(test) | result.of_baselines(self.experiment.task) | of_archive | run
         content |= result.of_machine()
-        self.reporter.close(content, self.centre)
+        self.reporter.board.close(content, last, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:
             terminal.say(console.summary(self.place, content))
@@ -366,7 +395,7 @@ class Reporter:
         self._pictured_at, self._picture_gap = time.monotonic(), PICTURE_SECONDS[0]
 
     @functools.cached_property
-    def _board(self) -> "Board":
+    def board(self) -> "Board":
         from neuroevo.reports.tensorboard import Board  # slow to import, and the first generation need not wait
 
         return Board(self.logs, self.experiment, configs.text(self.config), configs.flatten(self.config))
@@ -375,7 +404,7 @@ class Reporter:
         self.logs.line(line)
         progress.update(line)
         with progress.paused():  # the first time, this imports it
-            board = self._board
+            board = self.board
         board.generation(line, centre, after.champion and plain(after.champion.entry.value))
 
     def draw_if_due(self, snapshot: Snapshot) -> None:
@@ -385,12 +414,9 @@ class Reporter:
     def draw(self, now: Snapshot, entry: Entry) -> None:
         """The panels of a validated policy, unless TensorBoard has them, and that of any archive."""
         if now.archive:
-            self._board.archive(now.generation, now.archive.values)
+            self.board.archive(now.generation, now.archive.values)
         if entry is not self._pictured:
-            self._board.pictures(now.generation, entry.policy, entry.validation)
+            self.board.pictures(now.generation, entry.policy, entry.validation)
         if now.archive or entry is not self._pictured:
             self._pictured = entry
             self._pictured_at, self._picture_gap = time.monotonic(), min(2 * self._picture_gap, PICTURE_SECONDS[1])
-
-    def close(self, result: dict[str, Any], centre: Policy) -> None:
-        self._board.close(result, centre)

@@ -1,14 +1,13 @@
-"""The parts of result.json and summary.json."""
+"""The parts of result.json."""
 
 import importlib.metadata
 import platform
-import statistics
-import warnings
 from typing import Any
 
 import jax
 import numpy as np
 
+from neuroevo.base.errors import warn
 from neuroevo.base.version import VERSION
 from neuroevo.engine import curriculum
 from neuroevo.engine.experiment import Options
@@ -74,11 +73,11 @@ def warn_if_unfinished(options: Options, last: Snapshot) -> None:
     """For a run that stopped before the end of its pruning or its curriculum."""
     if last.champion and not last.champion.entry.sparse_enough:
         message = f"pruning ends in generation {options.prune_until}, so the champion is not yet as sparse"
-        warnings.warn(f"{message} as was asked. Resume the run to finish it.", stacklevel=1)
+        warn(f"{message} as was asked. Resume the run to finish it.")
     level = curriculum.level(options, last.stage)
     if level is not None and level < FULL:
         message = f"the curriculum ended at level {level:.3g}, but the champion is chosen and tested at 1."
-        warnings.warn(message, stacklevel=1)
+        warn(message)
 
 
 def of_machine() -> dict[str, Any]:
@@ -87,14 +86,4 @@ def of_machine() -> dict[str, Any]:
         "processes": jax.process_count(),
         "devices": f"{jax.device_count()} x {jax.devices()[0].device_kind}",
         "versions": versions | {name: importlib.metadata.version(name) for name in PACKAGES},
-    }
-
-
-def of_seeds(seeds: list[int], scores: list[float | None]) -> dict[str, Any]:
-    finite = [score for score in scores if score is not None]
-    return {
-        "seeds": seeds,
-        "test_scores": scores,
-        "test_mean": statistics.mean(finite) if finite else None,
-        "test_std": statistics.stdev(finite) if len(finite) > 1 else None,
     }

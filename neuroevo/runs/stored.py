@@ -4,7 +4,6 @@ import contextlib
 import math
 import os
 import sys
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ import jax
 import numpy as np
 
 from neuroevo.base import plugins, settings
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.cluster import collectives
 from neuroevo.data import read_examples
 from neuroevo.data.seen import NOWHERE, Seen
@@ -156,7 +155,7 @@ def champion(place: Path, moved: Mapping[str, Any], member: int | None = None) -
                 f"with --init {terminal.quoted(place)} and --network.{name}."
             )
     if isinstance(stated.get("prune_until"), int) and not (place / folder.RESULT).exists():
-        warnings.warn(f"{place} has not finished, so its champion may not be pruned in full yet.", stacklevel=1)
+        warn(f"{place} has not finished, so its champion may not be pruned in full yet.")
     return policy
 
 
@@ -320,7 +319,7 @@ def retest(place: Path, changes: Table, *, episodes: int | None, seed: int | Non
         changed = [f"the data of {section['name']}"]
     if changed:
         what = " and ".join(changed)
-        warnings.warn(f"{what} changed after the run began. This is not the test that the run reported.", stacklevel=1)
+        warn(f"{what} changed after the run began. This is not the test that the run reported.")
     episodes = settings.get("test_episodes", 1000) if episodes is None else episodes
     faults = {name: settings.get(name, 0.0) for name in FAULTS}
     return Retest(policy, made, episodes, settings.get("seed", 0) if seed is None else seed, changed, faults)

@@ -6,7 +6,6 @@ import functools
 import os
 import time
 import traceback
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ import filelock
 import jax
 
 from neuroevo.base import advice, migrations
-from neuroevo.base.errors import Interrupted, RunError, UsageError, first_line
+from neuroevo.base.errors import Interrupted, RunError, UsageError, first_line, warn
 from neuroevo.base.settings import SECTIONS
 from neuroevo.cluster import launchers
 from neuroevo.formats import files
@@ -72,7 +71,7 @@ def naming(point: str) -> Iterator[None]:
         error.args = (f"at {point}: {error}",)
         raise
     except Exception:
-        warnings.warn(f"the point {point} cannot run, so the sweep does not start.", stacklevel=1)
+        warn(f"the point {point} cannot run, so the sweep does not start.")
         raise
 
 

@@ -162,6 +162,8 @@ def test_members_are_exported_evolved_on_compared_and_drawn(front, capsys):
     np.testing.assert_array_equal(
         ne.load_policy("on/init.npz").params["readout.weight"], member.params["readout.weight"]
     )
+    assert neuroevo("sweep", ECHO, "--init", front, "--member", 1, "--vary", "generations", 1, "--out", "grid") == 0
+    assert Path("grid/generations=1/seed-0/init.npz").read_bytes() == Path("on/init.npz").read_bytes()
     assert neuroevo("export", front, "member.c", "--member", 1) == 0 and neuroevo("export", front, "best.c") == 0
     assert Path("member.c").read_text().replace("member", "best") != Path("best.c").read_text()
     assert neuroevo("run", ECHO, *FRONT, "--seeds", 1, 2, "--strategy", "nsga2", "--out", "seeds") == 0

@@ -62,6 +62,15 @@ def crashed(generation, *flags, task=TINY, out="run"):
     return Path(out)
 
 
+def test_the_validation_at_a_runs_end_is_logged_until_it_goes_on(alone):
+    run = ne.evolve(str(TINY), out="run", quiet=True, callback=lambda report: report.generation == 1)
+    (line,) = run.history
+    assert line["validation_score"] == run.result["validation_score"]
+    (event,) = EventAccumulator("run").Reload().Tensors("fitness/validation_score")
+    assert (event.step, *event.tensor_proto.float_val) == (1, np.float32(line["validation_score"]))
+    assert outcome(ne.resume("run", quiet=True).folder) == outcome(alone)
+
+
 def test_a_run_resumes_bit_for_bit_with_each_generation_logged_once(alone):
     run = crashed(6)  # the only checkpoint is of generation 1
     watching = EventAccumulator(str(run)).Reload()

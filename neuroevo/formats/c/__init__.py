@@ -8,14 +8,13 @@ import re
 import shutil
 import subprocess
 import tempfile
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.formats import files, policy_file
 from neuroevo.formats.c import decoder, encoder, header, network, selftest
 from neuroevo.formats.c.selftest import Recording
@@ -143,9 +142,9 @@ def _check_ours(path: Path) -> None:
 
 def _warn_of_doubles(policy: Policy, header: Path) -> None:
     if policy.decoding.origin is not None:
-        warnings.warn(f"the inputs are too large for a float. Subtract the ORIGIN in {header} first.", stacklevel=3)
+        warn(f"the inputs are too large for a float. Subtract the ORIGIN in {header} first.")
     if policy.decoding.needs_float64:
-        warnings.warn(f"the targets are too large for a float. Apply the OFFSET and SPREAD in {header}.", stacklevel=3)
+        warn(f"the targets are too large for a float. Apply the OFFSET and SPREAD in {header}.")
 
 
 def _flash(path: Path, name: str) -> int | None:

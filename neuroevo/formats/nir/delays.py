@@ -3,13 +3,12 @@
 A delay on the way into a neuron is moved behind it. That neuron then runs early, and no one else can tell.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError
+from neuroevo.base.errors import UsageError, warn
 from neuroevo.formats.nir.graph import (
     FlatGraph,
     Node,
@@ -76,7 +75,7 @@ def _ticks(name: str, node: Node, dt: float) -> np.ndarray:
     if ticks.min() < 0 or ticks.max() > MAX_DELAY:
         raise UsageError(f"the delays of node {name!r} must be from 0 to {MAX_DELAY} steps of dt = {dt:g} ms.")
     if np.abs(ticks - exact).max() > 1e-3:
-        warnings.warn(f"the delays of {name!r} are rounded to whole steps of {dt:g} ms.", stacklevel=1)
+        warn(f"the delays of {name!r} are rounded to whole steps of {dt:g} ms.")
     return ticks
 
 

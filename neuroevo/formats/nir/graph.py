@@ -3,14 +3,13 @@
 Each node and each edge counts exactly once. All that lies between two neuron nodes is one affine map.
 """
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from neuroevo.base.errors import UsageError, require
+from neuroevo.base.errors import UsageError, require, warn
 
 # `nir` is an optional package, so its classes cannot be named here.
 Node: TypeAlias = Any
@@ -94,7 +93,7 @@ def flatten(graph: Graph) -> FlatGraph:
             if name not in nodes:
                 raise UsageError(f"the edge from {pre!r} to {post!r} names a node, {name!r}, that does not exist.")
         if pre in feeders[post]:
-            warnings.warn(f"the NIR graph lists the edge from {pre!r} to {post!r} twice. It counts once.", stacklevel=1)
+            warn(f"the NIR graph lists the edge from {pre!r} to {post!r} twice. It counts once.")
         else:
             feeders[post].append(pre)
     if feeders[entrance]:
@@ -135,9 +134,9 @@ def _warn_of_loose_nodes(graph: FlatGraph) -> None:
             used.add(name)
             waiting += graph.feeders[name]
     if unused := sorted(set(graph.nodes) - used):
-        warnings.warn(f"the NIR nodes {unused} do not lead to the output, and are left out.", stacklevel=1)
+        warn(f"the NIR nodes {unused} do not lead to the output, and are left out.")
     if unfed := sorted(name for name in used if not graph.feeders[name] and name != graph.input):
-        warnings.warn(f"nothing feeds the NIR nodes {unfed}, so their input is taken as zero.", stacklevel=1)
+        warn(f"nothing feeds the NIR nodes {unfed}, so their input is taken as zero.")
 
 
 def chain(graph: FlatGraph) -> list[str]:

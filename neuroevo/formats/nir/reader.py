@@ -2,14 +2,13 @@
 
 import json
 import math
-import warnings
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from neuroevo.base import migrations
-from neuroevo.base.errors import UsageError, check_number, require
+from neuroevo.base.errors import UsageError, check_number, require, warn
 from neuroevo.formats import files
 from neuroevo.formats.nir import delays, tools
 from neuroevo.formats.nir.graph import (
@@ -116,7 +115,7 @@ def _policy(graph: FlatGraph, tool: Tool, dt: float | None, own: dict[str, Any])
 
     lags, exact = delays.axonal(graph, names, layers, end, dt)
     if not exact and not own:
-        warnings.warn("the graph's delay lines start full here: its biases act from the first step on.", stacklevel=1)
+        warn("the graph's delay lines start full here: its biases act from the first step on.")
     longest = own.get("max_delay", [0] * len(lags))
     longest = [max(int(each.max()), most) for each, most in zip(lags, longest, strict=False)]
     if longest[0]:
@@ -222,10 +221,7 @@ def _hidden_layer(graph: FlatGraph, source: str, width: int, name: str, read: Re
     if synapse is not None:
         vectors["tau_synapse"] = _time_constant(synapse, dt)
         if drift.any():
-            warnings.warn(
-                f"the v_leak of {name!r} becomes a bias, which takes a few tau_syn to build up at an episode's start.",
-                stacklevel=1,
-            )
+            warn(f"the v_leak of {name!r} becomes a bias, which takes a few tau_syn to build up at an episode's start.")
     parts = {part: np.broadcast_to(value, size) for part, value in vectors.items()}
     parts["input"] = weights * gain
     loop = weights_between(graph, name, size, name)
@@ -257,10 +253,9 @@ def _check_node(name: str, node: Node, size: int) -> None:
     if count not in (1, size):
         raise UsageError(f"the shapes do not fit: node {name!r} has {count} neurons, but gets {size} values.")
     if node.metadata:
-        warnings.warn(
+        warn(
             f"the metadata of the NIR node {name!r} ({', '.join(node.metadata)}) is not read. "
-            "The node follows NIR's equations alone.",
-            stacklevel=1,
+            "The node follows NIR's equations alone."
         )
 
 

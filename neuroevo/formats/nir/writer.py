@@ -7,7 +7,6 @@ import dataclasses
 import io
 import itertools
 import json
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from neuroevo.base.errors import UsageError, check_number, require
+from neuroevo.base.errors import UsageError, check_number, require, warn
 from neuroevo.formats import files
 from neuroevo.formats.nir import tools
 from neuroevo.formats.nir.graph import NODE_OF, Graph, Node
@@ -61,10 +60,9 @@ def to_nir(
     policy = policy if precision is None else policy.rounded(precision)
     nir, dt = require("nir", "nir"), _step(policy, reader, dt)
     if np.any(policy.decoding.origin):
-        warnings.warn(
+        warn(
             "the graph does not take raw inputs: they are too large for float32. Subtract policy.decoding.origin "
-            "from them first, in float64. The graph's metadata has it too.",
-            stacklevel=1,
+            "from them first, in float64. The graph's metadata has it too."
         )
     policy = trimmed(policy) if readout else _with_all_spikes(policy)
     # snnTorch 1.0 rewires a cycle of two nodes wrongly, and Spyx drops one of three. Only one step suits snnTorch.
@@ -186,10 +184,9 @@ def _leak_is_left_out(policy: Policy, tool: Tool) -> bool:
 
 
 def _left_out(policy: Policy, tool: Tool) -> dict[str, list[float]]:
-    warnings.warn(
+    warn(
         f"{tool.name} imports no LI node, so the graph ends before the readout's leak. In each step, take "
-        "y = decay * y + output, and read y + offset. The graph's metadata has both numbers.",
-        stacklevel=1,
+        "y = decay * y + output, and read y + offset. The graph's metadata has both numbers."
     )
     with np.errstate(divide="ignore"):
         decay = np.exp(-1 / _in_ticks(policy, "readout.tau"))
