@@ -2,7 +2,7 @@
 
 import functools
 import importlib
-from typing import Protocol, cast
+from typing import Protocol, TypeVar, cast
 
 import jax
 from jax import Array
@@ -14,6 +14,8 @@ from neuroevo.kernels.layer import Inputs, Layer, Spec, State, Trace, Unsupporte
 
 BACKENDS = ("xla", "pallas", "events")
 FAST = ("events", "pallas")  # in the order in which `auto` asks them
+
+Tree = TypeVar("Tree")
 
 
 class Backend(Protocol):
@@ -48,6 +50,14 @@ def load(backend: str) -> Backend:
 
 def refusal(backend: str, reason: Unsupported) -> UsageError:
     return UsageError(f"the {backend} back end cannot run this: {reason}. Use --backend xla.")
+
+
+def pack(backend: str, tree: Tree) -> Tree:
+    """A tree of weights, with the form that this back end reads. A net does this once, and not in each step."""
+    try:
+        return load(backend).pack(tree) if backend == "events" else tree  # type: ignore[attr-defined]
+    except Unsupported as reason:
+        raise refusal(backend, reason) from reason
 
 
 def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:

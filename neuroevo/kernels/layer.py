@@ -36,12 +36,13 @@ from neuroevo.kernels.cell import Cell
 class Quantised(NamedTuple):
     """The matrix `integers * scale`, for spikes: whatever it multiplies must be 0 or 1.
 
-    It holds the same whole numbers twice. A back end reads one copy, and the compiler never makes the other.
+    It holds the same whole numbers in several forms. A back end reads one, and the compiler never makes the others.
     """
 
     integers: Array  # [I, N] int8, from -127 to 127
     floats: Array  # [I, N] float32. Gradients flow through this copy
     scale: Array  # a float32 scalar
+    packed: Array | None = None  # for `kernels.pack` to fill in
 
     @property
     def shape(self) -> tuple[int, ...]:

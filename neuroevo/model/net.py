@@ -257,6 +257,7 @@ def build(
         joined = Joined(tuple(network.hidden))
     else:
         built, spike_input = _build_layers(network, cells, values, scale)
+    built, spike_input = kernels.pack(backend, (built, spike_input))
     if longest := max_delays(network)[0]:
         line = front.InputLine(front.whole_ticks(values[INPUT_DELAY], longest), longest, network.ticks, network.encoder)
     return Net(

@@ -3,6 +3,7 @@
 The largest weight of a matrix becomes the largest whole number, and zero stays zero.
 """
 
+import functools
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -16,6 +17,7 @@ from neuroevo.kernels.layer import LowRank, Quantised, Weights
 BITS = {f"int{bits}": bits for bits in range(8, 1, -1)}
 LARGEST = {name: 2 ** (bits - 1) - 1 for name, bits in BITS.items()}  # the whole numbers run from minus this
 PRECISIONS = ("float32", "bfloat16", *BITS)
+FOLDS = 4  # see `_largest`
 NEGLIGIBLE = 1e-30  # a matrix with no weight above this counts as all zeros
 PEAK = ".peak"  # after a matrix's name: its largest magnitude before neurons were left out, which sets its grid
 
@@ -57,9 +59,15 @@ def _from_whole(whole: Array, scale: Array) -> Quantised:
     return Quantised((bits - 1).astype(jnp.int8), whole, scale)
 
 
+def _largest(weights: Array) -> Array:
+    """`abs(weights).max()`. XLA stores all that it reduces, so this folds the rows first. The parts may overlap."""
+    rows, sizes = -(-len(weights) // FOLDS), jnp.abs(weights).view(jnp.int32)  # ordered as the floats are, NaN last
+    parts = (sizes[start : start + rows] for start in np.linspace(0, len(weights) - rows, FOLDS).round().astype(int))
+    return functools.reduce(jnp.maximum, parts).view(jnp.float32).max()
+
+
 def _quantise(weights: Array, precision: str, peak: Array | None) -> Quantised:
-    fixed = jax.lax.stop_gradient(weights)
-    largest = jnp.maximum(fixed.max(), -fixed.min())  # faster than through `abs`
+    largest = _largest(jax.lax.stop_gradient(weights))
     scale = _scale(largest if peak is None else jnp.maximum(largest, jax.lax.stop_gradient(peak)), precision)
     return _from_whole(_nearest(weights * (1 / scale)), scale)
 

@@ -20,9 +20,10 @@ from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.kernels import cell as cells
+from neuroevo.kernels import events
 from neuroevo.kernels.events import code, ffi
 from neuroevo.kernels.events.code import BIT, I32, I64
-from neuroevo.kernels.layer import Inputs, Layer, Spec, rest
+from neuroevo.kernels.layer import Inputs, Layer, Quantised, Spec, rest
 from neuroevo.kernels.neurons import Neuron
 
 
@@ -57,6 +58,19 @@ def test_the_vector_widths_of_other_cpus_give_the_same_bits(monkeypatch, case):
         other = own._replace(lanes=lanes, accumulators=accumulators, compresses=lanes == 16)
         monkeypatch.setattr(code, "_host", lambda other=other: other)
         assert_same(results("events"), expected)
+
+
+@pytest.mark.arm
+@pytest.mark.parametrize("columns", [1, 37, 229])
+def test_whole_sums_are_exact_for_extreme_weights_and_lists_of_any_length(columns):
+    """256 rows are the most that 16 bits hold."""
+    rng = np.random.default_rng(columns)
+    whole = np.where(
+        rng.random(columns) < 0.7, rng.choice([-127, 127], columns), rng.integers(-127, 128, (600, columns))
+    )
+    x = np.arange(600) < np.array([600, 0, 513, 1, 512, 255, 257, 256])[:, None, None]
+    weights = Quantised(np.int8(whole), np.float32(whole), np.float32(0.5))
+    np.testing.assert_array_equal(jax.jit(events.project)(x, weights), x @ whole / 2)
 
 
 @pytest.mark.arm
@@ -126,7 +140,7 @@ def test_avx512_gets_whole_vectors_and_its_own_way_to_list_spikes(monkeypatch, c
     function.lower(*arguments)
     target = llvm.Target.from_default_triple().create_target_machine(cpu=cpu, opt=2)
     assembly = target.emit_assembly(ffi._optimised(modules[-1], target))
-    for instruction in ("vpmovsxbw", "vcmp[a-z]*ps", "vpcompressd"):
+    for instruction in ("vpsraw", "vcmp[a-z]*ps", "vpcompressd"):
         assert re.search(rf"{instruction}\s.*%zmm", assembly), instruction
 
 

@@ -41,9 +41,16 @@ def test_the_search_rounds_as_a_policy_does(name):
     expected = np.stack([precision.round_weights(matrix, name) for matrix in matrices])
     quantise = jax.jit(jax.vmap(lambda w: precision.for_kernels(w, name, spikes=True)))
     for given_weights in (matrices, expected):
-        integers, floats, scale = jax.device_get(quantise(given_weights))
+        integers, floats, scale, _ = jax.device_get(quantise(given_weights))
         np.testing.assert_array_equal(integers, floats)
         np.testing.assert_array_equal(floats * scale[:, None, None], expected)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 5, 10])
+def test_the_largest_weight_sets_the_grid_in_whichever_row_it_lies(rows):
+    matrices = 1 - 128 * np.eye(rows, dtype=np.float32)[:, :, None]
+    found = jax.jit(jax.vmap(lambda w: precision.for_kernels(w, "int8", spikes=True).integers))(matrices)
+    np.testing.assert_array_equal(found, matrices)
 
 
 @pytest.mark.parametrize("rows, columns", [(256, 1), (700, 213)])

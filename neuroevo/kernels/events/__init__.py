@@ -4,6 +4,7 @@ code, programs     tools for writing code: loops, vectors, memory, and a scalar 
 ffi                compiles a kernel, and calls it from XLA
 helping            lets a free core take work from the others' calls
 taking             and, before that, the next chunk of a population
+packing            whole-number weights, four to a word
 sparse             lists of events, and their products with weights
 projection         the same for input spikes, outside the time loop
 layers, backward   the layer op, and its gradient
@@ -13,9 +14,10 @@ narrow, slots      a step of a small network, and its weights. `episodes` uses t
 """
 
 from neuroevo.kernels.events.layers import check, prepare, run
+from neuroevo.kernels.events.packing import pack
 from neuroevo.kernels.events.projection import project
 
-__all__ = ["check", "prepare", "project", "run"]
+__all__ = ["check", "pack", "prepare", "project", "run"]
 
 PLATFORMS = ("cpu",)
 INTERPRETS = False

@@ -15,7 +15,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr
 
 from neuroevo.kernels import surrogate, xla
-from neuroevo.kernels.events import ffi, layers, programs, sparse
+from neuroevo.kernels.events import ffi, layers, packing, programs, sparse
 from neuroevo.kernels.events.code import I32, I64, Buffer, Code, Layout, Value, carve, leaves, machine, typed, words
 from neuroevo.kernels.events.ffi import Group, Traversal
 from neuroevo.kernels.layer import Inputs, Layer, Quantised, Spec, State, Trace, Unsupported, Weights, extent
@@ -68,7 +68,7 @@ def _backward(spec: Spec, operands: Operands, cotangents: Results) -> Operands:
     _, adjoint, gradient, drive = ffi.call(
         _emit,
         (spec, surrogate.pulled_back(spec.cell.jaxpr)),
-        (state, adjoint, sparse.operands(layer), inputs, transposed, trace),
+        (state, adjoint, packing.operands(layer), inputs, transposed, trace),
         (state, adjoint, dense, inputs.drive),
         scratch=words(layout),
         updated=2 * len(jax.tree.leaves(state)),

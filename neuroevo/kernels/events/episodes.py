@@ -15,7 +15,7 @@ from jax import Array
 
 from neuroevo.kernels import layer, scalar
 from neuroevo.kernels.episode import Inputs, Spec, State
-from neuroevo.kernels.events import ffi, helping, programs, sparse
+from neuroevo.kernels.events import ffi, helping, packing, programs
 from neuroevo.kernels.events.code import (
     F32,
     I8,
@@ -158,7 +158,7 @@ def check(spec: Spec) -> None:
 
 
 def run(spec: Spec, layers: tuple[Layer, ...], state: State, inputs: Inputs, options: str = "") -> State:
-    layers = sparse.operands(layers)
+    layers = packing.operands(layers)
     outline = Outline(spec.cells, spec.sizes, spec.ticks, spec.outputs, spec.x)
     static = _Static(spec, outline, Narrow if Narrow.fits(outline) else Wide, machine().lanes)
     scratch = SLACK + words(_layout(spec, static.most)) + static.network.words(outline, layers, static.most)
@@ -175,7 +175,7 @@ def _layout(spec: Spec, lanes: int) -> Layout:
 def _lanes(spec: Spec, batch: Batch, layers: Tree, most: int) -> int:
     """As many as keep their weights in the cache, or more if the environment would take much of the time."""
     rank = len(batch.shape)
-    own = sum(math.prod(x.shape[rank:]) * (1 if x.element is I8 else 4) for x in leaves(layers) if _varies(x, rank))
+    own = sum(math.prod(x.shape[rank:]) * 4 for x in leaves(layers) if _varies(x, rank))
     cached = batch.sharing * (CACHE_BYTES // max(own, 1))
     needed = BYTES_AN_INSTRUCTION * len(spec.sense.instructions + spec.act.instructions) // max(spec.ticks * own, 1)
     lanes = max(1, min(most, batch.size, max(cached, needed, batch.sharing)))

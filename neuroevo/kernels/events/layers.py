@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from neuroevo.kernels.cell import Cell
-from neuroevo.kernels.events import ffi, plasticity, programs, projection, sequences, sparse
+from neuroevo.kernels.events import ffi, packing, plasticity, programs, projection, sequences, sparse
 from neuroevo.kernels.events.code import F32, I32, I64, Buffer, Code, Value, aligned, constant, copy, machine
 from neuroevo.kernels.events.ffi import Group
 from neuroevo.kernels.events.programs import Coefficients
@@ -243,7 +243,8 @@ def run(spec: Spec, layer: Layer, state: State, inputs: Inputs, options: str = "
     )
     scratch = scratch_words(size, 0 if inputs.x is None else inputs.x.shape[-1], spec.cell)
     updated = len(jax.tree.leaves(state))
-    operands = state, sparse.operands(layer), inputs
+    layer = packing.operands(layer)
+    operands = state, layer, inputs
     count = len(jax.tree.leaves(operands))
     skimmed = () if inputs.listed is None else (count - 2, count - 1)  # the list is mostly empty room
     traversal = ffi.Traversal(ffi.GROUP if size <= NARROW else 1, skimmed)

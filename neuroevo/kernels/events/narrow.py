@@ -29,8 +29,8 @@ from neuroevo.kernels.events.code import (
     words,
 )
 from neuroevo.kernels.events.ffi import Batch
+from neuroevo.kernels.events.packing import Packed
 from neuroevo.kernels.events.slots import Outline, padded
-from neuroevo.kernels.layer import Quantised
 
 Given = Callable[[Value, Value], Value]  # from a lane and a place in its x `[H * I]` to the float there
 Collect = Callable[[Value, Buffer], None]  # takes a lane and its readout
@@ -241,7 +241,7 @@ class Narrow:
             else:
                 with code.loop(inputs) as k:
                     add(k)
-            whole = isinstance(self.lanes.layers[0].input, Quantised)
+            whole = isinstance(self.lanes.layers[0].input, Packed)
             projected = self._scaled([code.load(total) for total in sums], whole, memory.slot["input scale"])
             self._set_drive(memory, 0, tick, projected)
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from neuroevo.base.hoisting import per_example
 from neuroevo.kernels import xla
-from neuroevo.kernels.events import ffi, sparse
+from neuroevo.kernels.events import ffi, packing, sparse
 from neuroevo.kernels.events.code import I32, I64, Code, Value
 from neuroevo.kernels.events.ffi import Group, Traversal
 from neuroevo.kernels.layer import LowRank, Quantised, SpikeList, Undelayed, Weights
@@ -124,7 +124,7 @@ def _product_batch(size: int, batched: list[Any], listed: SpikeList, matrix: Mat
 def product(listed: SpikeList, matrix: Matrix) -> Array:
     """For each listed row of spikes, the sum of the matrix's rows that it names: `[T * H, N]`."""
     result = jax.ShapeDtypeStruct((len(listed.starts) - 1, matrix.shape[1]), jnp.float32)
-    operands, traversal = (listed, sparse.operands(matrix)), Traversal(turns=1, skimmed=(0, 1))
+    operands, traversal = (listed, packing.operands(matrix)), Traversal(turns=1, skimmed=(0, 1))
     return ffi.call(_emit_product, None, operands, result, scratch=1, traversal=traversal)
 
 

@@ -13,7 +13,6 @@ from llvmlite import ir
 
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.events.code import (
-    F32,
     I16,
     I32,
     I64,
@@ -28,8 +27,9 @@ from neuroevo.kernels.events.code import (
     machine,
     repeat,
 )
+from neuroevo.kernels.events.packing import Packed
 from neuroevo.kernels.events.sparse import Changed, read_row
-from neuroevo.kernels.layer import LowRank, Quantised
+from neuroevo.kernels.layer import LowRank
 
 Matrix = Any  # any kind of weights, with Buffers for arrays
 
@@ -76,7 +76,7 @@ class Form(NamedTuple):
 
 
 def _is_whole(weights: Matrix) -> bool:
-    return isinstance(weights, Quantised)
+    return isinstance(weights, Packed)
 
 
 def _is_low_rank(weights: Matrix) -> bool:
@@ -93,7 +93,7 @@ def forms(spec: Outline, layers: Tree) -> list[Form]:
     for i, (layer, size, fed) in enumerate(zip(layers, spec.sizes, (*spec.sizes[1:], spec.outputs), strict=True)):
         if layer.recurrent is None:
             recurrence = "none"
-        elif isinstance(layer.recurrent, LowRank | Quantised) or len(layer.recurrent.shape) > len(layer.bias.shape):
+        elif isinstance(layer.recurrent, LowRank | Packed) or len(layer.recurrent.shape) > len(layer.bias.shape):
             recurrence = "full"
         else:
             recurrence = "self"
@@ -156,7 +156,7 @@ def fill(code: Code, slot: Block, layers: Tree, shapes: Sequence[Form]) -> None:
 
 
 def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
-    """A row as whole float vectors. Of `Quantised` weights it has the whole numbers."""
+    """A row as whole float vectors. Of `Packed` weights it has the whole numbers."""
     lanes = machine().lanes
     if _is_low_rank(weights):
         vectors = _row(code, weights.base, row)
@@ -170,10 +170,7 @@ def _row(code: Code, weights: Matrix, row: Value) -> list[Value]:
         return [code.load(total) for total in sums]
     vectors = []
     for offset, width in code.vectors(0, weights.shape[1]):
-        if _is_whole(weights):
-            vector = code.sitofp(code.read(code.row(weights.integers, row), offset, width), ir.VectorType(F32, width))
-        else:
-            vector = read_row(code, weights, row, offset, width)
+        vector = read_row(code, weights, row, offset, width)
         if width < lanes:
             places = ir.VectorType(I32, lanes)([min(k, width) for k in range(lanes)])
             vector = code.shuffle_vector(vector, constant(0, width), places)

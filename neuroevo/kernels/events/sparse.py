@@ -1,11 +1,11 @@
 """Event lists, and products that read only the weight rows of the events."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
-import jax
 from llvmlite import ir
 
+from neuroevo.kernels.events import packing
 from neuroevo.kernels.events.code import (
     BIT,
     F32,
@@ -21,25 +21,15 @@ from neuroevo.kernels.events.code import (
     index,
     machine,
 )
-from neuroevo.kernels.layer import LowRank, Quantised
+from neuroevo.kernels.events.packing import RAISED, SAFE_ROWS, UPPER, Packed
+from neuroevo.kernels.layer import LowRank
 
 WORD = 64  # neurons or inputs that one turn of a loop lists
 BURST = 16  # a list is written up to this many entries at a time, so its buffer needs as many to spare
 DENSE = 16  # up to this many analog inputs, reading every row is faster than listing some
-SAFE_ROWS = 256  # this many rows of 8 bits cannot overflow a sum of 16
 
-Matrix = Any  # a Buffer, or a Quantised or Changed of Buffers
+Matrix = Any  # a Buffer, or a Packed or Changed of Buffers
 Finish = Callable[[Value, Value], None]  # takes an offset into a product, and the vector there
-Tree = TypeVar("Tree")
-
-
-def operands(tree: Tree) -> Tree:
-    """Weights, or a tree that holds some, as a kernel takes them: without the float copy of `Quantised` ones."""
-
-    def strip(leaf: Any) -> Any:
-        return leaf._replace(floats=None) if isinstance(leaf, Quantised) else leaf  # type: ignore[arg-type]
-
-    return jax.tree.map(strip, tree, is_leaf=lambda leaf: isinstance(leaf, Quantised))
 
 
 class Changed(NamedTuple):
@@ -54,8 +44,10 @@ class Changed(NamedTuple):
         return self.base.shape
 
 
-def read_row(code: Code, matrix: Buffer | Changed, row: Value, offset: Value, width: int) -> Value:
-    """A vector of float weights."""
+def read_row(code: Code, matrix: Matrix, row: Value, offset: Value, width: int) -> Value:
+    """A vector of weights as floats. Of `Packed` ones it has the whole numbers."""
+    if isinstance(matrix, Packed):
+        return packing.read_row(code, matrix, row, offset, width)
     if not isinstance(matrix, Changed):
         return code.read(code.row(matrix, row), offset, width)
     base, w = (read_row(code, each, row, offset, width) for each in (matrix.base, matrix.w))
@@ -136,7 +128,7 @@ def listed(code: Code, spikes: Any, row: Value) -> Events:
 
 
 class _Piece(NamedTuple):
-    """One register's worth of columns."""
+    """One vector of a matrix's rows. Of `Packed` ones it has words, and so columns from each quarter."""
 
     matrix: Matrix
     offset: Value
@@ -144,9 +136,9 @@ class _Piece(NamedTuple):
     finish: Finish
 
 
-def _lanes(matrix: Matrix) -> int:
-    """The columns that one register sums. Whole numbers are summed in 16 bits, so it holds twice as many."""
-    return machine().lanes * (2 if isinstance(matrix, Quantised) else 1)
+def _registers(matrix: Matrix) -> int:
+    """That the sum of one piece takes."""
+    return 2 if isinstance(matrix, Packed) else 1
 
 
 def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]], tally: Buffer | None = None) -> None:
@@ -159,19 +151,27 @@ def multiply(code: Code, events: Events, products: Sequence[tuple[Any, Finish]],
     plain = [_expand(code, w, finish, loose) if isinstance(w, LowRank) else (w, finish) for w, finish in products]
 
     def pieces(matrix: Matrix, finish: Finish, start: Value, size: int) -> list[_Piece]:
-        return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size, _lanes(matrix))]
+        return [_Piece(matrix, offset, width, finish) for offset, width in code.vectors(start, size)]
 
+    looped = []
     for matrix, finish in plain:
-        columns = matrix.shape[1]
-        rest = columns % (registers * _lanes(matrix))
-        loose += pieces(matrix, finish, columns - rest, rest)
-    for first in range(0, max(len(loose), tally is not None), registers):
-        _walk(code, events, loose[first : first + registers], None if first else tally)
-    for matrix, finish in plain:
-        columns, block = matrix.shape[1], registers * _lanes(matrix)
-        if columns >= block:
-            with code.loop(columns // block * block, step=block) as start:
-                _walk(code, events, pieces(matrix, finish, start, block))
+        size = full = matrix.shape[1]
+        if isinstance(matrix, Packed):  # the last words may lack some of their four columns
+            size, full = min(size, matrix.quarter), max(0, size - 3 * matrix.quarter)
+        block = registers // _registers(matrix) * machine().lanes
+        stop = full // block * block
+        loose += pieces(matrix, finish, stop, size - stop)
+        looped += [(matrix, finish, stop, block)] if stop else []
+    walks: list[list[_Piece]] = [[]] if loose or tally else []
+    for piece in loose:
+        if sum(_registers(each.matrix) for each in (*walks[-1], piece)) > registers:
+            walks.append([])
+        walks[-1].append(piece)
+    for k, walk in enumerate(walks):
+        _walk(code, events, walk, None if k else tally)
+    for matrix, finish, stop, block in looped:
+        with code.loop(stop, step=block) as start:
+            _walk(code, events, pieces(matrix, finish, start, block))
 
 
 def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> tuple[Matrix, Finish]:
@@ -194,51 +194,79 @@ def _expand(code: Code, weights: Any, finish: Finish, factors: list[_Piece]) -> 
 
 def _walk(code: Code, events: Events, pieces: Sequence[_Piece], tally: Buffer | None = None) -> None:
     """Sums each piece over the events, and hands the sums to its `finish` in float32."""
-    sums = [code.variable(constant(0, p.width, I16 if isinstance(p.matrix, Quantised) else F32)) for p in pieces]
-    whole = [k for k, piece in enumerate(pieces) if isinstance(piece.matrix, Quantised)]
-    if whole and pieces[whole[0]].matrix.shape[0] > SAFE_ROWS:
-        wide = {k: code.variable(constant(0, pieces[k].width, I32)) for k in whole}
-        with code.loop(events.count, step=SAFE_ROWS) as first:
-            stop = code.intrinsic("smin", code.plus(first, SAFE_ROWS), index(events.count))
-            with code.loop(stop, start=first) as position:
-                _add_row(code, events, position, pieces, sums, tally)
-            for k, total in wide.items():
-                code.store(code.add(code.load(total), _widen(code, code.load(sums[k]), I32)), total)
-                code.store(constant(0, pieces[k].width, I16), sums[k])
-        sums = [wide.get(k, total) for k, total in enumerate(sums)]
-    else:
-        with code.loop(events.count) as position:
+    whole = {k: piece for k, piece in enumerate(pieces) if isinstance(piece.matrix, Packed)}
+    sums = [[] if k in whole else [code.variable(constant(0, piece.width))] for k, piece in enumerate(pieces)]
+
+    def add_rows(start: Value, stop: Value) -> dict[int, list[Value]]:
+        """Float sums go on from where they were. Whole ones begin anew, and are returned as `packing.quarters`."""
+        rows = code.sub(index(stop), index(start))
+        for k, piece in whole.items():
+            sums[k] = [code.variable(x) for x in packing.first_sums(code, piece.width, rows)]
+        with code.loop(stop, start=start) as position:
             _add_row(code, events, position, pieces, sums, tally)
-    scales = {k: code.scalar(pieces[k].matrix.scale) for k in whole}  # before any store, so that each loads once
-    for k, ((matrix, offset, width, finish), total) in enumerate(zip(pieces, sums, strict=True)):
-        if not isinstance(matrix, Quantised):
-            finish(offset, code.load(total))
-            continue
-        for start, lanes in code.vectors(0, width):
-            part = code.sitofp(code.part(code.load(total), start, lanes), ir.VectorType(F32, lanes))
-            finish(code.plus(offset, start), code.fmul(part, code.splat(scales[k], lanes)))
+        return {k: packing.quarters(code, code.load(sums[k][0]), code.load(sums[k][1])) for k in whole}
+
+    if any(piece.matrix.shape[0] > SAFE_ROWS for piece in whole.values()):
+        quarters, unit = _in_parts(code, index(events.count), whole, add_rows), F32(1)
+    else:
+        quarters, unit = add_rows(0, events.count), F32(1 / UPPER)
+    # Before any store, so that each loads once.
+    scales = {k: code.fmul(code.scalar(piece.matrix.scale), unit) for k, piece in whole.items()}
+    for k, (matrix, offset, width, finish) in enumerate(pieces):
+        if k not in whole:
+            finish(offset, code.load(sums[k][0]))
+        for quarter, total in enumerate(quarters.get(k, ())):
+            start = code.plus(offset, quarter * matrix.quarter)
+            columns = min(width, matrix.columns - start) if isinstance(start, int) else width
+            if columns > 0:
+                floats = code.sitofp(code.part(total, 0, columns), ir.VectorType(F32, columns))
+                finish(start, code.fmul(floats, code.splat(scales[k], columns)))
 
 
-def _widen(code: Code, vector: Value, element: ir.IntType) -> Value:
-    return code.sext(vector, ir.VectorType(element, vector.type.count))
+def _in_parts(
+    code: Code, count: Value, whole: dict[int, _Piece], add_rows: Callable[[Value, Value], dict[int, list[Value]]]
+) -> dict[int, list[Value]]:
+    """`add_rows(0, count)` over UPPER, for a list that may be too long for 16 bits. The first parts wait in memory."""
+    lanes, zeros = machine().lanes, bytes(16 * machine().lanes * (max(whole) + 1))
+    with code.goto_entry_block():
+        room = code.alloca(I8, len(zeros))
+    room.type, room.align = POINTER, 64
+    so_far, done = code.variable(code.bitcast(code.table(zeros, align=64), POINTER)), code.variable(I64(0))
+
+    def totals(start: Value, stop: Value) -> dict[int, list[Value]]:
+        sums, before = add_rows(start, stop), Buffer(code.load(so_far), I32, ())
+        for k, quarters in sums.items():
+            for i, total in enumerate(quarters):
+                earlier = code.read(before, (4 * k + i) * lanes, total.type.count)
+                quarters[i] = code.add(code.ashr(total, constant(16, total.type.count, I32)), earlier)
+        return sums
+
+    with code.loop(code.sub(count, I64(SAFE_ROWS)), step=SAFE_ROWS) as start:
+        code.store(code.plus(start, SAFE_ROWS), done)
+        for k, quarters in totals(start, code.load(done)).items():
+            for i, total in enumerate(quarters):
+                code.write(Buffer(room, I32, ()), (4 * k + i) * lanes, total)
+        code.store(room, so_far)
+    return totals(code.load(done), count)
 
 
 def _add_row(
-    code: Code, events: Events, position: Value, pieces: Sequence[_Piece], sums: Sequence[Value], tally: Buffer | None
+    code: Code, events: Events, position: Value, pieces: Sequence[_Piece], sums: Sequence[Any], tally: Buffer | None
 ) -> None:
-    """Adds the row of the event at this position in the list to each piece's sum."""
+    """Adds the row of the event at this position in the list to each piece's sums."""
     row = position if events.indices is None else code.zext(code.scalar(events.indices, position), I64)
     value = None if events.values is None else code.scalar(events.values, row)
     if tally is not None:
         code.write(tally, row, code.fadd(code.scalar(tally, row), F32(1)))
-    for (matrix, offset, width, _), total in zip(pieces, sums, strict=True):
-        if isinstance(matrix, Quantised):
-            weights = _widen(code, code.read(code.row(cast(Buffer, matrix.integers), row), offset, width), I16)
+    for (matrix, offset, width, _), totals in zip(pieces, sums, strict=True):
+        if isinstance(matrix, Packed):
+            words = code.read(code.row(matrix.words, row), offset, width)
             if events.indices is None:  # every row is read, whether it has a spike or not
-                weights = code.select(code.fcmp_unordered("!=", value, F32(0)), weights, constant(0, width, I16))
-            code.store(code.add(code.load(total), weights), total)
+                words = code.select(code.fcmp_unordered("!=", value, F32(0)), words, constant(RAISED, width, I32))
+            for total, term in zip(totals, packing.terms(code, words), strict=True):
+                code.store(code.add(code.load(total), term), total)
             continue
-        weights = read_row(code, matrix, row, offset, width)
+        weights, (total,) = read_row(code, matrix, row, offset, width), totals
         if value is None:
             code.store(code.fadd(code.load(total), weights), total)
         else:
