@@ -47,7 +47,9 @@ def penalty(rates: Array, target: float, of_fitness: Summary, of_rates: Summary,
     """
     limit = tunable(target)
     rise = jnp.clip((of_rates.median / limit - AT_RATES[0]) / (AT_RATES[1] - AT_RATES[0]), 0, 1)
-    pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0]) if strict else GENTLE
+    # Where most get the worst score, a reward is rare. A penalty would be all that selects, and silence the network.
+    gentle = jnp.where(of_fitness.median > of_fitness.lowest, GENTLE, 0.0)
+    pressure = PRESSURES[0] + rise * (PRESSURES[1] - PRESSURES[0]) if strict else gentle
     excess = jnp.maximum(rates - limit, 0.0)
     return pressure * _spread(of_fitness) * excess / jnp.maximum(_spread(of_rates), 1e-4)
 

@@ -95,3 +95,13 @@ def test_the_default_target_on_spikes_falls_with_the_widest_layer_and_yields_to_
     assert [target((8,), strategy=name) for name in ("low_rank_es", "gradient", "snes")] == [0.1, 0.1, None]
     assert target((8,), strategy="snes", firing_target=0.2) == 0.2
     assert target((128,), {"firing_target": 0.15}) == 0.15
+
+
+def test_a_gentle_target_gives_way_while_a_reward_is_rare():
+    rates = jnp.linspace(0.05, 0.3, 8)
+
+    def gentle(fitness):
+        return firing.penalty(rates, 0.1, *summarise(jnp.array(fitness), rates), strict=False)
+
+    assert not gentle([-200.0] * 7 + [-150.0]).any()
+    assert gentle([500.0] * 7 + [150.0])[-1] > 0
