@@ -128,11 +128,13 @@ class Generation(abc.ABC):
         self.everywhere = NamedSharding(self.mesh, PartitionSpec())
         self.training_data = None if task.data is None else task.data["train"]
 
-    def start(self, key: Array, shifts: Array | None = None, directions: Array | None = None) -> tuple[Progress, Array]:
+    def start(
+        self, key: Array, shifts: Array | None = None, given: dict[str, Array] | None = None
+    ) -> tuple[Progress, Array]:
         """A search that has seen no inputs yet, and the key for a trial generation that gathers their statistics.
 
-        `shifts` has a number for each hidden layer, which is added to the genes of its biases. `directions` are the
-        input genes of the first few neurons.
+        `shifts` has a number for each hidden layer, which is added to the genes of its biases. The `given` parameters
+        take the place of fresh ones.
         """
         start_key, trial_key = jax.random.split(jax.random.wrap_key_data(key))
         network_key, search_key = jax.random.split(start_key)
@@ -140,10 +142,7 @@ class Generation(abc.ABC):
         if shifts is not None:
             biases = [row for row in self.coding.genes.values() if row.role is Role.BIAS and row.layer is not None]
             params = {**params, **{row.name: params[row.name] + row.scale * shifts[row.layer] for row in biases}}
-        if directions is not None:
-            weights = self.coding.genes["layer0.input"].value(directions)
-            params = {**params, "layer0.input": params["layer0.input"].at[:, : weights.shape[1]].set(weights)}
-        genome, frame = self.coding.encode(params, prunable=self.prunable)
+        genome, frame = self.coding.encode({**params, **(given or {})}, prunable=self.prunable)
         search = jax.tree.map(_strongly_typed, self.strategy.init(search_key, genome))
         return Progress(search, frame, inputs.no_moments(self.task.inputs)), jax.random.key_data(trial_key)
 

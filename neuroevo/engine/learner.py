@@ -7,15 +7,16 @@ import jax
 import numpy as np
 
 from neuroevo.base import devices
-from neuroevo.engine import firing, for_archive, readout
+from neuroevo.cluster import collectives
+from neuroevo.engine import breeding, firing, for_archive
 from neuroevo.engine.descent import GradientDescent
 from neuroevo.engine.evaluators import Evaluator, KeyWords
 from neuroevo.engine.evolution import Evolution
 from neuroevo.engine.experiment import Experiment, require_memory
 from neuroevo.engine.generation import Diagnostics, Generation, Progress
 from neuroevo.engine.programs import Program
+from neuroevo.engine.readout import ReadoutFit
 from neuroevo.engine.scoring import stream
-from neuroevo.model import inputs
 from neuroevo.model.policy import Policy
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy
@@ -54,6 +55,7 @@ class Learner:
         parameters: how many numbers it learns.
         population: how many networks a generation evaluates.
         counts_spikes: whether the task tells it the firing rate.
+        fit: gives a policy a fitted readout, if the run does that.
     """
 
     def __init__(self, experiment: Experiment, evaluator: Evaluator) -> None:
@@ -64,6 +66,11 @@ class Learner:
         self._start = Program(generation.start, generation.mesh, quickly=evaluator.quickly)
         self._centre = Program(generation.centre, generation.mesh, quickly=evaluator.quickly)
         self._run = evaluator.generations(generation, self._data, has_level=options.curriculum is not None)
+        self.fit = (
+            ReadoutFit(experiment.task, experiment.network, evaluator.backend, options.faults)
+            if options.fit_readout
+            else None
+        )
         layers = len(experiment.network.hidden)
         self._no_shifts = None if options.firing_target is None else np.zeros(layers, np.float32)
         self._data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
@@ -84,24 +91,33 @@ class Learner:
         require_memory(devices.planned_bytes(self._run.compile(self.state_shapes).result()))
 
     def init(self, seed: int) -> LearnerState:
-        """The first state. Trial generations find the scale of the inputs, and biases that suit the firing target."""
+        """The first state. Trial generations find the scale of the inputs, and biases that suit the firing target.
+
+        Where the readout is fitted, the last layer's neurons are then bred.
+        """
         state, trial_key = self._start(stream(seed, 0), self._no_shifts)
         if self.experiment.start is not None:
             return state
         seen, target = self._trial(trial_key, state)[0].inputs, self.experiment.options.firing_target
-        directions = self._directions(seen, seed)
 
-        def shifted(shifts: np.ndarray | None) -> LearnerState:
-            return self._start(stream(seed, 0), shifts, *directions)[0]._replace(inputs=seen)
-
-        if target is None or not self.counts_spikes:
-            return shifted(self._no_shifts)
+        def started(shifts: np.ndarray | None, *given: breeding.Neurons) -> LearnerState:
+            return self._start(stream(seed, 0), shifts, *given)[0]._replace(inputs=seen)
 
         def rates_with(shifts: np.ndarray) -> list[float]:
-            metrics = self._trial(trial_key, shifted(shifts))[1][0].metrics
+            metrics = self._trial(trial_key, started(shifts))[1][0].metrics
             return [metrics[f"layer{i}/firing_rate"] for i in range(len(shifts))]
 
-        return shifted(firing.starting_shifts(rates_with, self.experiment.network, target))
+        shifts, fit, coding = self._no_shifts, self.fit, self.generation.coding
+        if target is not None and self.counts_spikes:
+            shifts = firing.starting_shifts(rates_with, self.experiment.network, target)
+        if fit is None or not breeding.is_possible(coding):
+            return started(shifts)
+        fresh = self.policy(started(shifts))
+        # Hosts may round differently, and all must start from one network.
+        neurons = collectives.first(
+            lambda: {name: x.tolist() for name, x in breeding.bred(fresh, fit, coding, target, seed).items()}
+        )
+        return started(shifts, {name: np.array(x, np.float32) for name, x in neurons.items()})
 
     def advance(
         self, state: LearnerState, seed: int, generations: range, levels: Sequence[float] | None = None
@@ -124,15 +140,6 @@ class Learner:
     def restore(self, state: LearnerState) -> LearnerState:
         """A state from the NumPy arrays of a checkpoint."""
         return devices.replicate(state, self.generation.mesh)
-
-    def _directions(self, seen: inputs.Moments, seed: int) -> list[np.ndarray]:
-        """The argument of that name for `Generation.start`, if this is a table whose readout is fitted."""
-        task, network = self.experiment.task, self.experiment.network
-        if not self.experiment.options.fit_readout or task.decoding.spikes or network.encoder != "current":
-            return []
-        scale = np.asarray(inputs.normalisation(jax.device_get(seen), network.input_scale)[1])
-        is_table = task.data["train"].x.shape[1] == 1
-        return [readout.first_directions(task, scale, network.hidden[0], seed)] if is_table else []
 
     def _trial(self, key: KeyWords, state: LearnerState) -> tuple[LearnerState, list[Diagnostics]]:
         return self._run(state, [np.asarray(key)], None if self.experiment.options.curriculum is None else [0.0])

@@ -6,7 +6,7 @@ one batch at a time, and only comes near it.
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -44,6 +44,15 @@ def why_not(task: Task, network: Mapping[str, Any], *, prunes: bool, keeps_many:
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
+class Responses(NamedTuple):
+    """Of the last layer to the training set. A row is an example, or one of its steps where each has a label."""
+
+    x: np.ndarray  # [rows, neurons]: what a readout sees
+    y: np.ndarray  # what it should answer
+    examples: np.ndarray  # [rows]: the example of each
+    rates: np.ndarray  # [neurons]: spikes a tick
+
+
 class ReadoutFit:
     """Called with a policy, it gives one with the same hidden layers and a fitted readout."""
 
@@ -58,44 +67,46 @@ class ReadoutFit:
         self.program = Program(self._features, devices.mesh(devices.local()), quickly=backend == "events")
 
     def __call__(self, policy: Policy) -> Policy:
-        params = {name: x for name, x in policy.params.items() if name != "readout.weight" + precision.PEAK}
-        neurons, tau = self.network.hidden[-1], np.median(params["readout.tau"])
-        # Through this readout, each output is one neuron's spikes as the readout's memory smooths them.
-        zeros = np.zeros(neurons, np.float32)
-        each = {"weight": np.eye(neurons, dtype=np.float32), "bias": zeros, "offset": zeros, "tau": zeros + tau}
-        operands = params | {f"readout.{part}": x for part, x in each.items()}, policy.shift, policy.scale
-        x, y = np.asarray(self.program(operands, self.examples._replace(y=None))), self.examples.y
-        if self.stride:
-            y = y[:, :: self.stride]
-            counted = y >= 0 if y.ndim == 2 else self.stride * np.arange(y.shape[1]) < self.examples.lengths[:, None]
-            x, y = x[counted], y[counted]
+        x, y, *_ = self.responses(policy)
         if not (len(x) and np.isfinite(x).all()):
             return policy
-        weights, bias = linear.fit(x, y, policy.outputs, balanced=self.task.decoding.balanced)
-        fitted = {"weight": weights, "bias": 0.0, "offset": bias, "tau": tau}
-        return replace(policy, params=params | {f"readout.{part}": x for part, x in fitted.items()})
+        # A neuron that seldom fires would otherwise pay too high a penalty for the weight that it needs.
+        units = linear.deviations(x) ** 0.5
+        weights, bias = linear.fit(x / units, y, policy.outputs, balanced=self.task.decoding.balanced)
+        fitted = {"weight": weights / units[:, None], "bias": 0.0, "offset": bias, "tau": _memory(policy)}
+        return replace(policy, params=_with_readout(policy, fitted))
 
-    def _features(self, operands: tuple[dict[str, Array], Array, Array], examples: Split) -> Array:
+    def responses(self, policy: Policy) -> Responses:
+        # Through this readout, each output is one neuron's spikes as the readout's memory smooths them.
+        zeros = np.zeros(self.network.hidden[-1], np.float32)
+        each = {"weight": np.diag(zeros + 1), "bias": zeros, "offset": zeros, "tau": zeros + _memory(policy)}
+        operands = _with_readout(policy, each), policy.shift, policy.scale
+        x, counts = map(np.asarray, self.program(operands, self.examples._replace(y=None)))
+        _, lengths, y = self.examples
+        rates = counts.sum(0) / (lengths.sum() * self.network.ticks)
+        if not self.stride:
+            return Responses(x, y, np.arange(len(x)), rates)
+        y = y[:, :: self.stride]
+        counted = y >= 0 if y.ndim == 2 else self.stride * np.arange(y.shape[1]) < lengths[:, None]
+        return Responses(x[counted], y[counted], counted.nonzero()[0], rates)
+
+    def _features(self, operands: tuple[dict[str, Array], Array, Array], examples: Split) -> tuple[Array, Array]:
         net = build(self.network, *operands, backend=self.backend, faults=self.faults)
 
-        def one(net: Net, example: Split) -> Array:
-            return jnp.asarray(respond(net, self.task.decoding, self.task.inputs, example)[0])[:: self.stride]
+        def one(net: Net, example: Split) -> tuple[Array, Array]:
+            pooled, output = respond(net, self.task.decoding, self.task.inputs, example)
+            return jnp.asarray(pooled)[:: self.stride], output.activity.counts[-1]
 
         return map_examples(one, net, examples)
 
 
-def first_directions(task: Task, scale: np.ndarray, neurons: int, seed: int) -> np.ndarray:
-    """Input genes `[channels, n]` for the first n neurons: each looks along the difference of two training examples.
+def _memory(policy: Policy) -> np.floating:
+    return np.median(policy.params["readout.tau"])
 
-    A random direction sees little of a table with many columns, so the more there are, the more neurons start this way
-    (after Bolager et al. 2023, "Sampling weights of deep neural networks"). `scale` is that of the inputs.
-    """
-    train, rng = task.data["train"], np.random.default_rng(seed)
-    x = train.x[rng.permutation(len(train.x))[:2048], 0] * scale
-    first = rng.integers(len(x), size=neurons * task.inputs // (task.inputs + 100))
-    directions = (x[first] - x[rng.integers(len(x), size=len(first))]).T
-    deviations = (x @ directions).std(0)
-    return (directions * (task.inputs**0.5 / np.where(deviations > 0, deviations, np.inf))).astype(np.float32)
+
+def _with_readout(policy: Policy, parts: Mapping[str, Any]) -> dict[str, Any]:
+    hidden = {name: x for name, x in policy.params.items() if name != "readout.weight" + precision.PEAK}
+    return hidden | {f"readout.{part}": x for part, x in parts.items()}
 
 
 def _spread(count: int, most: int) -> np.ndarray:

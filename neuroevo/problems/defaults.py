@@ -58,7 +58,7 @@ def for_simulator(chosen: Chosen) -> Layer:
     A firing target would save no time here.
     """
     return {
-        "generations": 400,
+        "generations": 800,
         "firing_target": None,
         "validate_every": 20,
         "validation_episodes": 32,
@@ -71,7 +71,7 @@ def for_simulator(chosen: Chosen) -> Layer:
 def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer:
     labels, steps = label_count(train), float(train.lengths.mean())
     if _has_step_classes(train):
-        network = _for_step_classes(int((np.asarray(train.y) >= 0).sum()) / labels, steps, train.spikes)
+        network = _for_step_classes(int((np.asarray(train.y) >= 0).sum()) / labels, steps, train.spikes, chosen)
     elif train.x.shape[1] == 1:
         # Over a dozen ticks, a neuron that keeps what is over its threshold counts out its current.
         network = {"ticks": 12, "reset": "subtract", "recurrence": "none", "gain": 1.0}
@@ -95,12 +95,14 @@ def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer
     work = min(batch, len(train)) * steps * neurons * (ticks + train.channels / (400 if train.spikes else 40))
     if chosen.gradient:
         generations = _rounded(min(20 * labels / batch, 3 * DATA_WORK / work), 600, 5000)
-        strategy = {"weight_decay": round(100 / generations, 3)}  # so that little is left of the random start
+        # So that little is left of a random start, and much of a bred one.
+        strategy = {"weight_decay": 0.005 if is_wide and chosen.fits_readout else round(100 / generations, 3)}
     else:
         effort = np.clip(labels / 3000, 1, 5)  # with many labels, a longer run goes on learning
         generations = _rounded(effort * DATA_WORK / work, 100 if is_wide else 300, round(2000 * min(effort, 2), -2))
-        strategy = {"sigma": 0.3, "learning_rate": 0.1 if is_wide else 0.15}
-        strategy["weight_decay"] = 0.03 if labels < FEW else 0.005
+        strategy = {"sigma": 0.3, "learning_rate": 0.15, "weight_decay": 0.03 if labels < FEW else 0.005}
+        if is_wide:  # it starts from bred neurons, which large steps would spoil
+            strategy = {"sigma": 0.2, "learning_rate": 0.05, "weight_decay": 0.005}
     run: Layer = {
         "generations": generations,
         "validate_every": 25 if labels < FEW else 100 if chosen.fits_readout else 10,
@@ -110,10 +112,12 @@ def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer
     return run | {"network": network, "strategy": strategy}
 
 
-def _for_step_classes(lasts: float, steps: float, spikes: bool | None) -> Layer:
-    """Time constants that start from the steps that a class `lasts`, and evolve. Adaptation tells what came before."""
+def _for_step_classes(lasts: float, steps: float, spikes: bool | None, chosen: Chosen) -> Layer:
+    """Time constants that start from the steps that a class `lasts`. Resonance or adaptation tells what came before."""
     ticks = 1 if spikes else int(np.clip(round(48 / steps), 1, 12))
     memory = float(max(2, round(min(ticks * lasts / 2, 3 * math.sqrt(ticks * lasts)))))
+    if chosen.fits_readout and not (spikes or chosen.gradient) and _resonates(chosen):
+        return _for_series(min(steps, 10 * lasts), chosen) | {"readout_tau": float(max(2, round(memory / ticks / 3)))}
     network = {"hidden": (48,), "ticks": ticks, "tau": float(np.clip(memory, 10, 20)), "readout_tau": memory}
     network["evolve"] = ("weights", "bias", "tau", "tau_adapt", "adaptation", "readout.tau")
     if spikes:
@@ -128,9 +132,13 @@ def _has_step_classes(train: Examples) -> bool:
     return y.ndim == 2 and y.dtype.kind == "i"
 
 
+def _resonates(chosen: Chosen) -> bool:
+    return not chosen.network.get("chip") and "rf" in np.ravel(chosen.network.get("neuron", "rf"))
+
+
 def _for_series(steps: float, chosen: Chosen) -> Layer:
     """A bank of resonators, with periods from a little over two steps to half of the series. Other neurons recur."""
-    if chosen.network.get("chip") or "rf" not in np.ravel(chosen.network.get("neuron", "rf")):
+    if not _resonates(chosen):
         return {"ticks": int(np.clip(round(48 / steps), 1, 12)), "tau_spread": 3.0}
     a_step = chosen.network.get("ticks", 1) * chosen.network.get("dt", 1.0)  # in ms
     return {

@@ -1,4 +1,4 @@
-"""Ridge and logistic regression, for the linear baseline of a data set and for fitting a network's readout.
+"""Ridge and logistic regression: for a data set's linear baseline, to fit a readout, and to judge neurons.
 
 Both work along the principal axes of the features. There, trying another penalty costs almost nothing.
 """
@@ -10,6 +10,7 @@ import numpy as np
 PENALTIES = np.logspace(-4, 1.5, 12)  # for each feature of unit variance
 LOGISTIC_SHARE = 0.15  # of ridge's best penalty: logits are larger than the 0 and 1 that ridge fits
 ITERATIONS = 100
+DROPS = 8  # rounds in which useless features leave
 
 
 class Linear(NamedTuple):
@@ -25,30 +26,69 @@ def fit(x: np.ndarray, y: np.ndarray, outputs: int, *, balanced: bool = False, p
         balanced: every class counts alike.
         penalty: on the squared weights. By default, the one that best predicts each row from the others.
     """
+    problem = _Problem(x, y, outputs, balanced)
     is_classes = y.ndim == 1
-    wanted = (y[:, None] == np.arange(outputs) if is_classes else y).astype(float)
-    counts = wanted.sum(0)
-    weight = len(y) / np.count_nonzero(counts) / counts[y, None] if balanced else np.ones((len(y), 1))
-    centre, mean = (weight * x).mean(0), (weight * wanted).mean(0)
-    x = x - centre
-    variances, axes = _principal_axes(np.sqrt(weight) * x)
-    along = x @ axes
-    products = along.T @ (weight * (wanted - mean))
-
-    def left_out_error(penalty: float) -> float:
-        """Ridge's error on each row, had that row been left out, has this closed form."""
-        leverage = weight * (squares @ (1 / (variances + penalty)) + 1 / len(x))
-        residuals = wanted - mean - along @ (products / (variances + penalty))
-        return (weight * (residuals / np.maximum(1 - leverage, 1e-9)) ** 2).sum()
-
     if penalty is None:
-        squares, unit = along**2, variances.sum() / len(x) + 1e-12
-        penalty = min(unit * PENALTIES, key=left_out_error) * (LOGISTIC_SHARE if is_classes else 1)
+        penalty = problem.best_penalty() * (LOGISTIC_SHARE if is_classes else 1)
     if is_classes:
-        weights, bias = _logistic(along, wanted, weight, variances, penalty)
+        weights, bias = _logistic(problem.along, problem.wanted, problem.weight, problem.variances, penalty)
     else:
-        weights, bias = products / (variances + penalty), mean
-    return Linear(axes @ weights, bias - centre @ axes @ weights)
+        weights, bias = problem.products / (problem.variances + penalty), problem.mean
+    weights = problem.axes @ weights
+    return Linear(weights, bias - problem.centre @ weights)
+
+
+def most_useful(
+    x: np.ndarray, y: np.ndarray, *, outputs: int, count: int, balanced: bool = False
+) -> tuple[np.ndarray, np.ndarray]:
+    """The indices of the `count` features that ridge regression would miss most, and what it would lose without each.
+
+    Features leave a few at a time, because of two that are alike, each seems useless while the other is there.
+    """
+    problem = _Problem(x / deviations(x), y, outputs, balanced)
+    axes, kept = problem.axes.astype(float), np.arange(x.shape[1])
+    normal = (axes * problem.variances.T) @ axes.T + problem.best_penalty() * np.eye(len(kept))
+    inverse, products = np.linalg.inv(normal), axes @ problem.products
+    at_once = -(-(len(kept) - count) // DROPS)
+    while True:
+        worth = ((inverse @ products[kept]) ** 2).sum(1) / np.diag(inverse)
+        if len(kept) <= count:
+            return kept, worth
+        gone, left = np.split(np.argsort(worth, kind="stable"), [min(at_once, len(kept) - count)])
+        across = inverse[np.ix_(gone, left)]  # the smaller problem's inverse is a Schur complement
+        inverse = inverse[np.ix_(left, left)] - across.T @ np.linalg.solve(inverse[np.ix_(gone, gone)], across)
+        kept = kept[left]
+
+
+def deviations(x: np.ndarray) -> np.ndarray:
+    """Of each feature, and a little more, so that one which hardly varies is not blown up."""
+    each = x.std(0)
+    return each + 0.1 * each.mean() + 1e-12
+
+
+class _Problem:
+    """Weighted least squares, centred, along the principal axes of the features."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, outputs: int, balanced: bool) -> None:
+        self.wanted = (y[:, None] == np.arange(outputs) if y.ndim == 1 else y).astype(float)
+        counts = self.wanted.sum(0)
+        self.weight = len(y) / np.count_nonzero(counts) / counts[y, None] if balanced else np.ones((len(y), 1))
+        self.centre, self.mean = (self.weight * x).mean(0), (self.weight * self.wanted).mean(0)
+        x = x - self.centre
+        self.variances, self.axes = _principal_axes(np.sqrt(self.weight) * x)
+        self.along = x @ self.axes
+        self.products = self.along.T @ (self.weight * (self.wanted - self.mean))
+
+    def best_penalty(self) -> float:
+        """The one with the least error on each row, had that row been left out. For ridge, that has a closed form."""
+        rows, squares = len(self.along), self.along**2
+
+        def left_out_error(penalty: float) -> float:
+            leverage = self.weight * (squares @ (1 / (self.variances + penalty)) + 1 / rows)
+            residuals = self.wanted - self.mean - self.along @ (self.products / (self.variances + penalty))
+            return (self.weight * (residuals / np.maximum(1 - leverage, 1e-9)) ** 2).sum()
+
+        return min((self.variances.sum() / rows + 1e-12) * PENALTIES, key=left_out_error)
 
 
 def _principal_axes(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -65,11 +65,11 @@ class Loop:
     what_is_saved = ""  # for the message of a failure
 
     def __init__(self, prepared: Prepared, caller: Caller) -> None:
-        self.experiment, self.learner, self.scorer, self.fit, self.archivist = prepared
+        self.experiment, self.learner, self.scorer, self.archivist = prepared
         self.caller, self.options = caller, self.experiment.options
         # So that evolving further cannot end in something worse than a network that is good from the start.
         # With an archive, this also shows at once if the score lacks a metric.
-        self.start_competes = any(x is not None for x in (self.experiment.start, self.fit, self.archivist))
+        self.start_competes = any(x is not None for x in (self.experiment.start, self.learner.fit, self.archivist))
         self.finished = Snapshot()
         self.centre: Policy | None = None  # the learner's, when it was last asked
         self.asked_to_stop, self.together = False, 1  # how many generations the next dispatch may take
@@ -148,9 +148,9 @@ class Loop:
             policy = archive.policy(best, self.centre)
             return champions.enter(self.experiment, policy, int(archive.generations[best]), self.score(policy))
         entry = champions.enter(self.experiment, self.centre, generation, self.score(self.centre))
-        if self.fit is None:
+        if self.learner.fit is None:
             return entry
-        fitted = self.fit(self.centre)
+        fitted = self.learner.fit(self.centre)
         return champions.better_readout(entry, champions.enter(self.experiment, fitted, generation, self.score(fitted)))
 
     def score(self, policy: Policy, split: str = "validation", level: float = FULL) -> Score:

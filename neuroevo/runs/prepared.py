@@ -9,7 +9,6 @@ from neuroevo.engine.archive import Archivist
 from neuroevo.engine.experiment import Experiment
 from neuroevo.engine.learner import Learner
 from neuroevo.engine.pruning import PruningLearner
-from neuroevo.engine.readout import ReadoutFit
 from neuroevo.engine.scoring import Scorer, require_new_examples
 from neuroevo.model import backends
 from neuroevo.reports import console, terminal
@@ -24,7 +23,6 @@ class Prepared(NamedTuple):
     experiment: Experiment
     learner: Learner
     scorer: Scorer
-    fit: ReadoutFit | None
     archivist: Archivist | None
 
 
@@ -37,13 +35,8 @@ def checked(experiment: Experiment, *, runs_next: bool = True) -> Prepared:
     scorer.evaluator.check()
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
-    fit = (
-        ReadoutFit(experiment.task, experiment.network, scorer.evaluator.backend, experiment.options.faults)
-        if experiment.options.fit_readout
-        else None
-    )
     archivist = Archivist(experiment, scorer.evaluator, learner.population) if experiment.options.goals else None
-    return Prepared(experiment, learner, scorer, fit, archivist)
+    return Prepared(experiment, learner, scorer, archivist)
 
 
 def compiled(ready: Prepared, quiet: bool) -> Prepared:

@@ -185,18 +185,18 @@ def test_a_shared_scale_by_hand():
     np.testing.assert_allclose(scale, [np.sqrt(1.5) / 5, np.sqrt(1.5) / 5, 0], rtol=1e-6)
 
 
-@pytest.mark.parametrize(("lasts", "readout_tau"), [(4, 2), (40, 19), (400, 60)])
-def test_time_constants_follow_how_long_a_class_lasts(lasts, readout_tau):
+@pytest.mark.parametrize(("lasts", "bred", "recurrent"), [(4, 2, 2), (40, 6, 19), (400, 20, 60)])
+def test_time_constants_follow_how_long_a_class_lasts(lasts, bred, recurrent):
     for steps in (800, 2400):
         y = np.tile(np.arange(steps) // lasts % 2, (3, 1))
-        network = settings(data(RNG.normal(size=(3, steps, 2)), y[..., None]))["network"]
-        assert network["readout_tau"] == readout_tau
-        assert "tau" in network["evolve"]
+        task = data(RNG.normal(size=(3, steps, 2)), y[..., None])
+        for fits, neuron, readout_tau in ((True, "rf", bred), (False, "alif", recurrent)):
+            network = settings(task, fit_readout=fits)["network"]
+            assert (network["neuron"], network["readout_tau"]) == (neuron, readout_tau)
+            assert "tau" in network["evolve"]
 
 
-@pytest.mark.parametrize(
-    ("series", "generations", "validate_every"), [(20, 700, 100), (60, 1500, 100), (300, 3600, 100)]
-)
+@pytest.mark.parametrize(("series", "generations", "validate_every"), [(20, 100, 100), (60, 300, 100), (300, 700, 100)])
 def test_more_stretches_of_a_class_earn_a_longer_run(series, generations, validate_every):
     found = settings(data(np.zeros((series, 1400, 1)), np.tile(np.arange(1400) // 14 % 3, (series, 1))))
     assert (found["generations"], found["validate_every"]) == (generations, validate_every)
