@@ -36,7 +36,9 @@ def lower(devices, task, network, population=32, rank=0):
     return targets.lower_fitness(task, network, rank, devices[:1], population, MOSAIC)
 
 
-@pytest.mark.parametrize("name", ["bandit", "cartpole", "dock", "landing", "maze", "recall", "randman", "yinyang"])
+@pytest.mark.parametrize(
+    "name", ["bandit", "cartpole", "dock", "landing", "maze", "quadrotor", "recall", "randman", "yinyang"]
+)
 def test_a_default_run_of_a_built_in_task(devices, name):
     run = resolve({"task": name, "backend": "xla"})
     if run.network.plasticity is not None:  # which these kernels decline
@@ -45,6 +47,7 @@ def test_a_default_run_of_a_built_in_task(devices, name):
         run = resolve({"task": name, "backend": "xla", "network": {"plasticity": None}})
     found = mosaic.kernels_of(lower(devices, run.task, run.network))
     assert {each.name for each in found} == {EPISODE_NAME if run.task.why_stepwise else NAME}
+    assert name != "quadrotor" or found[0].assembly.spilled_bytes == 0  # it carries the most from step to step
 
 
 @pytest.mark.parametrize("name", list(parity.KINDS)[len(workloads.WORKLOADS) :])  # the first are compiled below
@@ -58,15 +61,16 @@ def test_no_parity_case_of_the_report_is_declined(devices, name):
 
 # The most instructions that a step may take on an H100: one and a half times those of a kernel written by hand.
 MOST_INSTRUCTIONS = {("swingup", "float32"): 549, ("control-64", "float32"): 1165, ("control-256", "int8"): 3439}
-MOST_INSTRUCTIONS["spikes-700", "int8"] = 1387
+MOST_INSTRUCTIONS |= {("swingup-64", "int8"): 400, ("spikes-700", "int8"): 1387}
 PASSES = {("spikes-700", "int8"): 5}  # of the inner loop, which takes 128 inputs at a time
 
 
 @pytest.mark.parametrize("precision", ["float32", "int8"])
-@pytest.mark.parametrize("name", ["swingup", *workloads.WORKLOADS])
+@pytest.mark.parametrize("name", ["swingup", "swingup-64", *workloads.WORKLOADS])
 def test_registers_spills_barriers_and_instructions(devices, name, precision, capsys):
-    if name == "swingup":
-        task, network, population = ne.task(name), resolve({"task": name, "backend": "xla"}).network, 256
+    if name.startswith("swingup"):
+        run = resolve({"task": "swingup", "backend": "xla", "network": {"hidden": 64} if "64" in name else {}})
+        task, network, population = run.task, run.network, 256
     else:
         shape = workloads.WORKLOADS[name]
         task, network, population = workloads.task(shape), workloads.network(shape), shape.population

@@ -45,6 +45,7 @@ def test_a_layer(name):
 
 WALKS = {
     "small": Walk(hidden=(32,), episodes=3, steps=12),
+    "more-inputs-than-lanes": Walk(hidden=(9,), precision="int8", inputs=37, episodes=2, ticks=1, steps=5),
     "two-layers": Walk(hidden=(40, 9), recurrence=("self", "full"), inputs=14, outputs=9, ticks=3, rank=1, steps=8),
     "endless": Walk(hidden=(20, 9), recurrence=("full", "self"), precision="int8", spikes_in=True, steps=10**9),
     "wide-every_card": Walk(hidden=(130, 33), precision="int8", episodes=1, ticks=1, steps=8),

@@ -2,7 +2,8 @@
 
 A tick must wait for the one before it, so all that counts is how soon it ends. An episode has a warp to itself, which
 keeps the weights in its registers, passes spikes around as the bits of a vote, and never waits for another warp. Only
-in a wide network do the four warps of a block share an episode. Every thread steps the environment for itself.
+in a wide network do the four warps of a block share an episode. Every thread steps the environment for itself,
+but keeps only its lane's part of the inputs' statistics.
 """
 
 import functools
@@ -20,9 +21,10 @@ from jax.tree_util import Partial
 from neuroevo.kernels import episode, layer
 from neuroevo.kernels.cell import Cell
 from neuroevo.kernels.layer import Layer, LowRank, Quantised, Readout
-from neuroevo.kernels.pallas.mosaic import network, programs, threads
+from neuroevo.kernels.pallas.mosaic import network, programs, tallies, threads
 from neuroevo.kernels.pallas.mosaic.network import Product, Values, padded
 from neuroevo.kernels.pallas.mosaic.programs import each
+from neuroevo.kernels.pallas.mosaic.tallies import Tally
 from neuroevo.kernels.pallas.mosaic.threads import THREADS, WARP
 
 WIDEST_IN_A_WARP = 64  # neurons of a layer
@@ -112,6 +114,29 @@ def _warp_sum(values: Values) -> Values:
     return [total for (total,) in threads.ptx(text, [np.float32], [[value] for value in values], warp=True)]
 
 
+def _whole_warp_sum(values: Values) -> Values:
+    """As `_warp_sum`, for floats that are whole numbers. One instruction sums integers."""
+    text = "{ .reg .s32 n; cvt.rzi.s32.f32 n, $1; redux.sync.add.s32 n, n, -1; cvt.rn.f32.s32 $0, n; }"
+    return [total for (total,) in threads.ptx(text, [np.float32], [[value] for value in values], warp=True)]
+
+
+def _of_own_lane(values: Values) -> Array:
+    """Lane i gets the i-th value."""
+
+    def choose(lane: Array, *left: Array) -> Array:
+        for bit in range((len(left) - 1).bit_length()):  # by halves, so that five comparisons serve all choices
+            is_set = lane & (1 << bit) != 0
+            pairs = (left[i : i + 2] for i in range(0, len(left), 2))
+            left = tuple(lax.select(is_set, pair[-1], pair[0]) for pair in pairs)
+        return left[0]
+
+    return each(choose, [_lane()], *([value] for value in values))[0]
+
+
+def _from_lane(value: Array, lane: int) -> Array:
+    return threads.ptx(f"shfl.sync.idx.b32 $0, $1, {lane}, 31, -1;", [value.dtype], [[value]], warp=True)[0][0]
+
+
 def _held(lanes: Lanes, own: int, ref: Any) -> Product:
     """The product of spikes with a matrix in registers. It takes as long whether neurons fire or not."""
     weights, is_integer = threads.load(ref, lanes.place()), ref.dtype == np.int32
@@ -124,13 +149,15 @@ def _held(lanes: Lanes, own: int, ref: Any) -> Product:
     for row in range(entries * depth):
         word, bit = f"${sums + row // depth}", row % depth
         if is_integer:
-            lines.append(f"shr.u32 bits, {word}, {bit}; and.b32 bits, bits, 0x01010101;")
+            chain = row % chains  # a spike counts 2^chain in it, so that the chains share one shift
+            lines.append(f"shr.u32 bits, {word}, {bit - chain}; and.b32 bits, bits, {0x01010101 << chain};")
         else:
             lines.append(f"and.b32 bits, {word}, {1 << bit}; setp.ne.b32 p, bits, 0;")
         for column in range(own):
             total, weight = f"${row % chains * own + column}", f"${sums + entries + row * own + column}"
             add = f"dp4a.s32.s32 {total}, bits," if is_integer else f"@p add.rn.f32 {total},"
             lines.append(f"{add} {weight}, {total};")
+    lines += [f"shr.s32 ${i}, ${i}, {i // own};" for i in range(own, sums) if is_integer]
     text = f"{{ .reg .pred p; .reg .b32 bits; {' '.join(lines)} }}"
 
     def apply(source: Values) -> Values:
@@ -212,8 +239,9 @@ def _readout(lanes: Lanes, cell: Cell, readout: Readout, initial: Array) -> Part
     def summed(matrix: Array) -> Partial:
         def load(shares: Partial) -> Product:
             multiply = shares()
-            return lambda source: _warp_sum(multiply(source))
+            return lambda source: add_up(multiply(source))
 
+        add_up = _whole_warp_sum if matrix.dtype == np.int8 and cell.binary else _warp_sum
         return Partial(load, lanes.shares(matrix))
 
     def load(product: Partial, bias_ref: Any, decay_ref: Any, initial_ref: Any) -> _Readout:
@@ -246,12 +274,15 @@ def run(
         (state.world, state.layers[-1].readout, inputs._replace(length=jnp.broadcast_to(inputs.length, (rows, 1)))),
     )
     states = jax.tree.map(lanes.table, [before._replace(readout=None) for before in state.layers])
+    sense, tallied = tallies.split(spec.sense, spec.act, WARP)
+    spec = replace(spec, sense=sense)
     changing = [i for i in range(len(spec.world)) if i == 0 or not (spec.sense.keeps(i) and spec.act.keeps(i))]
+    stored = [*changing, *(word for tally in tallied for word in tally.words)]
 
     placed = _layers(lanes, spec.cells, layers), _readout(lanes, spec.cells[-1], last, readout)
     shared = [None if places == WARP else jax.ShapeDtypeStruct(each.bias.shape, np.float32) for each in placed[0]]
-    results = states, jax.ShapeDtypeStruct((len(world), len(changing)), np.int32), readout
-    body = functools.partial(_play, spec, lanes, changing)
+    results = states, jax.ShapeDtypeStruct((len(world), len(stored)), np.int32), readout
+    body = functools.partial(_play, spec, lanes, changing, tallied)
     operands = placed, states, world, inputs
     states, changed, readout = threads.launch(body, name, len(world) // lanes.height, operands, results, shared)
 
@@ -261,11 +292,19 @@ def run(
     ]
     after[-1] = after[-1]._replace(readout=readout[:rows])
     words = np.arange(len(spec.world))
-    words[changing] = len(words) + np.arange(len(changing))
+    words[stored] = len(words) + np.arange(len(stored))
     return episode.State(tuple(after), jnp.concatenate([state.world, changed[:rows]], 1)[:, words])
 
 
-def _play(spec: episode.Spec, lanes: Lanes, changing: list[int], operands: Any, results: Any, shared: Any) -> None:
+def _play(
+    spec: episode.Spec,
+    lanes: Lanes,
+    changing: list[int],
+    tallied: list[Tally],
+    operands: Any,
+    results: Any,
+    shared: Any,
+) -> None:
     (placed, load_readout), states, world_ref, inputs = operands
     layers = [
         _Layer(each.input(), lanes.vector(each.bias), each.fire(), each.recurrent and each.recurrent())
@@ -283,6 +322,14 @@ def _play(spec: episode.Spec, lanes: Lanes, changing: list[int], operands: Any, 
     def evaluate(program: Any, arguments: Values) -> Values:
         return programs.evaluate(program, [arguments], exact=not spec.cells[0].fuses)[0]
 
+    # Each tally's inputs, as they are at the start. Its own words come first.
+    firsts = [[_of_own_lane([start[i] for i in words]) for words in zip(*x.lanes, strict=True)] for x in tallied]
+
+    def add_to(tally: Tally, own: Values, first: Values, now: dict[int, Array]) -> Values:
+        others = list(zip(zip(*tally.lanes, strict=True), first, strict=True))[len(own) :]
+        read = [_of_own_lane([now[i] for i in words]) if set(words) & set(changing) else x for words, x in others]
+        return evaluate(tally.program, own + read)
+
     def drive(i: int, source: Values) -> Values:
         return network.add(layers[i].input(source), layers[i].bias)
 
@@ -297,21 +344,26 @@ def _play(spec: episode.Spec, lanes: Lanes, changing: list[int], operands: Any, 
         return after, readout.tick(carried, source), fed if held == 1 else fed[channels:] + fed[:channels]
 
     def step(carry: Any) -> Any:
-        time, world, states, carried = carry
+        time, world, states, carried, sums = carry
+        sums = [add_to(*x, start | world) for x in zip(tallied, sums, firsts, strict=True)]
         noise = [] if inputs.noise is None else threads.load(inputs.noise, time, row)
         sensed = evaluate(spec.sense, list((start | world).values()))
         x = [value.astype(np.float32) for value in sensed[words:]]
         carry = states, carried, drive(0, x) if held == 1 else x
         states, carried, _ = threads.repeat(spec.ticks, tick, carry, unroll=unroll)
         after = evaluate(spec.act, [*sensed[:words], *readout.read(carried), *noise])
-        return time + 1, {i: after[i] for i in changing}, states, carried
+        return time + 1, {i: after[i] for i in changing}, states, carried, sums
 
     def goes_on(carry: Any) -> Array:
         time, world, *_ = carry
         return each(lambda time, length, alive: (time < length) & (alive != 0), [time], [length], [world[0]])[0]
 
     first = threads.full(0, np.int32), {i: start[i] for i in changing}, jax.tree.map(lanes.read, states), readout.start
-    _, world, states, carried = threads.while_nonzero(goes_on, step, first)
+    sums = [values[: len(tally.program.outputs)] for tally, values in zip(tallied, firsts, strict=True)]
+    _, world, states, carried, sums = threads.while_nonzero(goes_on, step, (*first, sums))
+    changed = list(world.values())
+    for tally, own in zip(tallied, sums, strict=True):
+        changed += [_from_lane(value, lane) for lane in range(len(tally.lanes)) for value in own]
     jax.tree.map(lanes.write, results[0], states)
-    threads.store(results[1], [lax.bitcast_convert_type(word, np.int32) for word in world.values()], row)
+    threads.store(results[1], [lax.bitcast_convert_type(word, np.int32) for word in changed], row)
     threads.store(results[2], readout.read(carried), row)
