@@ -230,9 +230,10 @@ def spread(
     budget, cores, total = _chunk_bytes(over), _are_cores(over), _count(members)
     members = _pad(members, over.size)
     each = _count(members) // over.size
-    may_take = cores and shared_map is not None and _bytes(members) <= SHARED_BYTES
+    may_take = shared_map is not None and _all_may_hold(members, over)
 
-    def share(fixed: Fixed, members: Members) -> Result:
+    def share(fixed: Fixed, members: Members) -> tuple[Result | None, Result | None]:
+        """This device's results, or else those of all."""
         one = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), members)
         stages = hoisting.split(function, fixed, one, AXIS if cores else None)
         limit = min(each, chunk or max(1, budget // max(stages.late_bytes, 1)))
@@ -242,19 +243,38 @@ def spread(
         def own(x: Array) -> Array:
             return jax.lax.dynamic_slice_in_dim(x, jax.lax.axis_index(AXIS) * each, each)
 
-        if shared_map and may_take and size < each and total * _bytes(stages.results) <= SHARED_BYTES:
-            results = shared_map(late, _chunks(members, size), stages.results)
-            return jax.tree.map(lambda x: own(x.reshape(-1, *x.shape[2:])), results)
+        if shared_map and may_take and total * _bytes(stages.results) <= SHARED_BYTES:
+            if size < each:
+                results = shared_map(late, _chunks(members, size), stages.results)
+            else:  # one sum for all leaves, since the cores wait for each other at every exchange
+                places = jnp.arange(over.size) == jax.lax.axis_index(AXIS)
+                place = jax.vmap(lambda is_own, x: jnp.where(is_own, x, 0), (0, None))
+                results = jax.tree.map(lambda x: place(places, x), late(jax.tree.map(own, members)))
+                results = jax.lax.psum(results, AXIS)
+            return None, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), results)
         results = jax.lax.map(late, _chunks(jax.tree.map(own, members) if may_take else members, size))
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:each], results)
+        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:each], results), None
 
     specs = PartitionSpec(), PartitionSpec() if may_take else PartitionSpec(AXIS)
-    results = jax.shard_map(share, mesh=over, in_specs=specs, out_specs=PartitionSpec(AXIS), check_vma=False)
-    return jax.tree.map(lambda x: x[:total], results(fixed, members))
+    out_specs = PartitionSpec(AXIS), PartitionSpec()
+    shares, whole = jax.shard_map(share, mesh=over, in_specs=specs, out_specs=out_specs, check_vma=False)(
+        fixed, members
+    )
+    return jax.tree.map(lambda x: x[:total], shares if whole is None else whole)
 
 
 def _bytes(tree: object) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+def _all_may_hold(members: object, over: Mesh) -> bool:
+    return _are_cores(over) and _bytes(members) <= SHARED_BYTES
+
+
+def on_every_core(members: Members, over: Mesh) -> Members:
+    """For a `spread` with a `shared_map`. XLA would otherwise have each core make a part, and then exchange those."""
+    everywhere = NamedSharding(over, PartitionSpec())
+    return jax.lax.with_sharding_constraint(members, everywhere) if _all_may_hold(members, over) else members
 
 
 def _chunks(members: Members, size: int) -> Members:

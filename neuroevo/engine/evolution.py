@@ -40,6 +40,8 @@ class Evolution(Generation):
         map_chunks: devices.MapChunks | None = None
         if self.backend == "events":
             from neuroevo.kernels.events.taking import map_chunks  # on use, as in `kernels.load`
+
+            population = devices.on_every_core(population, self.mesh)
         results = devices.spread(
             evaluate, (task_key, progress, data, level), population, self.mesh, self.chunk, map_chunks
         )

@@ -17,6 +17,7 @@ EncoderState = Array | None  # the rate code's key, or the level `[I]` that the 
 DELTA_STEP = 0.25  # standard deviations between two spikes of the delta code
 MOST_COUNTED, COUNTS_A_DEVIATION = 15, 3.75  # spikes a tick in the count code: at most, and for a normalised 1
 CONSTANT = 1e-6  # the variance floor: a channel whose deviation is below this share of its mean is rounding noise
+FOLDS = 8  # see `_spikes_in`
 
 
 class Moments(NamedTuple):
@@ -37,15 +38,23 @@ def observe(x: Array, valid: Array) -> Moments:
     """The moments of the finite entries in those rows of x `[T, I]` that are `valid` `[T]`."""
     if x.dtype == bool:  # channels of spikes share one scale, so their total is enough
         steps, ones = valid.sum(dtype=jnp.float32), jnp.ones(x.shape[1], jnp.float32)
-        # On a CPU a sum of integers takes five times as long.
-        total = jnp.where(valid, x.sum(1, dtype=jnp.float32), 0.0).sum()
-        rate = total / jnp.maximum(steps * x.shape[1], 1)
+        rate = _spikes_in(x, valid) / jnp.maximum(steps * x.shape[1], 1)
         return Moments(steps * ones, rate * ones, steps * rate * (1 - rate) * ones, jnp.float32(1))
     counted = valid[:, None] & jnp.isfinite(x)
     samples, values = counted.astype(jnp.float32), jnp.where(counted, x, 0.0)
     if len(x) == 1:
         return Moments(samples[0], values[0], jnp.zeros_like(values[0]), jnp.float32(0))
     return pool(Moments(samples, values, jnp.zeros_like(values), jnp.float32(0)))
+
+
+def _spikes_in(x: Array, valid: Array) -> Array:
+    """On a CPU a sum of integers is slow, and one of floats stores them all first. So rows are folded as bytes."""
+    rows = len(x) // FOLDS
+    rest = jnp.where(valid[FOLDS * rows :], x[FOLDS * rows :].sum(1, dtype=jnp.float32), 0.0).sum()
+    if not rows:
+        return rest
+    parts = jnp.split((x & valid[:, None])[: FOLDS * rows].astype(jnp.uint8), FOLDS)
+    return sum(parts[1:], parts[0]).sum(dtype=jnp.float32) + rest
 
 
 def merge(a: Moments, b: Moments) -> Moments:

@@ -88,6 +88,13 @@ def test_a_slow_core_takes_fewer_chunks_and_each_member_is_evaluated_once():
         assert set(where) <= {0, 1} and where.mean() > 0.7
 
 
+def test_cores_with_one_chunk_each_get_all_results_in_order():
+    x, mesh = np.arange(1, 8, dtype=np.float32), devices.mesh(jax.devices()[:2])
+    found = jax.jit(lambda: devices.spread(lambda _, x: (x, jnp.stack([x, -x])), None, x, mesh, None, map_chunks))()
+    np.testing.assert_array_equal(found[0], x)
+    np.testing.assert_array_equal(found[1], np.c_[x, -x])
+
+
 @pytest.mark.parametrize("count, cores", [(1, [0]), (5, [0, 0, 0, 1, 1])])
 def test_the_cores_divide_a_map_only_where_they_run_alike(count, cores):
     def mapped(rows):

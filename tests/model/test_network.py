@@ -104,6 +104,13 @@ def test_encoders():
     assert reference.tolist() == [-1, 0, 1.5]
 
 
+@pytest.mark.parametrize("steps, length", [(7, 5), (21, 19), (21, 9)])
+def test_the_rate_of_input_spikes_counts_each_valid_step_once(steps, length):
+    x = np.random.default_rng(steps).random((steps, 6)) < 0.7
+    seen = jax.jit(inputs.observe)(x, np.arange(steps) < length)
+    np.testing.assert_allclose(seen.mean, x[:length].mean(), rtol=1e-6)
+
+
 @given(st.integers(0, 99), st.sampled_from([1e-6, 1.0, 1e6]), st.integers(1, 19))
 def test_running_statistics_equal_numpys(seed, scale, cut):
     x = (np.random.default_rng(seed).normal(1000, 1, (20, 3)) * scale).astype(np.float32)
