@@ -10,6 +10,8 @@ import numpy as np
 PENALTIES = np.logspace(-4, 1.5, 12)  # for each feature of unit variance
 LOGISTIC_SHARE = 0.15  # of ridge's best penalty: logits are larger than the 0 and 1 that ridge fits
 ITERATIONS = 100
+# Features that were chosen on these rows seem better on them than they are, and so seem to need too little penalty.
+CAUTION = 10.0  # so `most_useful` multiplies it by this
 DROPS = 8  # rounds in which useless features leave
 
 
@@ -47,7 +49,7 @@ def most_useful(
     """
     problem = _Problem(x / deviations(x), y, outputs, balanced)
     axes, kept = problem.axes.astype(float), np.arange(x.shape[1])
-    normal = (axes * problem.variances.T) @ axes.T + problem.best_penalty() * np.eye(len(kept))
+    normal = (axes * problem.variances.T) @ axes.T + CAUTION * problem.best_penalty() * np.eye(len(kept))
     inverse, products = np.linalg.inv(normal), axes @ problem.products
     at_once = -(-(len(kept) - count) // DROPS)
     while True:

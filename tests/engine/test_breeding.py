@@ -16,7 +16,7 @@ def test_the_worth_of_a_feature_is_what_a_fit_without_it_loses(rows, monkeypatch
     rng = np.random.default_rng(rows)
     x = rng.normal(size=(rows, 30)) @ (np.eye(30) + 0.2 * rng.normal(size=(30, 30)))
     y = x[:, :4] @ rng.normal(size=(4, 2)) + rng.normal(size=(rows, 2))
-    monkeypatch.setattr(linear._Problem, "best_penalty", lambda _: 3.0)
+    monkeypatch.setattr(linear._Problem, "best_penalty", lambda _: 3.0 / linear.CAUTION)
     kept, worth = linear.most_useful(x, y, outputs=2, count=9)
     x = (x / linear.deviations(x))[:, kept]
 
