@@ -42,6 +42,7 @@ def is_possible(coding: Coding) -> bool:
     return is_free and layer.recurrence != "full" and layer.density == 1 and network.plasticity is None
 
 
+@linear.on_one_thread()
 def bred(policy: Policy, fit: ReadoutFit, coding: Coding, firing_target: float | None, seed: int) -> Neurons:
     """New parameters for the last layer and the readout of a fresh policy. Only the training set has a say."""
     rng, size = np.random.default_rng(seed), policy.network.hidden[-1]

@@ -3,9 +3,12 @@
 Both work along the principal axes of the features. There, trying another penalty costs almost nothing.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+from threadpoolctl import threadpool_limits
 
 PENALTIES = np.logspace(-4, 1.5, 12)  # for each feature of unit variance
 LOGISTIC_SHARE = 0.15  # of ridge's best penalty: logits are larger than the 0 and 1 that ridge fits
@@ -20,6 +23,14 @@ class Linear(NamedTuple):
     bias: np.ndarray  # [outputs]
 
 
+@contextlib.contextmanager
+def on_one_thread() -> Iterator[None]:
+    """For NumPy's algebra. Its threads spin while they wait, so beside other work they slow small problems down."""
+    with threadpool_limits(1, "blas"):
+        yield
+
+
+@on_one_thread()
 def fit(x: np.ndarray, y: np.ndarray, outputs: int, *, balanced: bool = False, penalty: float | None = None) -> Linear:
     """Logistic regression on class indices y `[N]`, or ridge regression on targets y `[N, outputs]`.
 
