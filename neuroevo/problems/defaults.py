@@ -5,6 +5,7 @@ docs/defaults.md explains them, and neuroevo/bench/scripts/defaults.py measures 
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ Layer = dict[str, Any]  # laid out like a config file
 BATCH, SMALLEST_BATCH = 32, 8  # examples; fewer than the smallest cannot calibrate a candidate
 BATCH_STEPS = 8192  # with a class for each step, a batch needs no more than this many
 FEW = 1000  # labels or targets. A network soon learns fewer by heart
+WILD = 10  # a value is wild if it lies this many times the span of the middle 98% outside of them
 WIDE = 128  # neurons; from here on, 8-bit rows are faster
 LARGE = 8192  # parameters; from here on, the search takes smaller steps
 # The budgets, for each member of the population: steps of a control task, and updates of a neuron on a data set.
@@ -165,6 +167,22 @@ def _are_pixels(train: Examples) -> bool:
     wide = high - low > (high.max() - low.min()) / 4
     narrow = (high > low) & ~wide
     return bool(wide.sum() > 5 * narrow.sum() and ((x[:, narrow] == low.min()).mean(0) >= 0.8).all())
+
+
+def without_outliers(train: Examples) -> Examples:
+    """A table to learn from, with each column's wild values moved in. One of them would set the column's whole scale.
+
+    Series stay as they are, since a rare, high pulse may be their signal.
+    """
+    if train.spikes or train.x.shape[1] > 1 or _are_pixels(train):
+        return train
+    ordered = np.sort(train.x[:: 1 + train.x.size // 2**22, 0], 0)
+    ends = len(ordered) // 100 + 1
+    low, high = ordered[min(ends, len(ordered) // 2)], ordered[-1 - min(ends, len(ordered) // 2)]
+    reach = np.where(high > low, WILD * (high - low), np.inf)
+    if (train.x.min(0) >= low - reach).all() and (train.x.max(0) <= high + reach).all():
+        return train
+    return replace(train, x=np.clip(train.x, low - reach, high + reach))
 
 
 def label_count(train: Examples) -> int:

@@ -25,7 +25,7 @@ from neuroevo.model.faults import draw_faults, map_examples
 from neuroevo.model.net import Activity, Net
 from neuroevo.model.policy import Policy
 from neuroevo.problems import baselines, objectives
-from neuroevo.problems.defaults import SMALLEST_BATCH, batch_for, for_data, noise_for
+from neuroevo.problems.defaults import SMALLEST_BATCH, batch_for, for_data, noise_for, without_outliers
 from neuroevo.problems.objectives import Loss
 from neuroevo.problems.task import DataSet, Episode, ForPolicy, Purpose, Task, data_set
 
@@ -278,7 +278,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         sets = {name: _standardised(examples, decoding) for name, examples in sets.items()}
         objective = objectives.for_values(settings.loss or "mse", decoding, settings.calibrate)
         outputs = np.asarray(sets["train"].y).shape[-1]
-    train = sets["train"]
+    as_read, train = sets["train"], without_outliers(sets["train"])
     batch = batch_for(train, decoding.readout) if settings.batch is None else settings.batch
     check_count("batch", batch, high=10**6)
     noise = noise_for(train) if settings.noise is None else settings.noise
@@ -334,7 +334,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         fitness,
         inputs=channels,
         outputs=outputs,
-        data={name: as_split(examples) for name, examples in sets.items()},
+        data={name: as_split(examples) for name, examples in (sets | {"train": train}).items()},
         score=score,
         defaults=settings.defaults,
         decoding=decoding,
@@ -355,7 +355,7 @@ def _task(pool: Pool, division: Division, decoding: Decoding, settings: Settings
         seen=division.seen,
         clusters=division.clusters,
         spent=division.spent,
-        baselines=functools.cache(lambda: baselines.scores(train, sets["test"], objective.name)),
+        baselines=functools.cache(lambda: baselines.scores(as_read, sets["test"], objective.name)),
         as_given=functools.partial(_by_rows, pool),
         fields=fields,
         for_policy=for_policy,

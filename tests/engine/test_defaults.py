@@ -223,3 +223,15 @@ def test_pruning_may_end_anywhere_within_the_length_that_a_task_suggests():
         ).options.generations
         == 2000
     )
+
+
+def test_a_wild_cell_is_moved_in_and_rare_flags_and_pulses_stay():
+    x = np.float32(np.c_[np.arange(200) % 2, np.arange(200) == 7, np.arange(200) % 5])
+    x[3, 0], y = 1e9, np.arange(200) % 2
+    held_out = {"validation": (x[20:40] + 0.5, y[:20]), "test": (x[:20] - 0.25, y[:20])}
+    x[:, 2] += np.arange(200) / 1000  # so that no two rows are equal
+    task = ne.classification(train=(x, y), **held_out)
+    np.testing.assert_array_equal(np.sort(task.data["train"].x[:, 0], 0), np.sort(np.where(x == 1e9, 11, x), 0))
+    assert task.data["test"].x.max() == 1e9
+    series = ne.classification(train=(x[..., None], y), **{k: (a[..., None], b) for k, (a, b) in held_out.items()})
+    assert series.data["train"].x.max() == 1e9
