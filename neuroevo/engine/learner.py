@@ -56,6 +56,7 @@ class Learner:
         population: how many networks a generation evaluates.
         counts_spikes: whether the task tells it the firing rate.
         fit: gives a policy a fitted readout, if the run does that.
+        breeds: whether `init` breeds the last layer's neurons.
     """
 
     def __init__(self, experiment: Experiment, evaluator: Evaluator) -> None:
@@ -71,6 +72,7 @@ class Learner:
             if options.fit_readout
             else None
         )
+        self.breeds = options.fit_readout and experiment.start is None and breeding.is_possible(generation.coding)
         layers = len(experiment.network.hidden)
         self._no_shifts = None if options.firing_target is None else np.zeros(layers, np.float32)
         self._data_shapes = jax.eval_shape(lambda data: data, generation.training_data)
@@ -110,7 +112,7 @@ class Learner:
         shifts, fit, coding = self._no_shifts, self.fit, self.generation.coding
         if target is not None and self.counts_spikes:
             shifts = firing.starting_shifts(rates_with, self.experiment.network, target)
-        if fit is None or not breeding.is_possible(coding):
+        if fit is None or not self.breeds:
             return started(shifts)
         fresh = self.policy(started(shifts))
         # Hosts may round differently, and all must start from one network.

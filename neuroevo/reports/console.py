@@ -29,11 +29,14 @@ SLOW_SECONDS = 20.0  # of the first generation, before a warning
 
 
 @contextlib.contextmanager
-def if_slow(population: int) -> Iterator[None]:
-    """Around the first generation: says what the wait is for, if it is long."""
+def if_slow(learner: Learner) -> Iterator[None]:
+    """Around the making of the first state: says what the wait is for, if it is long."""
+    work, less = f"one generation of {learner.population:,} candidates", "--strategy.population"
+    if learner.breeds:
+        work, less = "breeding the first neurons", "--network.hidden"
     message = (
-        f"one generation of {population:,} candidates has taken {SLOW_SECONDS:g} s so far. If that is not what you "
-        "meant, stop with Ctrl-C, and lower --strategy.population or the task's size."
+        f"{work} has taken {SLOW_SECONDS:g} s so far. If that is not what you "
+        f"meant, stop with Ctrl-C, and lower {less} or the task's size."
     )
     timer = threading.Timer(SLOW_SECONDS, warn, [message])
     timer.start()
@@ -184,7 +187,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
     task, options, origin = experiment.task, experiment.options, experiment.strategy._origin
     search = f"{origin.name if origin else 'your strategy'}, {_count(learner.population, *learner.generation.members)}"
     if options.firing_target is not None:
-        search += f", firing under {100 * options.firing_target:.3g}%"
+        search += f", {'firing under' if options.strict_firing else 'preferring to fire under'} "
+        search += f"{100 * options.firing_target:.3g}%"
     if options.prune_until is not None:
         search += f", pruning to {_limits(experiment)}"
     length = "up to " * options.stop_early + _count(options.generations, "generation")
@@ -193,6 +197,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
         f"search: {search}, {length}, on {options.backend}",
     ]
+    if learner.breeds:
+        lines.append("start: the last layer's neurons are bred on the training set, before the first generation")
     if options.faults:
         lines.append(f"faults: training, validation and test are{under(options.faults)}")
     if options.objectives:

@@ -72,7 +72,7 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
     earlier such entry was better.
     Where a run prunes, only entries that are sparse enough compete. Until there is one, the latest stands in.
     """
-    is_quiet = math.isfinite(entry.value) and not _too_busy(experiment, entry)
+    is_quiet = math.isfinite(entry.value) and not too_busy(experiment.options, entry)
     quiet_value = entry.value if is_quiet else -math.inf
     if champion is None or not champion.entry.sparse_enough:
         return Champion(entry, entry.value, entry.generation, quiet_value, _record(entry))
@@ -84,7 +84,7 @@ def choose(experiment: Experiment, champion: Champion | None, entry: Entry) -> C
         return new
     if not math.isfinite(entry.value):
         return champion
-    gives_way = _too_busy(experiment, champion.entry) and is_quiet and entry.value >= champion.best_quiet
+    gives_way = too_busy(experiment.options, champion.entry) and is_quiet and entry.value >= champion.best_quiet
     if entry.value > champion.best_value or gives_way:
         return new
     if experiment.options.fit_readout and _loss(entry) > _loss(champion.entry):
@@ -117,9 +117,9 @@ def _loss(entry: Entry) -> float:
     return float(np.mean(entry.validation.metrics.get("loss", 0.0)))
 
 
-def _too_busy(experiment: Experiment, entry: Entry) -> bool:
-    target, rate = experiment.options.firing_target, entry.validation.firing_rate
-    return experiment.options.strict_firing and target is not None and rate is not None and rate > OVER_TARGET * target
+def too_busy(options: Options, entry: Entry) -> bool:
+    target, rate = options.firing_target, entry.validation.firing_rate
+    return options.strict_firing and target is not None and rate is not None and rate > OVER_TARGET * target
 
 
 def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, asked: bool) -> str | None:

@@ -221,7 +221,7 @@ class Training(Loop):
         counters = Counters() if saved is None else saved.counters
         collectives.require_same({"the saved generation": counters.generation}, f"All must see the same {self.place}.")
         if saved is None:
-            with console.if_slow(self.learner.population):
+            with console.if_slow(self.learner):
                 state = self.learner.init(self.options.seed)
         else:
             state = self.learner.restore(saved.state)

@@ -16,7 +16,7 @@ from neuroevo.model import trimming
 from neuroevo.problems.levels import FULL
 from neuroevo.problems.task import Task, data_set
 from neuroevo.reports.logs import plain
-from neuroevo.runs.champion import Snapshot
+from neuroevo.runs.champion import Snapshot, too_busy
 
 PACKAGES = ("jax", "jaxlib", "evosax", "numpy", "llvmlite")
 
@@ -70,7 +70,10 @@ def of_run(options: Options, last: Snapshot, parameters: int, stopped: str, seco
 
 
 def warn_if_unfinished(options: Options, last: Snapshot) -> None:
-    """For a run that stopped before the end of its pruning or its curriculum."""
+    """For a run that stopped before the end of its pruning or its curriculum, or over its firing target."""
+    if last.champion and too_busy(options, last.champion.entry):
+        rate = last.champion.entry.validation.firing_rate
+        warn(f"the champion fires at {rate:.3g}, over the target of {options.firing_target:g}. Run more generations.")
     if last.champion and not last.champion.entry.sparse_enough:
         message = f"pruning ends in generation {options.prune_until}, so the champion is not yet as sparse"
         warn(f"{message} as was asked. Resume the run to finish it.")

@@ -105,3 +105,18 @@ def test_a_gentle_target_gives_way_while_a_reward_is_rare():
 
     assert not gentle([-200.0] * 7 + [-150.0]).any()
     assert gentle([500.0] * 7 + [150.0])[-1] > 0
+
+
+def test_a_run_says_so_if_its_champion_misses_a_strict_target(tmp_path):
+    start = ne.Policy(
+        ne.Network(hidden=2, recurrence="none"),
+        {"layer0.input": np.zeros((3, 2)), "layer0.bias": 0.6, "readout.weight": np.ones((2, 1))},
+    )
+
+    def fitness(net, key):
+        output = net(ne.normal(key, (20, 3)))
+        return output.readout.sum(), {"activity": output.activity}
+
+    task = ne.Task(fitness, inputs=3, outputs=1)
+    with pytest.warns(UserWarning, match="over the target of 0.01"):
+        ne.evolve(task, init=start, firing_target=0.01, generations=1, out=tmp_path / "run", quiet=True)
