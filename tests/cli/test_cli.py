@@ -50,8 +50,11 @@ def scratch(tmp_path, monkeypatch):
 def refusal(capsys):
     """The message of a command that must exit with 2, before it compiles a generation or makes a folder."""
 
+    def compile_only_the_first_state(program, *_):
+        assert program._function.__name__ == "start"  # a small program, which is compiled while the task is traced
+
     def run(*arguments):
-        with mock.patch.object(Program, "compile", side_effect=AssertionError("compiled")):
+        with mock.patch.object(Program, "compile", compile_only_the_first_state):
             assert neuroevo(*arguments) == 2
         message = capsys.readouterr().err
         assert message.startswith("error: ") and message.count("\n") <= 2 and not Path("runs").exists()
