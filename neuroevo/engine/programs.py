@@ -97,7 +97,8 @@ class Program:
         """In this process by its trace, on disk by its trace, in this process by its text, or else by compiling."""
         traced, _, results = self._version(signature)
         structures = jax.tree.structure(traced.args_info), jax.tree.structure(results)
-        context = self._mesh, self._quickly, structures, dict(jax.config.values)
+        # The lowered text leaves out arguments that are not used, but a call checks their shapes too.
+        context = self._mesh, self._quickly, signature, structures, dict(jax.config.values)
         usable = [x for x in list(_known) if x.context == context and not _failed(x.executable)]
         kernels: list[Future[object]] = []  # are compiled while Python goes on
         with traces.handing_over(lambda work: kernels.append(_compiler.submit(work))):

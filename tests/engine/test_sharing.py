@@ -14,6 +14,7 @@ from run_helpers import TINY, outcome
 import neuroevo as ne
 from neuroevo.base import devices
 from neuroevo.engine import evaluators, resolution
+from neuroevo.engine.programs import Program
 from neuroevo.runs import prepared
 
 TASK = """import neuroevo as ne
@@ -143,3 +144,9 @@ def test_a_generation_that_diverges_within_a_group_comes_alone_after_the_sound_o
     chex.assert_trees_all_equal((state, found), in_groups(learner, start, [1, 1, 1]))
     assert [diagnostics.diverged for diagnostics in found] == [False] * 3 and state.search[1] == 3
     assert [diagnostics.diverged for diagnostics in learner.advance(state, 3, range(4, 9))[1]] == [True]
+
+
+def test_programs_that_differ_only_in_an_unused_argument_both_run():
+    for unused in (np.zeros(3, np.float32), np.zeros((), np.float32)):
+        program = Program(lambda x, _: 2 * x, devices.mesh(devices.local()))
+        assert program(np.float32(4), unused) == 8
