@@ -197,6 +197,8 @@ def describe(experiment: Experiment, learner: Learner) -> str:
         f"network: {_network(experiment.network, task)}; {_count(learner.parameters, 'parameter')} to learn",
         f"search: {search}, {length}, on {options.backend}",
     ]
+    if options.backend.startswith("pallas") and jax.default_backend() == "cpu":
+        lines[-1] += " (interpreted on the CPU, which is slow: JAX sees no GPU or TPU)"
     if learner.breeds:
         lines.append("start: the last layer's neurons are bred on the training set, before the first generation")
     if options.faults:
