@@ -75,7 +75,8 @@ def test_what_cannot_be_written_is_refused(raster, video, parts, message, tmp_pa
 @pytest.mark.slow
 def test_eval_draws_the_episode_of_its_seed(tmp_path):
     run, raster, video = tmp_path / "run", tmp_path / "a.svg", tmp_path / "a.gif"
-    assert neuroevo("run", "dock", "--task.steps", 20, "--generations", 1, "--curriculum", "none", "--out", run) == 0
+    # All candidates tie here, and only a strict firing target moves the centre from its readout of zeros.
+    assert neuroevo("run", "dock", "--task.steps", 20, "--generations", 1, "--firing-target", 0.05, "--out", run) == 0
     assert neuroevo("eval", run, "--seed", 3, "--raster", raster, "--video", video) == 0
     task = ne.task("dock", steps=20)
     episode = ne.rollout(ne.load(run).policy, task, 3)
