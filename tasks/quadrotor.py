@@ -68,7 +68,7 @@ def quadrotor(*, rotor_speeds: bool = True, steps: int = 500, episodes: int = 8)
 
     tuned = {
         # Without its rotors' speeds, it must remember what it has asked of them.
-        "network": {"recurrence": "none" if rotor_speeds else "full", "readout_gain": 0.15},
+        "network": {"recurrence": "none" if rotor_speeds else "full", "ticks": 4, "readout_gain": 0.15},
         "strategy": {"name": "open_es", "learning_rate_decay": 0.1, "weight_decay": 0.005},
         "generations": 2400 if rotor_speeds else 6000,
         "validate_every": 50,

@@ -12,7 +12,7 @@ from neuroevo.base import plugins, settings
 from neuroevo.base.errors import RunError, UsageError, wants_traceback
 from neuroevo.base.settings import SECTIONS, Words
 from neuroevo.cli import failures, flags
-from neuroevo.cluster import join
+from neuroevo.cluster import collectives, join
 from neuroevo.engine import catalog
 from neuroevo.engine.experiment import Options
 from neuroevo.engine.layers import Table, merge
@@ -77,7 +77,9 @@ def run_command(
         config = merge(_target_settings(target), given)
         if configs.made_in_python(config):
             raise UsageError(f"{target} has parts that were built in Python ({configs.PYTHON}). Run it from Python.")
-        start.begin(stored.resolve_new(config, {"member": member}), _nearby(out), seeds, Caller(cli.BEGAN, quiet))
+        if place := _nearby(out):  # before any trial
+            collectives.first(lambda: folder.require_unused(place))
+        start.begin(stored.resolve_new(config, {"member": member}, quiet=quiet), place, seeds, Caller(cli.BEGAN, quiet))
 
 
 def resume_command(
@@ -188,7 +190,7 @@ def _run_help(config: Table) -> str:
     factory = name and catalog.task_factory(name)
     if name:
         with contextlib.suppress(UsageError):  # tuned values need the task itself, which may lack a required setting
-            tuned = configs.describe(resolve(config, {"backend": "xla", "init": None}))
+            tuned = configs.describe(resolve(config, {"backend": "xla", "init": None}, trying=None))
             config = tuned | {"backend": config.get("backend", "auto")}
     search = config["strategy"].get("name", catalog.DEFAULT_STRATEGY)
     own = flags.listing("", run_command, {}, only=RUN_FLAGS)

@@ -84,5 +84,5 @@ def evolution(
 ) -> OwnLoop:
     """Pure `init(key) -> state` and `step(key, state) -> (state, info)`, as a pair that also has `policy(state)`."""
     given = {"task": task, "network": network, "strategy": strategy, "backend": backend, "spike_cost": spike_cost}
-    given |= {"mismatch": mismatch, "dead": dead}
-    return OwnLoop(generation_of(resolve(given, {"firing_target": None, "curriculum": None, "fit_readout": False})))
+    given |= {"mismatch": mismatch, "dead": dead, "firing_target": None, "curriculum": None, "fit_readout": False}
+    return OwnLoop(generation_of(resolve(given, trying=None)))

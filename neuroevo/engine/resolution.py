@@ -7,6 +7,7 @@ rest, in their order. Each value keeps its `Source`, and gives way only to a hig
 import dataclasses
 import enum
 import warnings
+import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -25,8 +26,8 @@ from neuroevo.engine import (
     firing,
     for_archive,
     for_chip,
-    output_scale,
     readout,
+    trials,
     warm_start,
 )
 from neuroevo.engine.experiment import Experiment, Options, require_memory
@@ -38,6 +39,7 @@ from neuroevo.model.genome import Coding
 from neuroevo.model.network import NEURON_SETTINGS, Network
 from neuroevo.model.policy import Policy
 from neuroevo.problems import defaults, supervised
+from neuroevo.problems.defaults import REACTING, REMEMBERING
 from neuroevo.problems.task import Task, data_set
 from neuroevo.search.descent import Descent
 from neuroevo.search.strategy import Strategy, takes_columns
@@ -45,7 +47,10 @@ from neuroevo.search.strategy import Strategy, takes_columns
 GENOME_COPIES = 6  # on each device, at the least: the state before and after, and a candidate
 TUNED_WITH = ("open_es", "low_rank_es")  # the strategies that suggestions are made for
 AVERAGE = 0.05  # their `average`, which lets a run end well at any time
-FEWEST_FOR_TRIAL = 100  # generations. In a shorter run, a trial would take much of the time
+FEWEST_FOR_TRIAL, FEWEST_FOR_RACE = 100, 300  # generations. In a shorter run, these would take much of the time
+
+Announce = Callable[[str], None]
+_answers: weakref.WeakKeyDictionary[Task, dict[str, Table]] = weakref.WeakKeyDictionary()  # of trials
 
 
 class Source(enum.IntEnum):
@@ -84,10 +89,11 @@ class Draft:
         tuning: the task's own layer of settings, for the strategy that the user has chosen.
         suggested: the layer that its kind of task suggests, once a rule has asked for it.
         record: the strategy, where it exists only as a Python object and so has no settings.
+        tried: the network's settings that trials have found. They replace suggestions.
     """
 
-    def __init__(self, given: Table, tuned: bool) -> None:
-        self.task = make_task(given["task"])
+    def __init__(self, given: Table, tuned: bool, tried: Table) -> None:
+        self.task, self.tried = make_task(given["task"]), tried
         self.tuning = tuning_of(self.task, given["strategy"]) if tuned else with_tables({})
         self.tuned, self.suggested = tuned, with_tables({})
         self.record = given["strategy"] if isinstance(given["strategy"], Strategy) else None
@@ -95,6 +101,8 @@ class Draft:
         self.of_network = Section(settings.check("network", Network, given["network"]))
         self.of_strategy = Section({} if self.record else given["strategy"])
         self.start: Policy | None = None
+        for rule in RULES:
+            rule(self)
 
     def network(self) -> Network:
         return Network(**self.of_network.values)
@@ -116,12 +124,18 @@ class Draft:
         return self.record or catalog.strategy(values.pop("name"), **values)
 
 
-def resolve(*layers: Layer, tuned: bool = True) -> Experiment:
-    """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part."""
-    draft = Draft(merge(*layers), tuned)
-    for rule in RULES:
-        rule(draft)
-    task, network, strategy, options = draft.task, draft.network(), draft.strategy(), draft.options()
+def resolve(*layers: Layer, tuned: bool = True, trying: Announce | None = lambda question: None) -> Experiment:
+    """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part.
+
+    `trying` is told of each trial before it starts. With None, there are none.
+    """
+    given = merge(*layers)
+    draft = Draft(given, tuned, {})
+    strategy = draft.strategy()  # a mistake in its settings must not wait for the trials
+    if tried := trying and tuned and _by_trials(draft, trying):
+        draft = Draft(given | {"task": draft.task}, tuned, tried)
+        strategy = draft.strategy()
+    task, network, options = draft.task, draft.network(), draft.options()
     for_chip.check(task, network, options)
     start = draft.start and warm_start.fit(draft.start, task, network)
     if isinstance(strategy, Descent):
@@ -135,6 +149,43 @@ def _require_gradient(task: Task, network: Network) -> None:
         raise UsageError(f"this task gives no gradient: {reason}. {descent.EVOLVE_INSTEAD}")
     if network.chip is not None:
         raise UsageError("a chip's whole numbers have no gradient. Train without it, then evolve on with --init.")
+
+
+def _by_trials(draft: Draft, announce: Announce) -> Table:
+    """What short searches find for a fresh controller, where nobody has decided it."""
+    task, options, actions = draft.task, draft.options(), draft.task.decoding.actions
+    decided = {*draft.of_network.only(Source.USER), *draft.tuning["network"]}
+    if actions is None or draft.start is not None or draft.is_gradient() or draft.network().chip is not None:
+        return {}
+
+    def usual(network: Table) -> Experiment:
+        plain = dict.fromkeys(("curriculum", "objectives", "descriptors"))
+        machine = {"backend": options.backend, "chunk": options.chunk}
+        return resolve({"task": task, "network": network, "strategy": "open_es"}, plain, machine, trying=None)
+
+    def answer(question: str, trial: Callable[[], Table]) -> Table:
+        answers = _answers.setdefault(task, {})
+        if question not in answers:
+            announce(question)
+            answers[question] = trial()
+        return answers[question]
+
+    def first_actions() -> Table:
+        if isinstance(actions, Discrete) or "readout_gain" in draft.tuning["network"]:
+            return {}
+        return answer("how large the first actions should be", lambda: trials.first_actions(usual({})))
+
+    def memory(gain: Table, length: int) -> Table:
+        quick = trials.race(usual(gain | REACTING), length)
+        wins = not trials.is_solved(quick) and trials.leads(trials.race(usual(gain | REMEMBERING), length), quick)
+        return REMEMBERING if wins else REACTING
+
+    tried = first_actions() if "readout_gain" not in decided and options.generations >= FEWEST_FOR_TRIAL else {}
+    has_time = options.generations >= FEWEST_FOR_RACE and (options.minutes or 1) >= 1 and task.simulator is None
+    if not has_time or options.goals or decided & {*REMEMBERING, *NEURON_SETTINGS, "dt", "encoder", "plasticity"}:
+        return tried
+    gain, length = first_actions(), int(np.clip(options.generations // 10, 60, 200))
+    return tried | answer(f"whether a long memory helps, for up to {length} generations", lambda: memory(gain, length))
 
 
 # Rules
@@ -177,7 +228,7 @@ def from_the_kind_of_task(draft: Draft) -> None:
         draft.suggested = with_tables(draft.task._suggest(chosen))
         draft.of_run.set(Source.DEFAULT, {name: x for name, x in draft.suggested.items() if name not in SECTIONS})
     if draft.start is None:
-        base = draft.suggested["network"] | draft.tuning["network"]
+        base = draft.suggested["network"] | draft.tried | draft.tuning["network"]
         if _has_own_neuron(draft.of_network.values.get("neuron", ())):  # which has defaults of its own
             base = {name: value for name, value in base.items() if name not in NEURON_SETTINGS}
         _set_network(draft, Source.TASK, base)
@@ -334,25 +385,6 @@ def early_stop(draft: Draft) -> None:
     draft.of_run.set(Source.DEFAULT, {"stop_early": stops})
 
 
-def size_of_actions(draft: Draft) -> None:
-    """A short trial sets the readout gain of a fresh controller, unless someone else has."""
-    task, options, network = draft.task, draft.options(), draft.network()
-    is_set = draft.of_network.source("readout_gain") > Source.TASK or "readout_gain" in draft.tuning["network"]
-    has_sizes = task.decoding.actions is not None and not isinstance(task.decoding.actions, Discrete)
-    if is_set or not (has_sizes and draft.tuned) or draft.is_gradient() or options.generations < FEWEST_FOR_TRIAL:
-        return
-    if network.chip is None:
-        # The task's own default run, so that the answer is the same whatever else the user has chosen.
-        trial = resolve(
-            {"task": task, "network": {"readout_gain": network.readout_gain}, "strategy": "open_es"},
-            {"backend": options.backend, "chunk": options.chunk},
-            dict.fromkeys(("curriculum", "objectives", "descriptors")),
-        )
-        draft.of_network.set(
-            Source.USED, {"readout_gain": round(network.readout_gain * output_scale.share_for(trial), 4)}
-        )
-
-
 RULES: list[Callable[[Draft], None]] = [
     from_the_task,
     from_the_policy,
@@ -368,7 +400,6 @@ RULES: list[Callable[[Draft], None]] = [
     archive_strategy,
     firing_target,
     early_stop,
-    size_of_actions,
 ]
 
 

@@ -26,6 +26,19 @@ LARGE = 8192  # parameters; from here on, the search takes smaller steps
 # The budgets, for each member of the population: steps of a control task, and updates of a neuron on a data set.
 CONTROL_WORK, DATA_WORK = 4e6, 4e8
 
+# The two controllers that race. The second is for a task that needs memory: unlike a membrane, a synapse does not forget
+# when its neuron fires.
+REACTING: Layer = {"evolve": ("weights", "bias", "tau", "readout.tau")}
+REMEMBERING: Layer = {
+    "neuron": "cuba",
+    "ticks": 1,
+    "tau": 4.0,
+    "tau_synapse": 8.0,
+    "tau_spread": 8.0,
+    "gain": 4.0,
+    "evolve": ("weights", "bias", "tau", "tau_synapse", "readout.tau"),
+}
+
 
 class Chosen(NamedTuple):
     """What is decided already, and bears on the suggestions."""

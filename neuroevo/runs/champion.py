@@ -21,9 +21,7 @@ from neuroevo.problems.task import seen_on
 from neuroevo.reports.logs import plain
 from neuroevo.runs.checkpoint import Checkpoint, Counters
 
-PATIENCE = (
-    200  # a run has converged after this many generations without a better score, and as many as it took to get it
-)
+PATIENCE = 200  # generations without a better score, at the least, before a run has converged
 TINY_GAIN = 0.002  # as a share of all that a run has gained
 OVER_TARGET = 1.2  # a centre fires a little otherwise than its population, which is what the target steers
 
@@ -147,11 +145,20 @@ def reason_to_stop(options: Options, snapshot: Snapshot, *, seconds: float, aske
         return "patience"
     if options.stop_early and champion and options.validates(generation):
         progressed = max(last_progress(champion), renewed)
-        if generation - progressed >= max(PATIENCE, progressed):
+        if generation - progressed >= max(_patience(options, champion), progressed):
             return "converged"
     if options.minutes and generation and seconds >= 60 * options.minutes:
         return "minutes"
     return None
+
+
+def _patience(options: Options, champion: Champion) -> int:
+    """Where scores are noisy, a lucky one can stand for long while the search still gains, so it waits longer.
+
+    That is not so where readouts are fitted: there early networks are good, and late ones learn the examples by heart.
+    """
+    is_noisy = champion.entry.validation.stderr and not options.fit_readout
+    return max(PATIENCE, options.generations // 3) if is_noisy else PATIENCE
 
 
 def to_checkpoint(snapshot: Snapshot, seconds: float, logs: dict[str, int]) -> Checkpoint:

@@ -78,7 +78,7 @@ class Grid:
         """The values at each point, as JSON holds them."""
         return {name: {key: x.shown for key, x in choices.items()} for name, choices in self.points.items()}
 
-    def experiment(self, point: str) -> Experiment:
+    def experiment(self, point: str, quiet: bool = True) -> Experiment:
         choices = self.points[point]
         given = self._settings(choices)
         of_task = tuple(choice.name for key, choice in choices.items() if key.partition(".")[0] == "task")
@@ -91,7 +91,7 @@ class Grid:
             if key.startswith(("task", "network")) or not isinstance(choice.shown, float)
         )
         known = {"backend": self._backends[shaping]} if shaping in self._backends else {}
-        experiment = stored.resolve_new(given, {"task": self._tasks[of_task]}, known)
+        experiment = stored.resolve_new(given, {"task": self._tasks[of_task]}, known, quiet=quiet)
         self._backends[shaping] = experiment.options.backend
         return experiment
 

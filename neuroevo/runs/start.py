@@ -79,7 +79,7 @@ def evolve(
     caller, options, seeds = _caller(quiet, callback), _options(options), _seeds(seeds)
     if seeds is not None and "seed" in options:
         raise UsageError("give seed or seeds, not both.")
-    experiment = stored.resolve_new({"task": task, "network": network, "strategy": strategy, **options})
+    experiment = stored.resolve_new({"task": task, "network": network, "strategy": strategy, **options}, quiet=quiet)
     return _runs(begin(experiment, None if out is None else Path(out), seeds, caller, may_repeat=out is not None))
 
 
@@ -180,7 +180,7 @@ def begin_sweep(
     experiments = {}
     for point in grid.points:
         with sweeps.naming(point):
-            experiments[point] = grid.experiment(point)
+            experiments[point] = grid.experiment(point, caller.quiet)
     plan = Plan(grid.shown(), _seeds_to_run(next(iter(experiments.values())), seeds))
     jobs = [Job(place, seed, experiments[point], Path.cwd()) for point, seed, place in plan.runs()]
     driver = Sweep(out, jobs, caller, allow_changes=allow_changes, plan=plan)

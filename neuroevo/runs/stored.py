@@ -94,10 +94,14 @@ def _working_in(directory: Path) -> Iterator[None]:
             sys.path[sys.path.index(full)] = entry
 
 
-def resolve_new(*layers: Layer) -> Experiment:
+def resolve_new(*layers: Layer, quiet: bool = True) -> Experiment:
     """`resolve`, where `init` may also be a run. A run's folder knows the files of its own code, unlike its policy."""
     given = merge(*layers)
     member = settings.convert("member", given.pop("member", None), int, None)
+
+    def trying(question: str) -> None:
+        if not quiet and collectives.is_first():
+            terminal.say(f"trying first {question}")
 
     def from_run(place: Path, champion: Policy) -> Experiment:
         return resolve(given, {"init": with_record(place, members.policy_of(place, champion, member))})
@@ -116,7 +120,7 @@ def resolve_new(*layers: Layer) -> Experiment:
             folder.require_run(place)
     if member is not None:
         raise UsageError("a member is one network of an earlier run. Give the folder of that run as --init.")
-    return resolve(given)
+    return resolve(given, trying=trying)
 
 
 def code_of(network: Network) -> Table:
