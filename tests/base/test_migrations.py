@@ -22,7 +22,7 @@ CONTINUED = {
     for name, metrics in json.loads(path.read_text()).items()
 }
 RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("format*/**/config.toml"))
-POLICIES = [f"{run}/policy.npz" for run in RUNS] + ["format2/chip.npz", "format2/simulator.npz"]
+POLICIES = [f"{run}/policy.npz" for run in RUNS] + [f"format{n}/{x}.npz" for n in (2, 3) for x in ("chip", "simulator")]
 # Another processor rounds differently. A lost moment of Adam's or another key moves these metrics by over 1%.
 CLOSE = {"rel": 2e-3, "abs": 1e-5}
 
@@ -85,8 +85,19 @@ def test_the_runs_hold_what_format_2_added():
     assert [list(leaf.counts) for leaf in blackjack.leaves] == [[32], [11], [2]]
 
 
+def test_the_runs_hold_what_format_3_added():
+    front, repertoire, plastic, windows = (
+        ne.load(FIXTURES / "format3" / name) for name in ("front", "repertoire", "plastic", "windows")
+    )
+    for run in (front, repertoire):
+        assert len(run.archive) == run.result["members"] == len((run.folder / "archive.csv").read_text().split()) - 1
+        assert all(member.policy.network.hidden == (5,) for member in run.archive)
+    assert (plastic.policy.network.plasticity, plastic.config["mismatch"]) == ("modulated", 0.1)
+    assert (windows.policy.network.neuron, windows.policy.window) == ("rf", 12)
+
+
 def test_runs_of_all_formats_are_compared_and_exported(tmp_path):
-    runs = [FIXTURES / name for name in CONTINUED if not name.startswith("format3")]
+    runs = [FIXTURES / name for name in CONTINUED]
     table = printed("compare", *runs, "--csv", tmp_path / "table.csv")
     assert len((tmp_path / "table.csv").read_text().splitlines()) == 1 + len(runs), table
     printed("export", FIXTURES / "format1/continued", tmp_path / "a.nir", "--no-readout", "--dt", 0.1)
@@ -101,7 +112,7 @@ def test_a_run_scores_and_goes_on_as_it_did(name, tmp_path):
     history, flags = before.history, ["--task", run.with_name("rings.py")] * (run.name == "own")
     report, figures = evaluated(run, *flags), ("test_score", "test_count", "test_firing_rate", "synaptic_operations")
     assert report["changed"] == []
-    if run.name in ("table", "unset"):  # three of their twelve test rows repeat the inputs of earlier ones
+    if name in ("format2/table", "format2/unset"):  # three of their twelve test rows repeat the inputs of earlier ones
         assert (before.result["test_count"], report["test_count"]) == (12, 9)
     else:
         assert [report[x] for x in figures] == pytest.approx([before.result[x] for x in figures], **CLOSE)
