@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from neuroevo import kernels
 from neuroevo.base import devices
 from neuroevo.base.errors import UsageError
 from neuroevo.engine import figures, firing
@@ -37,10 +38,7 @@ class Evolution(Generation):
 
         ask_key, task_key, tell_key = jax.random.split(jax.random.wrap_key_data(key), 3)
         population, progress = self.ask(ask_key, progress)
-        map_chunks: devices.MapChunks | None = None
-        if self.backend == "events":
-            from neuroevo.kernels.events.taking import map_chunks  # on use, as in `kernels.load`
-
+        if map_chunks := kernels.map_chunks(self.backend):
             population = devices.on_every_core(population, self.mesh)
         results = devices.spread(
             evaluate, (task_key, progress, data, level), population, self.mesh, self.chunk, map_chunks

@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar, cast
 import jax
 from jax import Array
 
+from neuroevo.base.devices import MapChunks
 from neuroevo.base.errors import UsageError, check_choice
 from neuroevo.kernels import xla
 from neuroevo.kernels.cell import Cell
@@ -58,6 +59,11 @@ def pack(backend: str, tree: Tree) -> Tree:
         return load(backend).pack(tree) if backend == "events" else tree  # type: ignore[attr-defined]
     except Unsupported as reason:
         raise refusal(backend, reason) from reason
+
+
+def map_chunks(backend: str) -> MapChunks | None:
+    """The back end's own way to share the chunks of a population among cores, if it has one."""
+    return getattr(load(backend), "map_chunks", None)
 
 
 def run(backend: str, spec: Spec, layer: Layer, state: State, inputs: Inputs) -> tuple[State, Trace]:

@@ -26,8 +26,8 @@ LARGE = 8192  # parameters; from here on, the search takes smaller steps
 # The budgets, for each member of the population: steps of a control task, and updates of a neuron on a data set.
 CONTROL_WORK, DATA_WORK = 4e6, 4e8
 
-# The two controllers that race. The second is for a task that needs memory: unlike a membrane, a synapse does not forget
-# when its neuron fires.
+# The two controllers that race. The second is for a task that needs memory: unlike a membrane, a synapse does not
+# forget when its neuron fires.
 REACTING: Layer = {"evolve": ("weights", "bias", "tau", "readout.tau")}
 REMEMBERING: Layer = {
     "neuron": "cuba",
@@ -101,6 +101,8 @@ def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer
         network["input_scale"] = "shared"
     # Where the readout is solved for or gradients teach, more neurons do no harm. Recurrence makes them expensive.
     is_wide = (chosen.fits_readout or chosen.gradient) and (network | dict(chosen.network)).get("recurrence") == "none"
+    is_free = np.min(chosen.network.get("density", 1)) == 1 and chosen.network.get("plasticity") is None
+    is_bred = is_wide and is_free and chosen.fits_readout
     if is_wide:
         network["hidden"] = (512 if labels >= FEW and train.channels >= 256 else 256,)
     elif chosen.gradient and labels >= FEW and train.channels >= 64:
@@ -111,12 +113,12 @@ def for_data(train: Examples, readout: str, batch: int, chosen: Chosen) -> Layer
     if chosen.gradient:
         generations = _rounded(min(20 * labels / batch, 3 * DATA_WORK / work), 600, 5000)
         # So that little is left of a random start, and much of a bred one.
-        strategy = {"weight_decay": 0.005 if is_wide and chosen.fits_readout else round(100 / generations, 3)}
+        strategy = {"weight_decay": 0.005 if is_bred else round(100 / generations, 3)}
     else:
         effort = np.clip(labels / 3000, 1, 5)  # with many labels, a longer run goes on learning
-        generations = _rounded(effort * DATA_WORK / work, 100 if is_wide else 300, round(2000 * min(effort, 2), -2))
+        generations = _rounded(effort * DATA_WORK / work, 100 if is_bred else 300, round(2000 * min(effort, 2), -2))
         strategy = {"sigma": 0.3, "learning_rate": 0.15, "weight_decay": 0.03 if labels < FEW else 0.005}
-        if is_wide:  # it starts from bred neurons, which large steps would spoil
+        if is_bred:  # large steps would spoil its neurons
             strategy = {"sigma": 0.2, "learning_rate": 0.05, "weight_decay": 0.005}
     run: Layer = {
         "generations": generations,

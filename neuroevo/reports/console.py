@@ -121,7 +121,10 @@ class Health:
 def test(result: Mapping[str, Any], sample: str = "") -> str:
     """The figures of a test, from their entries in result.json. `sample` says what the score is a mean over."""
     name = {"balanced_accuracy": "(balanced accuracy)", "r2": "(R2)"}.get(result.get("score_name", ""))
-    parts = [" ".join(filter(None, ["test score", number(result["test_score"], result["test_stderr"]), name, sample]))]
+    if result["test_stderr"] == 0:  # two equal scores do not make a certain one, so say how many there were
+        sample = sample or f"in all of {result['test_count']:,} cases"
+    score = number(result["test_score"], result["test_stderr"] or None)
+    parts = [" ".join(filter(None, ["test score", score, name, sample]))]
     if result["test_balanced_accuracy"] is not None and name is None:
         parts.append(f"balanced accuracy {number(result['test_balanced_accuracy'])}")
     lines = [", ".join([*parts, f"firing rate {number(result['test_firing_rate'])}"])]

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import neuroevo as ne
+from neuroevo.engine import trials
 from neuroevo.engine.resolution import resolve
 from neuroevo.model import inputs
 from neuroevo.runs import config
@@ -90,6 +91,11 @@ def test_a_network_is_wide_only_where_its_readout_is_fitted(shape, given, expect
     assert (neuron, recurrence, list(hidden), found["fit_readout"]) == expected
 
 
+def test_only_a_layer_that_is_bred_takes_small_steps():
+    task = data(RNG.normal(size=(60, 5)))
+    assert [search(task, network=given)[2] for given in ({}, {"density": 0.5})] == [0.05, 0.15]
+
+
 def test_a_fit_that_was_asked_for_and_cannot_be_made_is_refused():
     with pytest.raises(ne.UsageError, match="no classification or regression"):
         settings(free(), fit_readout=True)
@@ -147,8 +153,67 @@ def test_a_trial_finds_how_large_the_actions_should_be(best, low, high):
         return (jax.random.normal(key, (2,)),) * 2
 
     task = ne.control(reset, step, actions=ne.Continuous(3), steps=5, episodes=1)
-    assert low <= settings(task)["network"]["readout_gain"] <= high
-    assert settings(task, network={"readout_gain": 1.5})["network"]["readout_gain"] == 1.5
+    assert low <= settings(task, generations=100)["network"]["readout_gain"] <= high
+    assert settings(task, generations=100, network={"readout_gain": 1.5})["network"]["readout_gain"] == 1.5
+
+
+def cued(shown_for):
+    """Name a cue in the twelfth step. It is seen in the first `shown_for` steps."""
+
+    def reset(key):
+        cue = jax.random.randint(key, (), 0, 2)
+        return (0, cue), 2.0 * cue[None] - 1
+
+    def step(key, state, action):
+        time, cue = state[0] + 1, state[1]
+        return (time, cue), (2.0 * cue[None] - 1) * (time < shown_for), 1.0 * (time == 12) * (action == cue), False
+
+    return ne.control(reset, step, actions=ne.Discrete(2), steps=12)
+
+
+@pytest.mark.slow
+def test_a_run_finds_that_its_task_needs_memory_and_its_config_says_so(tmp_path, capsys):
+    task = cued(shown_for=1)
+    run = ne.evolve(task, target=1.0, out=tmp_path / "run")
+    assert run.result["test_score"] > 0.95 and run.config["network"]["neuron"] == "cuba"
+    assert "trying first whether a long memory helps" in capsys.readouterr().out
+    assert settings(task, network={"hidden": 8}, strategy="snes")["network"]["neuron"] == "cuba"
+    for given in ({"network": {"ticks": 3}}, {"network": {"encoder": "latency"}}, {"generations": 200}):
+        assert settings(task, **given)["network"]["neuron"] == "lif"
+
+
+@pytest.mark.slow
+def test_a_task_that_needs_no_memory_keeps_the_usual_network():
+    network = settings(cued(shown_for=12), backend="auto")["network"]
+    assert (network["neuron"], network["ticks"]) == ("lif", 4) and "readout.tau" in network["evolve"]
+
+
+def curve(best, usual):
+    return np.stack(np.broadcast_arrays(best, usual), 1)
+
+
+def test_only_a_population_that_has_risen_to_one_score_has_solved_its_task():
+    rising, luck = np.minimum(np.arange(60.0), 30), RNG.random(60)
+    assert trials.is_solved(curve(30.0, rising))
+    assert not trials.is_solved(curve(30.0, rising)[:25])  # most are still well under the best
+    assert not trials.is_solved(curve(-200.0, np.full(60, -200.0)))  # no reward was ever found
+    assert not trials.is_solved(curve(rising + luck, rising + luck))  # all tie, at whatever the episodes give
+
+
+def test_a_lead_counts_if_it_is_large_and_no_luck():
+    usual = np.minimum(np.arange(60.0), 30) + RNG.normal(0, 5, 60) * (np.arange(60) > 0)  # both have this luck
+    assert trials.leads(curve(0, usual * 1.2), curve(0, usual))
+    assert not trials.leads(curve(0, usual * 1.05), curve(0, usual))
+    assert not trials.leads(curve(0, usual + 6 + 40 * (-1) ** np.arange(1, 61) * (np.arange(60) > 0)), curve(0, usual))
+    assert not trials.leads(curve(0, usual), curve(0, usual))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("noise", "generations"), [(0.0, 210), (1.0, 310)])
+def test_a_run_waits_longer_for_a_gain_where_scores_are_noisy(noise, generations, tmp_path):
+    task = ne.Task(lambda net, key: noise * jax.random.normal(key), inputs=1, outputs=1)
+    result = ne.evolve(task, **SMALL, generations=900, stop_early=True, quiet=True, out=tmp_path / "run").result
+    assert (result["stopped"], result["generations"]) == ("converged", generations)
 
 
 def test_the_offered_centre_is_an_average_and_the_search_is_unchanged():
@@ -217,12 +282,8 @@ def test_many_labels_lower_a_weight_decay_and_never_turn_one_on():
 
 
 def test_pruning_may_end_anywhere_within_the_length_that_a_task_suggests():
-    assert (
-        resolve(
-            {"task": "maze", "prune": 0.5, "prune_until": 900, "backend": "xla", "network": {"readout_gain": 2.0}}
-        ).options.generations
-        == 2000
-    )
+    given = {"task": "maze", "prune": 0.5, "prune_until": 900, "backend": "xla"}
+    assert resolve(given, trying=None).options.generations == 2000
 
 
 def test_a_wild_cell_is_moved_in_and_rare_flags_and_pulses_stay():

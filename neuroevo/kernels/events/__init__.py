@@ -16,8 +16,9 @@ narrow, slots      a step of a small network, and its weights. `episodes` uses t
 from neuroevo.kernels.events.layers import check, prepare, run
 from neuroevo.kernels.events.packing import pack
 from neuroevo.kernels.events.projection import project
+from neuroevo.kernels.events.taking import map_chunks
 
-__all__ = ["check", "pack", "prepare", "project", "run"]
+__all__ = ["check", "map_chunks", "pack", "prepare", "project", "run"]
 
 PLATFORMS = ("cpu",)
 INTERPRETS = False
