@@ -14,6 +14,7 @@ def low_rank_es(
     weight_decay: float = 0.03,
     noise: str = "quick",
     average: float = 0.0,
+    retreat: float = 0.0,
     horizon: int = 1000,
 ) -> ne.Strategy:
     """open_es with low-rank mutations: candidates share one weight matrix. The fastest on large networks.
@@ -28,6 +29,7 @@ def low_rank_es(
         weight_decay: the pull towards zero, as in AdamW.
         noise: quick (nearly normal) or exact (normal, and slower).
         average: what is validated is the mean of the centres in about this last share of the generations so far.
+        retreat: the share by which the readout shrinks when all candidates are tied, until mutations matter again.
         horizon: the generations that the cosine schedules span (those of the run).
     """
     return ne.mirrored_es(
@@ -38,4 +40,5 @@ def low_rank_es(
         weight_decay=weight_decay,
         noise=noise,
         average=average,
+        retreat=retreat,
     )

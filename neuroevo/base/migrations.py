@@ -32,8 +32,8 @@ ADDED: list[tuple[int, str, str | None, Table]] = [
         None,
         {"plasticity": "none", "plastic": ["readout"], "coefficients": "each", "readout_post": "value"},
     ),
-    (3, "strategy", "open_es", {"average": 0.0}),
-    (3, "strategy", "low_rank_es", {"average": 0.0}),
+    (3, "strategy", "open_es", {"average": 0.0, "retreat": 0.0}),
+    (3, "strategy", "low_rank_es", {"average": 0.0, "retreat": 0.0}),
     (3, "task", "dataset", {"class_weight": "none", "keep": ["all"]}),
 ]
 HAD_A_VERSION = ("dataset", "randman")  # tasks whose setting `version` chose how the data was made

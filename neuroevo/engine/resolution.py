@@ -127,7 +127,7 @@ class Draft:
 def resolve(*layers: Layer, tuned: bool = True, trying: Announce | None = lambda question: None) -> Experiment:
     """The experiment that the user's `layers` describe. Without `tuned`, the task's tuning plays no part.
 
-    `trying` is told of each trial before it starts. With None, there are none.
+    `trying` gets a line before each trial, and one after it. With None, there are none.
     """
     given = merge(*layers)
     draft = Draft(given, tuned, {})
@@ -163,22 +163,33 @@ def _by_trials(draft: Draft, announce: Announce) -> Table:
         machine = {"backend": options.backend, "chunk": options.chunk}
         return resolve({"task": task, "network": network, "strategy": "open_es"}, plain, machine, trying=None)
 
-    def answer(question: str, trial: Callable[[], Table]) -> Table:
+    def answer(question: str, trial: Callable[[], tuple[Table, str]]) -> Table:
         answers = _answers.setdefault(task, {})
         if question not in answers:
-            announce(question)
-            answers[question] = trial()
+            announce(f"trying first {question}")
+            answers[question], verdict = trial()
+            announce(f"  {verdict}")
         return answers[question]
 
     def first_actions() -> Table:
         if isinstance(actions, Discrete) or "readout_gain" in draft.tuning["network"]:
             return {}
-        return answer("how large the first actions should be", lambda: trials.first_actions(usual({})))
+        return answer("how large the first actions should be", action_size)
 
-    def memory(gain: Table, length: int) -> Table:
+    def action_size() -> tuple[Table, str]:
+        gain = trials.first_actions(usual({}))
+        return {"readout_gain": gain}, f"a readout_gain of {gain:g} suits them"
+
+    def memory(gain: Table, length: int) -> tuple[Table, str]:
         quick = trials.race(usual(gain | REACTING), length)
-        wins = not trials.is_solved(quick) and trials.leads(trials.race(usual(gain | REMEMBERING), length), quick)
-        return REMEMBERING if wins else REACTING
+        if trials.is_solved(quick):
+            return REACTING, "the task is solved without it"
+        slow = trials.race(usual(gain | REMEMBERING), length)
+        if trials.leads(slow, quick):
+            return REMEMBERING, "it does"
+        if trials.has_learnt(quick) or trials.leads(quick, slow):
+            return REACTING, "it does not"
+        return REMEMBERING, "nothing is learnt without it, so it is taken"
 
     tried = first_actions() if "readout_gain" not in decided and options.generations >= FEWEST_FOR_TRIAL else {}
     has_time = options.generations >= FEWEST_FOR_RACE and (options.minutes or 1) >= 1 and task.simulator is None

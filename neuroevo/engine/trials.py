@@ -20,7 +20,7 @@ LAP = 20  # generations. A race is decided by its last lap
 CLEAR_LEAD = 0.1  # as a share of all that the leader has gained
 
 
-def first_actions(trial: Experiment) -> dict[str, float]:
+def first_actions(trial: Experiment) -> float:
     """The largest readout gain at which the best mutants of a fresh network do well.
 
     A pendulum must be pushed hard before anything is learnt, while a quadrotor crashes at once unless its actions are
@@ -38,7 +38,7 @@ def first_actions(trial: Experiment) -> dict[str, float]:
     largest = int(np.argmax(gains >= ENOUGH * gains.max()))
     # Where large actions do harm, stay well clear of them: a step of the search goes further than a mutation.
     share = SHARES[min(largest + 1, len(SHARES) - 1)] if largest else 1.0
-    return {"readout_gain": round(trial.network.readout_gain * share, 4)}
+    return round(trial.network.readout_gain * share, 4)
 
 
 def race(trial: Experiment, generations: int) -> np.ndarray:
@@ -57,6 +57,12 @@ def is_solved(curve: np.ndarray) -> bool:
         return False
     best, usual = curve[-LAP:].T
     return bool(best.min() == best.max() and best[-1] - usual[-1] < 0.01 * (best[-1] - curve[0, 1]))
+
+
+def has_learnt(curve: np.ndarray) -> bool:
+    """Whether the last lap was better than the first by more than luck explains."""
+    first, last = curve[:LAP, 1], curve[-LAP:, 1]
+    return bool(last.mean() - first.mean() > 2 * np.sqrt((first.var() + last.var()) / LAP))
 
 
 def leads(curve: np.ndarray, other: np.ndarray) -> bool:

@@ -59,7 +59,7 @@ def for_any(chosen: Chosen) -> Layer:
 def for_control(steps: int, size: int, chosen: Chosen) -> Layer:
     """`steps` are a candidate's in a generation, and `size` is the number of inputs and outputs."""
     network = {"hidden": (32 if size <= 32 else 64,), "ticks": 4, "tau": 4.0, "gain": 2.0, "readout_gain": 2.0}
-    strategy = {"sigma": 0.3, "learning_rate": 0.15, "learning_rate_decay": 0.2, "weight_decay": 0.01}
+    strategy = {"sigma": 0.3, "learning_rate": 0.15, "learning_rate_decay": 0.2, "weight_decay": 0.01, "retreat": 0.2}
     generations = _rounded(CONTROL_WORK / steps, 300, 2000)
     run: Layer = {"generations": generations, "network": network, "strategy": {} if chosen.gradient else strategy}
     if chosen.network.get("plasticity") is not None:  # a synapse only shows what it has learnt when its neuron fires
@@ -79,7 +79,7 @@ def for_simulator(chosen: Chosen) -> Layer:
         "validation_episodes": 32,
         "test_episodes": 100,
         "network": {"hidden": (32,), "recurrence": "none", "tau": 4.0, "gain": 2.0, "readout_gain": 2.0},
-        "strategy": {"population": 32, "sigma": 0.6, "learning_rate_decay": 0.2, "weight_decay": 0.1},
+        "strategy": {"population": 32, "sigma": 0.6, "learning_rate_decay": 0.2, "weight_decay": 0.1, "retreat": 0.2},
     }
 
 

@@ -24,6 +24,7 @@ Sampler = Callable[..., Array]  # like `normal`
 
 NOISES: dict[str, Sampler] = {"quick": quick_normal, "exact": normal}
 MAX_RANK = 64
+READOUT = ("readout.weight", "readout.bias")
 BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8  # Adam's
 COMPARED_IN_PAIRS = 1024  # candidates, up to which that ranks them as fast as sorting, and compiles far faster
 SUMMED_AT_ONCE = 2**18  # numbers of noise that a CPU draws and sums while they are in its cache
@@ -63,6 +64,7 @@ def mirrored_es(
     rank: int | None = None,
     noise: str = "exact",
     average: float = 0.0,
+    retreat: float = 0.0,
 ) -> Strategy:
     """Open_ES with mirrored pairs and centred ranks.
 
@@ -74,6 +76,7 @@ def mirrored_es(
         rank: perturb each matrix by a product of two thin factors, which the kernels never multiply out.
         noise: exact for `ne.normal`, or quick for nearly normal values that take a fraction of the time.
         average: the centre that it offers is the mean over about this last share of the generations so far.
+        retreat: the share by which the readout shrinks when all candidates are tied.
     """
     check_count("strategy.population", population, low=2, high=2**24)
     if population % 2:
@@ -85,6 +88,7 @@ def mirrored_es(
         check_count("strategy.rank", rank, high=MAX_RANK)
     check_choice("strategy.noise", noise, NOISES)
     check_number("strategy.average", average, high=1)
+    check_number("strategy.retreat", retreat, high=1)
     draw = functools.partial(_noise, NOISES[noise], rank)
 
     def init(key: Array, genome: Genome) -> MirroredState:
@@ -118,7 +122,8 @@ def mirrored_es(
             moved = old.mean + jnp.float32(-1 * learning_rate(old.generation_counter)) * step
             std = sigma(old.generation_counter)
         # A population that is all tied says nothing, and weight decay alone would let the network fall silent.
-        centre = jnp.where(fitness.min() == fitness.max(), old.mean, moved)
+        stays = _with_smaller_readout(layout, old.mean, 1 - tunable(retreat)) if retreat else old.mean
+        centre = jnp.where(fitness.min() == fitness.max(), stays, moved)
         adam = moments, None, Counter(moments.count)
         if averaged is not None:
             averaged += (centre - averaged) / (1 + tunable(average) * old.generation_counter.astype(jnp.float32))
@@ -131,6 +136,15 @@ def mirrored_es(
         return {"sigma": state.evosax.std, "learning_rate": learning_rate(state.evosax.generation_counter - 1)}
 
     return Strategy(init, ask, tell, mean, decode=decode, mirrored=True, metrics=metrics)
+
+
+def _with_smaller_readout(layout: Layout, centre: Array, factor: Array) -> Array:
+    """Luck can drive a readout so far that no mutation changes a choice, and the search would stay there for good.
+
+    A smaller one makes the same choices, but mutations can turn them again.
+    """
+    genome = layout.unflatten(centre)
+    return layout.flatten({name: factor * x if name in READOUT else x for name, x in genome.items()})
 
 
 def _adam(gradient: Array, old: Moments) -> tuple[Array, Moments]:

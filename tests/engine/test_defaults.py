@@ -296,3 +296,33 @@ def test_a_wild_cell_is_moved_in_and_rare_flags_and_pulses_stay():
     assert task.data["test"].x.max() == 1e9
     series = ne.classification(train=(x[..., None], y), **{k: (a[..., None], b) for k, (a, b) in held_out.items()})
     assert series.data["train"].x.max() == 1e9
+
+
+def test_luck_is_not_taken_for_learning():
+    luck = np.random.default_rng(1).normal(0, 1, 200)
+    assert not trials.has_learnt(curve(0.0, luck)) and not trials.has_learnt(curve(0.0, np.full(200, -200.0)))
+    assert trials.has_learnt(curve(0.0, luck + np.linspace(0, 2, 200)))
+
+
+@pytest.mark.parametrize(("fitness", "factor"), [(np.ones(8), 0.75), (np.arange(8.0), None)], ids=["tied", "ranked"])
+def test_only_a_tie_shrinks_the_readout_and_nothing_else(fitness, factor):
+    genome, centres = {"layer0.input": jnp.ones((2, 3)), "readout.weight": jnp.full((3, 2), 4.0)}, []
+    for retreat in (0.0, 0.25):
+        strategy = ne.strategy("open_es", population=8, retreat=retreat)
+        members, state = strategy.ask(jax.random.key(1), strategy.init(jax.random.key(0), genome))
+        centres.append(strategy.mean(strategy.tell(None, state, members, fitness)))
+    np.testing.assert_array_equal(centres[1]["layer0.input"], centres[0]["layer0.input"])
+    np.testing.assert_array_equal(centres[1]["readout.weight"], (factor or 1) * centres[0]["readout.weight"])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:for 10 generations")
+def test_a_controller_that_always_makes_one_choice_recovers(tmp_path):
+    task, network = cued(shown_for=12), ne.Network(hidden=8, recurrence="none", ticks=2)
+    weights = {"layer0.input": np.linspace(-2, 2, 8)[None], "readout.weight": np.zeros((8, 2))}
+    stuck = ne.Policy(network, weights | {"readout.bias": np.array([50.0, -50.0])}, decoding=task.decoding)
+    scores = []
+    for strategy in (ne.strategy("open_es", retreat=0), None):
+        run = ne.evolve(task, None, strategy, init=stuck, generations=80, quiet=True, out=tmp_path / str(len(scores)))
+        scores.append(run.result["test_score"])
+    assert scores == [run.result["test_idle_score"], 1] and scores[0] == pytest.approx(0.5, abs=0.05)
