@@ -17,14 +17,16 @@ from sklearn.utils import Tags, check_array, check_consistent_length, check_rand
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from neuroevo.base.settings import describe
 from neuroevo.data.recipe import Column
 from neuroevo.data.splits import NO_TEST
-from neuroevo.engine.experiment import Experiment
+from neuroevo.engine.experiment import Experiment, Options
 from neuroevo.engine.readout import ReadoutFit
 from neuroevo.model.policy import Policy
 from neuroevo.problems import supervised
 from neuroevo.problems.task import seen_on
 from neuroevo.runs import prepared, stored
+from neuroevo.runs.config import misplaced
 from neuroevo.runs.loop import Caller, Loop
 
 Inputs = np.ndarray | list[np.ndarray]  # [N, C], [N, T, C], or N series [T_i, C]
@@ -118,6 +120,8 @@ class _Spiking(BaseEstimator):
         of_task, layers = {}, []
         for key, value in (given | dict(self.settings or {})).items():
             section, _, name = key.rpartition(".")
+            if not section and name not in (known := [*describe(Options), "strategy", "member"]):
+                raise misplaced("setting", name, known)
             if section == "task":
                 of_task[name] = value
             else:

@@ -13,11 +13,12 @@ from neuroevo.engine.scoring import require_new_examples, rollout
 from neuroevo.formats import c, nir, policy_file
 from neuroevo.formats.c.selftest import Recording, joined
 from neuroevo.formats.chip_arrays import to_chip
+from neuroevo.model.faults import Faults
 from neuroevo.model.policy import Policy
 from neuroevo.model.precision import PRECISIONS
 from neuroevo.problems import supervised
 from neuroevo.problems.task import Task, data_set, is_data_set
-from neuroevo.reports.console import number
+from neuroevo.reports.console import number, under
 from neuroevo.runs import config as configs
 from neuroevo.runs import folder, stored
 
@@ -122,8 +123,9 @@ def _rounded(policy: Policy, precision: str, test: Callable[[], stored.Retest]) 
     except UsageError as reason:
         warn(f"the rounded network is not tested, since {reason}")
     else:
-        print(f"test score before rounding: {number(before, before.stderr)} ({policy.network.precision})")
-        print(f"test score after rounding:  {number(after, after.stderr)} ({precision})")
+        faults = under(Faults(**test().faults))
+        print(f"test score before rounding: {number(before, before.stderr)} ({policy.network.precision}){faults}")
+        print(f"test score after rounding:  {number(after, after.stderr)} ({precision}){faults}")
     return rounded
 
 

@@ -127,12 +127,12 @@ def listing(section: str, function: Callable[..., Any], values: Mapping[str, Any
     for name, setting in settings.describe(function).items():
         if only and name not in only:
             continue
-        value = values.get(name, setting.default)
+        value, meaning = values.get(name, setting.default), setting.help
         if not section and isinstance(value, bool):  # a switch
-            flag = _spelt(f"no-{name}" if value else name)
+            flag, meaning = (_spelt(f"no-{name}"), f"turns off: {meaning}") if value else (_spelt(name), meaning)
         else:
             flag = f"{_spelt(f'{section}.{name}' if section else name)} {_shown(value)}"
-        text = textwrap.fill(setting.help, 120, initial_indent=f"  {flag:<35} ", subsequent_indent=" " * 38)
+        text = textwrap.fill(meaning, 120, initial_indent=f"  {flag:<35} ", subsequent_indent=" " * 38)
         lines.append(text or f"  {flag}")
     return "\n".join(lines)
 

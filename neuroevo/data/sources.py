@@ -84,6 +84,8 @@ def read_examples(
     options |= {"steps": steps, "bin_width": bin_width, "channels": channels}
     options = {name: value for name, value in options.items() if value is not None}
     recipe, classes = _training_set(like)
+    if window not in (None, recipe.window):  # the stride of another window does not suit this one
+        recipe = dataclasses.replace(recipe, stride=None)
     recipe = dataclasses.replace(recipe, **options)
     is_folder = isinstance(path, str | os.PathLike) and os.path.isdir(os.path.expanduser(path))
     if window is not None or (is_folder and like is None and layout is None):

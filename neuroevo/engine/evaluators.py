@@ -38,7 +38,7 @@ from neuroevo.problems.simulators import simulator as simulators
 from neuroevo.problems.simulators.messages import Played
 from neuroevo.problems.simulators.networks import Form, Setup
 from neuroevo.problems.task import Data, Episode, Outcome, Task, data_set, has_levels, judge
-from neuroevo.search.goals import COSTS, SCORE
+from neuroevo.search.goals import COSTS, SCORE, Goals
 from neuroevo.search.strategy import Population
 
 KeyWords = np.ndarray  # a random key as uint32[2]
@@ -135,8 +135,8 @@ class Evaluator(abc.ABC):
         each = [x._replace(metrics={name: x.metrics.get(name, np.full(2, np.nan)) for name in names}) for x in each]
         return jax.tree.map(lambda *x: np.array(x, np.float32)[np.arange(len(weights.shift)) % count], *each)
 
-    def check(self) -> None:  # noqa: B027 (a simulator was tried when its task was made)
-        """Shows a mistake in the task's score now, and not after a run."""
+    def check(self, goals: Goals) -> None:  # noqa: B027 (a simulator was tried when its task was made)
+        """Shows a mistake in the task's score now, and not after a run. It must have the metrics of `goals`."""
 
     def start_compiling(self) -> None:  # noqa: B027 (workers compile for themselves)
         """Prepares `sample` in the background."""
@@ -239,9 +239,10 @@ class InPrograms(Evaluator):
         reason = self.task.why_stepwise(self.network, self.backend)
         return f"step by step, which is slower: {reason}" if reason else "whole, in one kernel"
 
-    def check(self) -> None:
+    def check(self, goals: Goals) -> None:
         for split in ("validation", "test"):
-            self.program.trace(*self._shapes(split))
+            for scored in self.program.trace(*self._shapes(split)).values():
+                figures.of_metrics(goals, scored.metrics, "score too")
 
     def start_compiling(self) -> None:
         self.program.compile(*self._shapes("validation"))

@@ -30,7 +30,7 @@ def of_metrics(goals: Goals, metrics: Mapping[str, Array], source: str) -> dict[
     for name, own in metric_names(goals).items():
         if own not in metrics:
             error = unknown("objective or descriptor", name, [SCORE, *metrics, *COSTS])
-            raise UsageError(f"{error} (A metric must come from the task's {source}.)")
+            raise UsageError(f"{error} (A metric must come from the task's {source}. What a run tests is 'score'.)")
     return {name: metrics[own] for name, own in metric_names(goals).items()}
 
 

@@ -1,6 +1,7 @@
 """What a run prints: what it read and built, its progress, warnings about its health, and its result."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -92,10 +93,14 @@ class Health:
     def __init__(self) -> None:
         self.streaks: dict[str, int] = {}
         self.has_had_differences = self.has_had_gradient = False
+        self.best = -math.inf
 
     def watch(self, line: Mapping[str, Any], tied: bool) -> None:
         rate, failed = line["firing_rate"], line["fitness_mean"] is None
-        self.has_had_differences |= not tied and not failed  # a solved task ties too, and that is no fault
+        self.has_had_differences |= not tied and not failed
+        self.best = self.best if failed else max(self.best, line["fitness_mean"])
+        # A solved task ties too, but at the best fitness that there has been.
+        stuck = tied and not failed and (not self.has_had_differences or line["fitness_mean"] < self.best)
         silent = rate is not None and rate < 1e-5  # mutations still raise a stray spike in a silenced network
         dropped = line.get("dropped") == 1
         flat = line.get("gradient_norm") == 0 and not dropped
@@ -109,7 +114,7 @@ class Health:
             "the gradient has been zero, so nothing is learnt. Make the fitness depend more smoothly on the network, "
             "or use --strategy open_es": flat and not self.has_had_gradient,
             "all candidates are tied, so there is nothing to select. Raise --strategy.sigma or --network.gain, or "
-            "make the reward depend more smoothly on the network": tied and not silent and not self.has_had_differences,
+            "make the reward depend more smoothly on the network": stuck and not silent,
         }
         for message, present in symptoms.items():
             streak = self.streaks.get(message, 0)
@@ -131,6 +136,8 @@ def test(result: Mapping[str, Any], sample: str = "") -> str:
     if "test_linear_score" in result:
         constant, linear = number(result["test_constant_score"]), number(result["test_linear_score"])
         lines.append(f"to compare: a constant answer scores {constant}, and a linear model {linear}")
+    if "test_idle_score" in result:
+        lines.append(f"to compare: a network whose outputs are all zero scores {number(result['test_idle_score'])}")
     if own := result["test_metrics"]:
         lines.append("the task's metrics: " + ", ".join(f"{printable(name)} {number(x)}" for name, x in own.items()))
     return "\n".join([*lines, *_costs(result)])

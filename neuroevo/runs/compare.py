@@ -133,7 +133,9 @@ class Comparison:
         names, seeds = self._names(), self._seeds()
         if self.columns:
             return tables.text([names, seeds, *self._columns(self.columns), *self._front()])
-        scores = self._columns([*self._present(OF_ARCHIVES), *OVERVIEW, *grouping.varied(self.groups)])
+        axes = [name for name in (self.score, self.against) if name and name not in (*COSTS, *self.own)]
+        shown = [*self._present(OF_ARCHIVES), *OVERVIEW, *grouping.varied(self.groups), *axes]
+        scores = self._columns(list(dict.fromkeys(shown)))
         parts = [tables.text([names, seeds, *scores, *self._front()])]
         if costs := self._columns(self._present([*COSTS, "dense_operations", *self.own])):
             parts.append(tables.text([names, *costs]))

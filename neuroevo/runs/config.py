@@ -1,6 +1,7 @@
 """Config files: TOML with the settings of a run at the top, then [task], [network] and [strategy]."""
 
 import dataclasses
+import difflib
 import os
 import tomllib
 from collections.abc import Callable, Iterable, Mapping
@@ -98,7 +99,12 @@ def misplaced(kind: str, name: str, known: Iterable[str], dashes: str = "") -> U
     for section, function in (("network", Network), ("strategy", default)):
         if name in settings.describe(function):
             return UsageError(f"unknown {kind} {dashes + name!r}. Did you mean '{dashes}{section}.{name}'?")
-    return unknown(kind, dashes + name, [dashes + (x.replace("_", "-") if dashes else x) for x in known])
+    choices = [dashes + (x.replace("_", "-") if dashes else x) for x in known]
+    if dashes and not difflib.get_close_matches(dashes + name, choices):
+        return UsageError(
+            f"unknown {kind} '--{name}'. If it is the task's, write --task.{name}. --help lists them all."
+        )
+    return unknown(kind, dashes + name, choices)
 
 
 def _plain(value: Any) -> Any:

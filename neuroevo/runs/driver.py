@@ -207,6 +207,9 @@ class Driver:
         return found
 
     def _edited(self, place: Path, name: str, now: object, before: object) -> UsageError:
+        if self.may_repeat and name in ("generations", "strategy.horizon"):  # after a resume, no value fits both
+            mend = f"Choose another --out, open that run with ne.load({str(place)!r}), or go on with `neuroevo resume`"
+            return UsageError(f"{name} is now {now}, but {place} was run with {before}. {mend}.")
         if name.partition(".")[0] == "task" and not self.may_repeat:
             mend = "go on with --allow-changes (allow_changes=True)"
         elif self.resuming:

@@ -44,7 +44,7 @@ class Run:
     folder: Path
     policy: Policy  # the champion
     config: dict[str, Any]  # config.toml
-    result: dict[str, Any] | None  # result.json; None until the run has finished
+    result: dict[str, Any] | None  # result.json, or a member's own figures; None until the run has finished
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -65,7 +65,7 @@ class Run:
     def _repr_html_(self) -> str | None:
         from neuroevo.runs import compare  # which imports this module
 
-        return compare.displayed(self)
+        return None if "member" in (self.result or {}) else compare.displayed(self)
 
 
 def shown(folder: Path) -> str:
@@ -78,14 +78,17 @@ def load(
 ) -> Run:
     """Opens a run's folder. It never runs stored code, so pass your own `neuron`, `chip` or `plasticity` again.
 
-    With `member`, its `policy` is that member of its front or repertoire, and not the champion.
+    With `member`, its `policy` and `result` are that member's of its front or repertoire, and not the champion's.
     """
     folder = Path(folder).resolve()
     require_run(folder)
     if not (folder / POLICY).exists():
         raise UsageError(f"{folder} has no policy yet. Let the run go on: neuroevo resume {quoted(folder)}")
     champion = load_policy(folder / POLICY, neuron=neuron, chip=chip, plasticity=plasticity)
-    return Run(folder, members.policy_of(folder, champion, member), configs.read(folder / CONFIG), read_result(folder))
+    policy, result = members.policy_of(folder, champion, member), read_result(folder)
+    if result is not None and member is not None:
+        result = members.Members(folder, champion)[member].result() | {"generations": result["generations"]}
+    return Run(folder, policy, configs.read(folder / CONFIG), result)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

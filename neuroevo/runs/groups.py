@@ -188,6 +188,13 @@ def seeds_cell(places: Sequence[Path]) -> str:
 
 # These name what is learnt, and how. Most other settings have defaults that follow them.
 LEADING = ("task", "task.train", "task.env", "strategy")
+# No default sets these, and each changes what a run is.
+ASKED_FOR = (
+    *("objectives", "descriptors", "prune", "fan_in", "fan_out", "mismatch", "dead", "spike_cost", "init"),
+    *("network.plasticity", "network.chip"),
+)
+# Defaults follow from each other in this order, so a setting that comes earlier is more likely the cause.
+SECTIONS = ("task", "network", "", "strategy")
 OFF = {"none", 0}  # a run that is older than a setting lacks it, which means the same
 
 
@@ -226,15 +233,18 @@ def following(groups: Sequence[Group]) -> dict[str, dict[str, Any]]:
 
 
 def telling(groups: Sequence[Group]) -> list[str]:
-    """A few settings that together tell all groups apart. There are none if no settings do."""
+    """A few settings that together tell all groups apart, causes before their effects. None, if no settings do."""
 
     def distinct(names: Sequence[str]) -> int:
         return len({tuple(map(g.settings.get, names)) for g in groups})
 
+    def place(name: str) -> tuple[bool, bool, bool, int]:
+        section = SECTIONS.index(name.partition(".")[0] if "." in name else "")
+        return name not in LEADING, name not in ASKED_FOR, name == "strategy.horizon", section
+
     chosen: list[str] = []
-    # The horizon comes last, since it mostly follows from the generations.
-    for name in sorted(differing(groups), key=lambda name: (name not in LEADING, name == "strategy.horizon")):
-        if distinct([*chosen, name]) > distinct(chosen):
+    for name in sorted(differing(groups), key=place):
+        if name in ASKED_FOR or distinct([*chosen, name]) > distinct(chosen):
             chosen.append(name)
     return chosen if distinct(chosen) == len(groups) else []
 

@@ -353,8 +353,9 @@ class Training(Loop):
         self.reporter.draw(self.finished, champion.entry)
         of_archive = self.test_members()
         run = result.of_run(self.options, self.finished, self.learner.parameters, stopped, self.seconds())
-        content = result.of_test(test) | result.of_baselines(self.experiment.task) | of_archive | run
-        content |= result.of_machine()
+        task = self.experiment.task
+        idle = result.of_doing_nothing(task, champion.entry.policy, functools.partial(self.score, split="test"))
+        content = result.of_test(test) | result.of_baselines(task) | idle | of_archive | run | result.of_machine()
         self.reporter.board.close(content, last, self.centre)
         files.write_json(self.place / folder.RESULT, content)
         if not self.quiet:

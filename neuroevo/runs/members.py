@@ -39,6 +39,12 @@ class Member:
     def policy(self) -> Policy:
         return self._archive.policy(self.number, self._champion)
 
+    def result(self) -> dict[str, Any]:
+        """Its figures, named like those of a run's champion."""
+        splits = {"test": self.test, "validation": self.validation}
+        found = {f"{split}_{name}": plain(x) for split, values in splits.items() for name, x in values.items()}
+        return {"member": self.number} | found
+
 
 class Stored:
     """The content of an archive.npz."""

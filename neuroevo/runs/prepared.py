@@ -32,7 +32,7 @@ def checked(experiment: Experiment, *, runs_next: bool = True) -> Prepared:
     learner, scorer = trace(experiment)
     if runs_next:
         learner.start_compiling()
-    scorer.evaluator.check()
+    scorer.evaluator.check(experiment.options.goals)
     if not learner.counts_spikes:  # there is no rate to steer, and the config should say so
         experiment = experiment.with_options(firing_target=None)
     archivist = Archivist(experiment, scorer.evaluator, learner.population) if experiment.options.goals else None

@@ -2,6 +2,8 @@
 
 import importlib.metadata
 import platform
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,6 +15,7 @@ from neuroevo.engine import curriculum
 from neuroevo.engine.experiment import Options
 from neuroevo.engine.scoring import Score
 from neuroevo.model import trimming
+from neuroevo.model.policy import Policy
 from neuroevo.problems.levels import FULL
 from neuroevo.problems.task import Task, data_set
 from neuroevo.reports.logs import plain
@@ -41,6 +44,18 @@ def of_baselines(task: Task) -> dict[str, float | None]:
     if (data := data_set(task)) is None or task.score is not data.fields["score"]:
         return {}
     return {f"test_{name}_score": plain(score) for name, score in data.baselines().items()}
+
+
+def of_doing_nothing(task: Task, champion: Policy, test: Callable[[Policy], Score]) -> dict[str, float | None]:
+    """A controller's score with its readout at zero. It shows whether anything was learnt.
+
+    A simulator's episodes are too dear for that, and a chip or a rule may move outputs whatever the readout's weights.
+    """
+    network = champion.network
+    if task.decoding.actions is None or any(x is not None for x in (task.simulator, network.chip, network.plasticity)):
+        return {}
+    silent = {f"readout.{part}": 0 * champion.params[f"readout.{part}"] for part in ("weight", "bias", "offset")}
+    return {"test_idle_score": plain(float(test(replace(champion, params={**champion.params, **silent}))))}
 
 
 def _own_metrics(test: Score) -> dict[str, float | None]:

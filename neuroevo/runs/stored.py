@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import signal
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -13,7 +14,7 @@ import jax
 import numpy as np
 
 from neuroevo.base import plugins, settings
-from neuroevo.base.errors import UsageError, warn
+from neuroevo.base.errors import Interrupted, UsageError, warn
 from neuroevo.cluster import collectives
 from neuroevo.data import read_examples
 from neuroevo.data.seen import NOWHERE, Seen
@@ -99,12 +100,13 @@ def resolve_new(*layers: Layer, quiet: bool = True) -> Experiment:
     given = merge(*layers)
     member = settings.convert("member", given.pop("member", None), int, None)
 
-    def trying(question: str) -> None:
+    def trying(line: str) -> None:
         if not quiet and collectives.is_first():
-            terminal.say(f"trying first {question}")
+            terminal.say(line)
 
     def from_run(place: Path, champion: Policy) -> Experiment:
-        return resolve(given, {"init": with_record(place, members.policy_of(place, champion, member))})
+        start = with_record(place, members.policy_of(place, champion, member))
+        return resolve(_with_window(given, start.window), {"init": start})
 
     if isinstance(given.get("init"), folder.Run):
         return from_run(given["init"].folder, given["init"].policy)
@@ -120,7 +122,19 @@ def resolve_new(*layers: Layer, quiet: bool = True) -> Experiment:
             folder.require_run(place)
     if member is not None:
         raise UsageError("a member is one network of an earlier run. Give the folder of that run as --init.")
-    return resolve(given, trying=trying)
+    try:
+        return resolve(given, trying=trying)
+    except KeyboardInterrupt:
+        raise Interrupted("stopped before the run began, so there is nothing to resume", signal.SIGINT) from None
+
+
+def _with_window(given: Table, window: int | None) -> Table:
+    """A folder of recordings is cut as the starting policy's were, unless the user says how."""
+    task = given["task"]
+    if not (window and isinstance(task, dict) and task.get("name") == "dataset") or {"window", "layout"} & task.keys():
+        return given
+    train = settings.convert("task.train", task.get("train"), Path, None)
+    return given | {"task": task | {"window": window}} if train and train.is_dir() else given
 
 
 def code_of(network: Network) -> Table:

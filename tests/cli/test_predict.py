@@ -116,6 +116,9 @@ def test_from_a_folder_to_firmware_in_three_commands(optimised, capsys):
     assert len(held_out) == 2 and np.mean(in_order) == pytest.approx(after, abs=1e-4)
     assert np.mean(shuffled) == pytest.approx(after, abs=0.05)
 
+    assert neuroevo("run", "dataset", *data[:4], "--init", "run", "--generations", 1, "--out", "more") == 0
+    assert ne.load("more").policy.window == 50
+
     shutil.move("sessions/person0.csv", "sessions/ann.csv")
     assert neuroevo("resume", "run", "--generations", 101) == 2
     assert "sessions (task.train)" in capsys.readouterr().err

@@ -225,3 +225,9 @@ def test_a_later_recording_at_another_rate_is_refused(tmp_path):
     assert len(read_examples(saved(tmp_path / "near", {"a.csv": at(11, 5)}), like=train))
     with pytest.raises(UsageError, match=r"0\.02 apart in time in 'a.csv', but 0\.1"):
         read_examples(saved(tmp_path / "fast", {"a.csv": at(50, 5)}), like=train)
+
+
+def test_another_window_has_its_own_stride():
+    first = read_examples(session(0), window=20, stride=5)
+    strides = [read_examples(session(1), like=first, window=window).recipe.stride for window in (None, 20, 40)]
+    assert strides == [5, 5, 40]

@@ -105,7 +105,7 @@ def test_the_qtdb_config_counts_as_published(tmp_path):
     files = {"task": {"train": tmp_path / "ecg.mat", "test": tmp_path / "test.mat"}, "backend": "xla"}
     experiment = resolve(config.load(Path(__file__).parents[2] / "configs" / "qtdb.toml"), files)
     labels = experiment.task.data["test"].y
-    assert experiment.network.hidden == (36,)
+    assert experiment.network.hidden == (48, 48)
     assert (labels[:, :10] == -1).all() and (labels[:, -1] == 0).all()
     assert sorted(labels[:, 10:-1].tolist()) == sorted(y[:, 10:-1].argmax(-1).tolist())
 

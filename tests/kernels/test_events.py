@@ -131,7 +131,7 @@ def test_ffi_structs_match_the_installed_header(tmp_path):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM is set up for this machine's family alone")
 @pytest.mark.parametrize("cpu", ["znver4", "icelake-server"])
 def test_avx512_gets_whole_vectors_and_its_own_way_to_list_spikes(monkeypatch, cpu):
-    """The code is compiled and read here, and not run."""
+    """The code is compiled and read, so this needs no such processor."""
     ffi.check_installation()
     monkeypatch.setattr(code, "_host", lambda: code.Machine(cpu, "", 16, 24, True))
     modules = []

@@ -55,6 +55,14 @@ def test_a_member_is_tested_as_eval_tests_it(front, capsys):
     assert (tested["test_score"], tested["test_metrics"]["size"]) == pytest.approx((last["score"], last["size"]), 1e-5)
     assert ne.load(front).archive[-1].test == pytest.approx({"score": last["score"], "size": last["size"]})
     assert last["score"] != last["validation_score"]
+    assert ne.load(front, member=int(last["member"])).result["test_score"] == pytest.approx(last["score"])
+
+
+def test_a_metric_that_only_training_has_is_refused_before_a_folder_is_made():
+    x = np.random.default_rng(0).normal(size=(40, 3))
+    with pytest.raises(ne.UsageError, match=r"'accuracy'.*'score'"):
+        ne.evolve(ne.classification(train=(x, x[:, 0] > 0)), objectives=["accuracy", "synapses"], out="run", quiet=True)
+    assert not Path("run").exists()
 
 
 def test_a_front_resumes_bit_for_bit(front):

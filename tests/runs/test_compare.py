@@ -267,3 +267,14 @@ def test_mistakes_are_named(arguments, message, tmp_path, capsys):
     store(tmp_path / "a")
     assert cli.main(["compare", *arguments]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_rows_are_named_by_what_was_asked_for_and_not_by_what_follows(tmp_path, capsys):
+    small, large = ({"strategy": {"name": "open_es", "sigma": sigma}} for sigma in (0.2, 0.3))
+    store(tmp_path / "a", score=1, top=small, result={"synapses": 777})
+    store(tmp_path / "b", score=2, top=large | {"prune": 0.5, "mismatch": 0.1}, result={"synapses": 333})
+    store(tmp_path / "c", score=3, top=large, hidden=[8])
+    a, b, c = groups.group(tmp_path / name for name in "abc")
+    assert sorted(groups.telling([a, b])) == ["mismatch", "prune"] and groups.telling([a, c]) == ["network.hidden"]
+    rows("a", "b", flags=["--against", "synapses"])
+    assert "777" in capsys.readouterr().out

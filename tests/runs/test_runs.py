@@ -226,6 +226,15 @@ def test_a_sick_population_gets_one_warning(rate, fitness, advice):
     assert len(caught) == 1
 
 
+def test_a_tie_is_a_fault_unless_it_is_at_the_best_fitness(recwarn):
+    for tied_at, warnings in ((1.0, 0), (0.25, 1)):
+        health = console.Health()
+        health.watch({"firing_rate": 0.1, "fitness_mean": 0.5}, tied=False)
+        for _ in range(console.PATIENCE):
+            health.watch({"firing_rate": 0.1, "fitness_mean": tied_at}, tied=True)
+        assert len(recwarn) == warnings
+
+
 def test_seeds_compile_once_and_resume_together(alone, capsys):
     with mock.patch.object(prepared, "trace", wraps=prepared.trace) as built:
         with after_generation(5, lambda: signal.raise_signal(signal.SIGTERM)):

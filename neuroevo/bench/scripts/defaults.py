@@ -27,6 +27,7 @@ CHOSEN_ON = {
     "swingup": untuned("swingup"),
     "cartpole": untuned("cartpole"),
     "MountainCarContinuous": untuned("gymnax", env="MountainCarContinuous-v0"),
+    "Catch": untuned("gymnax", env="Catch-bsuite"),
 }
 HELD_BACK = {
     "dock": untuned("dock"),
@@ -34,6 +35,8 @@ HELD_BACK = {
     "Pendulum": untuned("gymnax", env="Pendulum-v1"),
     "MountainCar": untuned("gymnax", env="MountainCar-v0"),
     "Reacher": untuned("gymnax", env="Reacher-misc"),
+    "MemoryChain": untuned("gymnax", env="MemoryChain-bsuite"),
+    "PointRobot": untuned("gymnax", env="PointRobot-misc"),
 }
 CONTROL, DATA = CHOSEN_ON | HELD_BACK, data_sets.CHOSEN_ON | data_sets.HELD_BACK
 
@@ -59,13 +62,6 @@ def data_baselines(train, test, score):
     return [getattr(metrics, f"{score}_score")(test[1], guess) for guess in guesses]
 
 
-def idle_score(policy, task):
-    """Of a network whose outputs are all zero."""
-    zeros = {f"readout.{part}": 0.0 for part in ("bias", "offset")}
-    zeros["readout.weight"] = np.zeros_like(policy.params["readout.weight"])
-    return ne.evaluate(dataclasses.replace(policy, params=policy.params | zeros), task)
-
-
 def row(name, strategy, seeds):
     if name in DATA:
         train, test = DATA[name]()
@@ -76,8 +72,8 @@ def row(name, strategy, seeds):
         began = time.process_time()
         runs = ne.evolve(task, strategy=strategy, seeds=seeds, out=f"{folder}/runs", quiet=True)
         seconds = (time.process_time() - began) / len(seeds)
-        results, policy = [run.result for run in runs], runs[0].policy
-    others = data_baselines(train, test, results[0]["score_name"]) if name in DATA else [idle_score(policy, task)]
+        results = [run.result for run in runs]
+    others = data_baselines(train, test, results[0]["score_name"]) if name in DATA else [results[0]["test_idle_score"]]
     scores, rates, lengths = (
         [each[key] for each in results] for key in ("test_score", "test_firing_rate", "generations")
     )

@@ -5,6 +5,7 @@
     python -m neuroevo.bench.scripts.relative_cost plasticity            plastic recurrent weights, also in vmap(scan)
     python -m neuroevo.bench.scripts.relative_cost archives              a front or a repertoire
     python -m neuroevo.bench.scripts.relative_cost faults [TASK...]      10% dead neurons, and 20% mismatch
+    python -m neuroevo.bench.scripts.relative_cost integers              int8 weights in place of float32
 
 The runs take turns, a generation each, so that they see the same machine. The median of the ratios counts.
 """
@@ -27,6 +28,7 @@ DELAY_TASKS = {
     "swingup": (lambda: ne.task("swingup"), {}),
     "wide": (lambda: ne.task("randman", inputs=128, steps=25), {"hidden": (128,)}),
 }
+PRECISIONS = ("float32", "int8")
 DELAYS = {
     "none": {"evolve": ("weights", "bias")},
     "fixed": {"evolve": ("weights", "bias"), "max_delay": 16},
@@ -40,7 +42,7 @@ def compare(title, runs, counted, for_each_step, plain=None):
     `plain` times the baseline, which is compared with the last run.
     """
     gains = []
-    learners = [prepared.trace(resolution.resolve(settings))[0] for settings in runs.values()]
+    learners = [prepared.trace(resolution.resolve(settings, trying=None))[0] for settings in runs.values()]
     states = [learner.init(0) for learner in learners]
     seconds, rates = np.zeros((counted.stop, len(runs))), np.zeros(len(runs))
     for generation in range(counted.stop):
@@ -111,7 +113,15 @@ def faults(names):
         compare(name, runs, range(5, 25), for_each_step=True)
 
 
+def integers(_):
+    for name, sizes in {"swingup": (32, 64, 128, 256), "randman": (64, 256)}.items():
+        task = ne.task(name)
+        for size in sizes:
+            runs = {kind: {"task": task, "network": {"hidden": (size,), "precision": kind}} for kind in PRECISIONS}
+            compare(f"{name} {size}", runs, range(20, 50), for_each_step=True)
+
+
 if __name__ == "__main__":
     devices.claim_cores()
-    kinds = {"sizes": sizes, "delays": delays, "plasticity": plasticity, "archives": archives, "faults": faults}
+    kinds = {kind.__name__: kind for kind in (sizes, delays, plasticity, archives, faults, integers)}
     kinds[sys.argv[1]](sys.argv[2:])

@@ -33,7 +33,7 @@ def header(source: Source, policy: Policy, decoded: Decoded) -> str:
     )
     if decoding.bin_width:
         given += f". A step stands for {decoding.bin_width:g} units of the events' time"
-    when = "once, before the first step" if decoding.window else "before each episode or sequence"
+    when = "once, before the first step" if decoding.window else "before each episode, series or row of a table"
     return paragraphs(
         [
             [f"{MARK}: {about}. */", f"#ifndef {prefix}_NEUROEVO_H", f"#define {prefix}_NEUROEVO_H"],
