@@ -19,13 +19,14 @@ def read(path: Path) -> tuple[np.ndarray, np.ndarray]:
     return content["x"].astype(np.float32), labels
 
 
-def qtdb(*, train: Path, test: Path, batch: int = 8) -> ne.Task:
+def qtdb(*, train: Path, test: Path, batch: int = 8, noise: float = 0.0) -> ne.Task:
     """Name the part of the heartbeat in each step of an ECG.
 
     Args:
         train: QTDB_train.mat.
         test: QTDB_test.mat.
         batch: traces in a batch.
+        noise: on the training inputs, as a share of their deviation.
     """
     return ne.classification(
         train=read(train),
@@ -33,6 +34,6 @@ def qtdb(*, train: Path, test: Path, batch: int = 8) -> ne.Task:
         validation=0.1,
         batch=batch,
         loss="cross_entropy",
-        noise=0.0,
+        noise=noise,
         calibrate=False,
     )

@@ -70,7 +70,7 @@ def quadrotor(*, rotor_speeds: bool = True, steps: int = 500, episodes: int = 8)
         # Without its rotors' speeds, it must remember what it has asked of them.
         "network": {"recurrence": "none" if rotor_speeds else "full", "ticks": 4, "readout_gain": 0.15},
         "strategy": {"name": "open_es", "learning_rate_decay": 0.1, "weight_decay": 0.005},
-        "generations": 2400 if rotor_speeds else 6000,
+        "generations": 2400 if rotor_speeds else 10_000,
         "validate_every": 50,
         "validation_episodes": 1024,  # few starts end in a crash, and they decide the score
     }
