@@ -49,6 +49,7 @@ def test_fitness_rises_towards_a_known_optimum_repeatably_with_one_compilation(s
     assert evolution._advance._cache_size() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scale, offset, channels", [(1e-6, 0, 1), (1e4, 1e8, 300), (0, 5, 2)])
 def test_a_fresh_network_fires_whatever_its_inputs(scale, offset, channels):
     network = ne.Network(hidden=(64, 32))
@@ -146,6 +147,7 @@ def test_nothing_after_done_counts_and_the_loop_ends_with_its_episodes():
     assert episode.spikes[0].shape == (episode.length * evolution.policy(state).network.ticks, 12)
 
 
+@pytest.mark.slow
 def test_an_examples_result_does_not_depend_on_its_neighbours():
     rng = np.random.default_rng(0)
     x = [rng.normal(size=(rng.integers(3, 9), 2)) for _ in range(9)]
@@ -160,6 +162,7 @@ def test_an_examples_result_does_not_depend_on_its_neighbours():
     assert abs(together.mean() - 100) < 2
 
 
+@pytest.mark.slow
 def test_classification_learns_labels_and_scores_accuracy():
     x = np.random.default_rng(0).normal(size=(200, 2))
     y = np.where(x[:, 0] > 0, "right", "left")

@@ -52,6 +52,7 @@ def test_the_start_is_near_the_target_and_never_raised(slope):
     assert 0.03 <= busy <= 0.055 and (quiet, graded) == pytest.approx((0.01, 0.5))
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*nearly every neuron fires")
 def test_a_run_that_is_paid_for_spikes_stays_under_its_target(tmp_path):
     def fitness(net, key):
@@ -107,6 +108,7 @@ def test_a_gentle_target_gives_way_while_a_reward_is_rare():
     assert gentle([500.0] * 7 + [150.0])[-1] > 0
 
 
+@pytest.mark.slow
 def test_a_run_says_so_if_its_champion_misses_a_strict_target(tmp_path):
     start = ne.Policy(
         ne.Network(hidden=2, recurrence="none"),

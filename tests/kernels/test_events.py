@@ -97,6 +97,7 @@ def test_a_named_back_end_never_falls_back():
         run("events", Spec(cells.trace(odd, 1.0), 2), layer, inputs)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.integers(1, 140), st.integers(1, 140), st.integers(-(2**31), 2**31 - 1), st.sampled_from([np.nan, np.inf, 9]))
 def test_events_keeps_to_its_own_example_whatever_the_values(size, channels, length, value):

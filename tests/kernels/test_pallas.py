@@ -47,6 +47,7 @@ def test_tpu_kernel_matches_the_reference_across_chunks_and_blocks():
 SPLIT = Case(recurrence="self", neurons=130, candidates=1, rows=2, steps=3, ticks=1, record=False)
 
 
+@pytest.mark.slow
 def test_tpu_kernel_stays_in_bounds_and_has_no_race(capfd):
     assert_parity(SPLIT, "interpret=tpu-checked,neurons=128,steps=2")
     assert "RACE" not in capfd.readouterr().out

@@ -23,6 +23,7 @@ def wired(precision):
     return ne.Policy(ne.Network(hidden=(3, 4), recurrence=("self", "full"), precision=precision), params)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float32", "int4"])
 def test_the_output_stays_although_each_largest_weight_goes(precision, tmp_path):
     whole = wired(precision)

@@ -118,6 +118,7 @@ def panels(task, metrics=None, params=None, decoding=None):
     return {value.tag: value for value in board.champion(experiment, policy, score)}
 
 
+@pytest.mark.slow
 def test_a_render_that_fails_costs_only_the_animation():
     with pytest.raises(ne.UsageError, match="uint8"):
         episodes.frame(walk(render=lambda state: np.ones((4, 4, 3))), Episode(1, (), (), states=np.zeros(1)), 0)

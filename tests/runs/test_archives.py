@@ -58,6 +58,7 @@ def test_a_member_is_tested_as_eval_tests_it(front, capsys):
     assert ne.load(front, member=int(last["member"])).result["test_score"] == pytest.approx(last["score"])
 
 
+@pytest.mark.slow
 def test_a_metric_that_only_training_has_is_refused_before_a_folder_is_made():
     x = np.random.default_rng(0).normal(size=(40, 3))
     with pytest.raises(ne.UsageError, match=r"'accuracy'.*'score'"):

@@ -40,6 +40,7 @@ def test_a_callback_that_raises_loses_nothing():
     assert outcome(Path("run")) == outcome(zero.folder) != outcome(one.folder)
 
 
+@pytest.mark.slow
 def test_patience_counts_from_the_best_validation():
     run = ne.evolve(
         TINY,

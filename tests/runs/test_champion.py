@@ -80,6 +80,7 @@ def test_the_rule(entries, settings, expected):
     assert winner(entries, **settings) == expected
 
 
+@pytest.mark.slow
 def test_the_test_split_has_no_say(tmp_path):
     rng = np.random.default_rng(0)
     x, other = rng.normal(size=(2, 60, 2))

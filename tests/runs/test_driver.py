@@ -84,6 +84,7 @@ def test_a_flag_cannot_change_what_a_run_keeps(capsys):
     assert "--allow-changes" in refused(capsys, "resume", RUN, "--task.gain", 8)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_1_shows_an_edited_seed_or_population(capsys):
     for old, new, named in (
         ("seed = 0", "seed = 1", "seed is now 1"),
@@ -119,6 +120,7 @@ def test_the_champion_is_scored_again_on_a_harder_task(how):
     assert json.loads((RUN / "result.previous.json").read_text()) == easy
 
 
+@pytest.mark.slow
 def test_eval_names_a_changed_data_file_and_needs_none_for_another_test_file(capsys):
     x, new = np.split(np.random.default_rng(0).normal(size=(48, 2)), [41])
     np.savez("data.npz", x=x[:40], y=x[:40, 0] > 0)
@@ -224,6 +226,7 @@ def python_strategy(sigma=0.1):
     return ne.mirrored_es(population=4, sigma=ne.schedule(sigma, 0.5, 3), learning_rate=ne.schedule(0.1, 0.5, 3))
 
 
+@pytest.mark.slow
 def test_a_python_task_or_strategy_that_computes_something_else_is_refused():
     ne.evolve(python_task(), strategy=python_strategy(), **SMALL)
     before = contents(RUN)

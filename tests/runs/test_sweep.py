@@ -133,6 +133,7 @@ def test_runs_of_unlike_lengths_are_not_ranked(whole, capsys):
     assert "varies its strategy.sigma" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_sweep_with_another_python_task_is_refused_or_scored_again():
     def sweep_of(gain, **options):
         task = dataclasses.replace(ne.task(TINY, gain=gain))  # which no config can name
@@ -161,6 +162,7 @@ def test_each_problem_has_its_own_ranks(key):
     assert [(rank, x.validation_score) for rank, x in rows] == [(1, 2), (2, 1), (1, 400), (2, 300)]
 
 
+@pytest.mark.slow
 def test_a_large_grid_traces_a_few_points_before_its_first_run():
     vary = {"strategy.sigma": np.linspace(0.1, 0.4, 6), "spike_cost": np.linspace(0, 1, 5)}
     with mock.patch.object(prepared, "trace", wraps=prepared.trace) as traced, pytest.raises(KeyboardInterrupt):
