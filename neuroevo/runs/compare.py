@@ -133,11 +133,12 @@ class Comparison:
         names, seeds = self._names(), self._seeds()
         if self.columns:
             return tables.text([names, seeds, *self._columns(self.columns), *self._front()])
-        axes = [name for name in (self.score, self.against) if name and name not in (*COSTS, *self.own)]
+        below = [*COSTS, "dense_operations", *self.own]
+        axes = [name for name in (self.score, self.against) if name and name not in below]
         shown = [*self._present(OF_ARCHIVES), *OVERVIEW, *grouping.varied(self.groups), *axes]
         scores = self._columns(list(dict.fromkeys(shown)))
         parts = [tables.text([names, seeds, *scores, *self._front()])]
-        if costs := self._columns(self._present([*COSTS, "dense_operations", *self.own])):
+        if costs := self._columns(self._present(below)):
             parts.append(tables.text([names, *costs]))
         if following := grouping.following(self.groups):
             parts.append(_listed(following))

@@ -194,7 +194,7 @@ ASKED_FOR = (
     *("network.plasticity", "network.chip"),
 )
 # Defaults follow from each other in this order, so a setting that comes earlier is more likely the cause.
-SECTIONS = ("task", "network", "", "strategy")
+CAUSES_FIRST = {"task": -2, "network": -1, "strategy": 1}  # by section; any other name has 0
 OFF = {"none", 0}  # a run that is older than a setting lacks it, which means the same
 
 
@@ -239,7 +239,7 @@ def telling(groups: Sequence[Group]) -> list[str]:
         return len({tuple(map(g.settings.get, names)) for g in groups})
 
     def place(name: str) -> tuple[bool, bool, bool, int]:
-        section = SECTIONS.index(name.partition(".")[0] if "." in name else "")
+        section = CAUSES_FIRST.get(name.partition(".")[0], 0) if "." in name else 0
         return name not in LEADING, name not in ASKED_FOR, name == "strategy.horizon", section
 
     chosen: list[str] = []

@@ -278,3 +278,8 @@ def test_rows_are_named_by_what_was_asked_for_and_not_by_what_follows(tmp_path, 
     assert sorted(groups.telling([a, b])) == ["mismatch", "prune"] and groups.telling([a, c]) == ["network.hidden"]
     rows("a", "b", flags=["--against", "synapses"])
     assert "777" in capsys.readouterr().out
+
+
+def test_a_file_that_is_no_setting_can_tell_rows_apart():
+    found = [groups.Group({"task imports b.py": digest}, {}, {}) for digest in ("#a", "#b")]
+    assert groups.telling(found) == ["task imports b.py"]
